@@ -47,6 +47,10 @@ def calls(platform):
             *(2, 8, 1.0, 1e-5, 9, 30.0, True, False),
         ]
 
+    def add_lora(x, lookup):
+        factors = halves(2, 32, 9), halves(2, 7, 16), ints(16, 3)
+        return [halves(3, 7), x, *factors, ints(2, 0, 1), ints(0, 0, 1, 1, 1, 2), (3, 4), lookup]
+
     return {
         "pack": [packed(True), weight, True],
         "split_planes": [integers(5, 2, 1)[0]],
@@ -66,6 +70,8 @@ def calls(platform):
             *(torch.ones(2, 48), torch.ones(2, 48), ints([1], [0]), torch.ones(2, 1), None),
             *(*integers(8, 2, 2), *integers(6, 2, 1), 48, SILU),
         ],
+        "add_lora": add_lora(halves(3, 9), False),
+        "add_lora lookup": add_lora(ints(0, 8, 3), True),
         "scale": [halves(2, 9), halves(2, 9), 2.0],
         "fill_pending": [ints(0, 0), ints(5, -3), ints(1, 2, 3)],
         "gather": [halves(2, 9), weight, ints(0, 69)],
@@ -105,6 +111,12 @@ def calls(platform):
         ("attend", 3, ints([0, 19, 2]), IndexError, "A position .* below 20, got 20"),
         ("attend", 3, ints([0, 0, 4]), IndexError, "place in the batch"),
         ("run_experts", 2, ints([0], [1]), IndexError, "An expert's number .* below 1, got 1"),
+        ("add_lora", 4, ints(17, 3), IndexError, "A rank .* below 17, got 17"),
+        ("add_lora", 6, ints(2, 0, 1), IndexError, "A slot .* below 2, got 2"),
+        ("add_lora", 6, ints(0, 2, 2), IndexError, "A tile's place .* below 2, got 2"),
+        ("add_lora", 7, (3, 3), ValueError, "parts must make up the output"),
+        ("add_lora", 7, (-1, 8), IndexError, "A part's width .* got -1"),
+        ("add_lora lookup", 1, ints(0, 9, 3), IndexError, "A token id .* below 9, got 9"),
         ("mask", 2, ints([5]), ValueError, "a bit for each token"),
         ("score", 3, ints([0], [40]), IndexError, "A token .* got 40"),
     ],

@@ -57,6 +57,19 @@ struct Product {
   const Integers* integers;
 };
 
+// A weight as a checkpoint has it: a row for each output, `stride` elements apart.
+struct Factor {
+  const void* data;
+  Size stride, inputs, outputs;
+};
+
+// Some of a matrix's rows, which are `stride` elements apart.
+struct Picked {
+  void* data;
+  Size stride;
+  const std::int32_t* picks;
+};
+
 struct Norm {
   const void *x, *weight, *bias;
   void *residual, *out;  // The residual, if any, becomes the sum.
@@ -111,6 +124,7 @@ struct Kernels {
   void (*linear)(const Product&, Size panel, Size first_row, Size rows);
   void (*round_inputs)(const Integers&, float* x, Rounded* out);
   void (*integer_linear)(const Product&, Size panel, Size first_row, Size rows);
+  void (*add_product)(const Factor&, Picked x, Picked out, Size rows);
   void (*activate)(const void* x, void* out, Size width, Activation, bool gated);
   void (*norm)(const Norm&, Size row);
 

@@ -120,6 +120,7 @@ NB_MODULE(_native, m) {
   m.def("linear", bound(linear));
   m.def("route", bound(route));
   m.def("run_experts", bound(run_experts));
+  m.def("add_lora", bound(add_lora));
   m.def("scale", bound(scale));
   m.def("fill_pending", bound(fill_pending));
   m.def("gather", bound(gather));

@@ -58,6 +58,10 @@ Call run_experts(Array out, Array x, Array ids, Array shares, OptionalArray adde
                  OptionalArray gate_up_scales, OptionalArray gate_up_order, Array down,
                  OptionalArray down_scales, OptionalArray down_order, Size inner, Activation);
 
+// lora.cpp. `tiles` holds each one's slot, first place in `order` and count of tokens.
+Call add_lora(Array out, Array x, Array down, Array up, Array ranks, Array order, Array tiles,
+              std::vector<Size> parts, bool lookup);
+
 // rows.cpp
 Call scale(Array out, Array x, float factor);
 Call fill_pending(Array out, Array token_ids, Array latest);

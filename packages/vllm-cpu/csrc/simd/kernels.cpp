@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with ISA as its name.
 
 #include "attention.h"
+#include "factors.h"
 #include "integers.h"
 #include "linear.h"
 #include "rows.h"
@@ -19,6 +20,7 @@ constexpr Kernels kTable{
     .linear = linear<T>,
     .round_inputs = round_inputs,
     .integer_linear = integer_linear<T>,
+    .add_product = add_product<T>,
     .activate = activate<T>,
     .norm = norm<T>,
     .store = store_heads<T>,

@@ -77,16 +77,22 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// Lanes that are `distance` apart, a power of two, change places.
+template <class V>
+INLINE V swapped(V x, int distance) {
+#if defined(__clang__)
+  V other = x;
+  for (int i = 0; i < kLanes; i++) other[i] = x[i ^ distance];
+  return other;
+#else
+  return __builtin_shuffle(x, indices(0) ^ distance);
+#endif
+}
+
 template <class V, class Combine>
 INLINE V fold(V x, Combine combine) {
   UNROLL for (int distance = kLanes / 2; distance; distance /= 2) {
-#if defined(__clang__)
-    V other = x;
-    for (int i = 0; i < kLanes; i++) other[i] = x[i ^ distance];
-#else
-    V other = __builtin_shuffle(x, indices(0) ^ distance);
-#endif
-    x = combine(x, other);
+    x = combine(x, swapped(x, distance));
   }
   return x;
 }
