@@ -1,7 +1,8 @@
 """LoRA deltas in two launches, however many adapters a step has.
 
 A program takes a tile of tokens that share an adapter, so the grids depend only on the step's
-shape, and each adapter's factors are read once for each tile.
+shape, and each adapter's factors are read once for each tile. Tiles are a grid's last axis, so
+that the spare ones start last.
 """
 
 from itertools import accumulate
@@ -13,17 +14,20 @@ from torch import Tensor
 
 from vllm.api import LORA_TILE, LoraOp, LoraRouting, LoraWeights, Platform
 from vllm_kernels_triton.activation import TritonActivation, activate
-from vllm_kernels_triton.launch import TritonOp, await_inputs, start_next
+from vllm_kernels_triton.launch import TritonOp, arrives_last, await_inputs, start_next
+from vllm_kernels_triton.platform import GpuPlatform
 
 _TILE = tl.constexpr(LORA_TILE)
-_SPLITS = tl.constexpr(8)  # With few tiles, the inputs are shared among up to this many programs.
-_COLUMNS = tl.constexpr(128)
+_SPLITS = 16  # With few tiles, the inputs are shared among up to this many programs,
+_PROGRAMS_PER_CORE = 8  # until there are about this many. Half of the tiles may be spare.
+_COLUMNS = 128
+_WARPS = 4
 
 
 @triton.jit
 def _read_tile(tiles: tl.tensor, order: tl.tensor, ranks: tl.tensor) -> tuple[tl.tensor, ...]:
     """Its slot, that slot's rank, and its tokens as a column, with -1 past their end."""
-    tile = tiles + 3 * tl.program_id(0)
+    tile = tiles + 3 * tl.program_id(2)
     slot, first, count = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     rank = tl.load(ranks + slot, (slot >= 0) & (count > 0), other=0)
     places = tl.arange(0, _TILE)[:, None]
@@ -39,21 +43,24 @@ def lora_shrink(
     order: tl.tensor,
     tiles: tl.tensor,
     inner: tl.tensor,
+    partials: tl.tensor,
+    counters: tl.tensor,
     INPUTS: tl.constexpr,
     PARTS: tl.constexpr,
     RANK: tl.constexpr,
     STEP: tl.constexpr,
     DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
     LOOKUP: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """`inner` is float32 [tokens, splits, PARTS * RANK]. A program fills `STEP` of its columns."""
+    """`inner` is [tokens, PARTS * RANK]. Up to `SPLITS` programs fill `STEP` of its columns."""
     start_next(EARLY)
-    await_inputs(EARLY)
     slot, rank, tokens = _read_tile(tiles, order, ranks)
+    await_inputs(EARLY)
     if tl.program_id(1) * STEP % RANK >= rank:
         return
-    split, splits = tl.program_id(2), tl.num_programs(2)
+    split, splits = tl.program_id(0), tl.num_programs(0)
     rows = tl.program_id(1) * STEP + tl.arange(0, STEP)
     factors = down + (slot * (PARTS * RANK) + rows) * INPUTS
     if LOOKUP:
@@ -65,40 +72,58 @@ def lora_shrink(
             inputs = tl.load(x + tokens * INPUTS + depth, (tokens >= 0) & (depth < INPUTS), other=0)
             weights = tl.load(factors[:, None] + depth, depth < INPUTS, other=0)
             total = tl.dot(inputs, weights.T, total, input_precision="ieee")
-    places = (tokens * splits + split) * (PARTS * RANK) + rows[None, :]
-    tl.store(inner + places, total, tokens >= 0)
+    inner += tokens * (PARTS * RANK) + rows[None, :]
+    if splits == 1:
+        tl.store(inner, total, tokens >= 0)
+        return
+    job = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
+    partials += (job * splits * _TILE + tl.arange(0, _TILE)[:, None]) * STEP + tl.arange(0, STEP)
+    tl.store(partials + split * _TILE * STEP, total, tokens >= 0)
+    if arrives_last(counters + job, splits):
+        whole = tl.zeros((_TILE, STEP), tl.float32)
+        for each in tl.static_range(SPLITS):
+            written = tl.minimum(tokens, splits - 1 - each) >= 0
+            whole += tl.load(partials + each * _TILE * STEP, written, other=0, cache_modifier=".cg")
+        tl.store(inner, whole, tokens >= 0)
 
 
 @triton.jit
-def _with_delta(
-    base: tl.tensor,
+def _read_factors(
     up: tl.tensor,
-    inner: tl.tensor,
-    tokens: tl.tensor,
     columns: tl.tensor,
     inside: tl.tensor,
-    rank: tl.tensor,
-    splits: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    done: tl.tensor,
     RANK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """`up` starts at the slot's factors, and `inner` at the part's columns."""
-    present = (tokens >= 0) & inside[None, :]
-    total = tl.load(base + tokens * OUTPUTS + columns[None, :], present, other=0).to(tl.float32)
-    for done in range(0, rank, STEP):
-        step = done + tl.arange(0, STEP)[None, :]
-        weights = tl.load(up + columns[:, None] * RANK + step, inside[:, None], other=0)
-        shrunk = tl.zeros((_TILE, STEP), tl.float32)
-        for split in tl.static_range(_SPLITS):
-            source = inner + (tokens * splits + split) * WIDTH + step
-            shrunk += tl.load(source, tl.minimum(tokens, splits - 1 - split) >= 0, other=0)
-        total = tl.dot(shrunk.to(weights.dtype), weights.T, total, input_precision="ieee")
-    return total
+    steps = done + tl.arange(0, STEP)[:, None]
+    return tl.load(up + columns[None, :] * RANK + steps, inside[None, :], other=0)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
+def _delta(
+    inner: tl.tensor,
+    present: tl.tensor,
+    factors: tl.tensor,
+    up: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    rank: tl.tensor,
+    RANK: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """`inner` points at each token's first `STEP` values, and `factors` are those for them."""
+    shrunk = tl.load(inner, present, other=0)
+    total = tl.dot(shrunk, factors, input_precision="ieee")
+    if RANK > STEP:
+        for done in range(STEP, rank, STEP):
+            more = _read_factors(up, columns, inside, done, RANK, STEP)
+            shrunk = tl.load(inner + done, present, other=0)
+            total = tl.dot(shrunk, more, total, input_precision="ieee")
+    return total.to(factors.dtype).to(tl.float32)  # As PEFT rounds it.
+
+
+@triton.jit
 def lora_expand(
     base: tl.tensor,
     up: tl.tensor,
@@ -108,11 +133,11 @@ def lora_expand(
     inner: tl.tensor,
     blocks: tl.tensor,
     out: tl.tensor,
-    splits: tl.int32,
     OUTPUTS: tl.constexpr,
     PARTS: tl.constexpr,
     RANK: tl.constexpr,
     STEP: tl.constexpr,
+    COLUMNS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
@@ -120,28 +145,35 @@ def lora_expand(
 ) -> None:
     """A row of `blocks` is (first column, end, part). Unless `GATED`, `out` is `base`."""
     start_next(EARLY)
-    await_inputs(EARLY)
-    slot, rank, tokens = _read_tile(tiles, order, ranks)
-    if (rank == 0) & ((ACTIVATION == "") | (tl.max(tokens) < 0)):
-        return
-    block = blocks + 3 * tl.program_id(1)
-    columns = tl.multiple_of(tl.load(block), ALIGNMENT) + tl.arange(0, _COLUMNS)
+    block = blocks + 3 * tl.program_id(0)
+    columns = tl.multiple_of(tl.load(block), ALIGNMENT) + tl.arange(0, COLUMNS)
     inside = columns < tl.multiple_of(tl.load(block + 1), ALIGNMENT)
-    size: tl.constexpr = OUTPUTS // (1 + GATED)
-    width: tl.constexpr = PARTS * RANK
-    up += slot * (OUTPUTS * RANK)
     inner += tl.load(block + 2) * RANK
-    values = _with_delta(
-        base, up, inner, tokens, columns, inside, rank, splits, OUTPUTS, width, RANK, STEP
-    )
+    slot, rank, tokens = _read_tile(tiles, order, ranks)
+    if (rank == 0) & ((ACTIVATION == "") | (tl.load(tiles + 3 * tl.program_id(2) + 2) == 0)):
+        await_inputs(EARLY)
+        return
+    size: tl.constexpr = OUTPUTS // (1 + GATED)
+    up += slot * (OUTPUTS * RANK)
+    used = tl.where(inside, rank, 0) > 0  # At rank 0, the factors and `inner` are stale.
+    present = tl.where(tokens >= 0, rank, 0) > 0
+    factors = _read_factors(up, columns, used, 0, RANK, STEP)
+    if GATED:
+        factors_up = _read_factors(up, columns + size, used, 0, RANK, STEP)
+    await_inputs(EARLY)
+    mask = (tokens >= 0) & inside[None, :]
+    base += tokens * OUTPUTS + columns[None, :]
+    inner += tokens * (PARTS * RANK) + tl.arange(0, STEP)[None, :]
+    values = tl.load(base, mask, other=0).to(tl.float32)
+    if GATED:
+        ups = tl.load(base + size, mask, other=0).to(tl.float32)
+        inner_up = inner + (PARTS - 1) * RANK  # The second half is the last part.
+        ups += _delta(inner_up, present, factors_up, up, columns + size, used, rank, RANK, STEP)
+    values += _delta(inner, present, factors, up, columns, used, rank, RANK, STEP)
     values = activate(values, ACTIVATION)
     if GATED:
-        inner += width - RANK  # The second half is the last part.
-        columns_up = columns + size
-        values *= _with_delta(
-            base, up, inner, tokens, columns_up, inside, rank, splits, OUTPUTS, width, RANK, STEP
-        )
-    tl.store(out + tokens * size + columns[None, :], values, (tokens >= 0) & inside[None, :])
+        values *= ups
+    tl.store(out + tokens * size + columns[None, :], values, mask)
 
 
 class TritonLora(TritonOp, LoraOp):
@@ -149,6 +181,8 @@ class TritonLora(TritonOp, LoraOp):
 
     def setup(self, platform: Platform) -> None:
         super().setup(platform)
+        assert isinstance(platform, GpuPlatform)
+        self._workspace = platform.workspace
         activation, parts = self.activation, self.parts
         self._fused, self._gated = "", False
         if isinstance(activation, TritonActivation):
@@ -159,31 +193,34 @@ class TritonLora(TritonOp, LoraOp):
         blocks = [
             (first, end, part)
             for part, (size, end) in enumerate(zip(parts, accumulate(parts), strict=True))
-            for first in range(end - size, end, _COLUMNS.value)
+            for first in range(end - size, end, _COLUMNS)
         ]
         self._blocks = torch.tensor(blocks, dtype=torch.int32, device=self.device)
         self._alignment = min(16, *(size & -size for size in parts))
         self._step = min(64, self.rank & -self.rank)
         self._depth = min(512 // self.dtype.itemsize, 16384 // (self._step * self.dtype.itemsize))
+        pieces = 1 if self.lookup else triton.cdiv(self.in_features, self._depth)
+        self._most_splits = min(pieces, _SPLITS * 16 // self._step)
 
     def __call__(
         self, x: Tensor, base: Tensor, weights: LoraWeights, routing: LoraRouting
     ) -> Tensor:
         parts, outputs, tiles = len(self.parts), sum(self.parts), len(routing.tiles) // 3
         steps = parts * self.rank // self._step
-        most = 1 if self.lookup else min(_SPLITS.value, triton.cdiv(self.in_features, self._depth))
-        splits = min(most, triton.cdiv(2 * self.tuning.cores, tiles * steps))
-        inner = base.new_empty(len(x), splits, parts * self.rank, dtype=torch.float32)
+        # The workspace has room for these: a split grid has at most 4 jobs a core.
+        splits = min(self._most_splits, _PROGRAMS_PER_CORE * self.tuning.cores // (tiles * steps))
+        inner = base.new_empty(len(x), parts * self.rank)
         shared = weights.ranks, routing.order, routing.tiles, inner
-        lora_shrink[tiles, steps, splits](
-            *(x, weights.down, *shared),
-            *(self.in_features, parts, self.rank, self._step, self._depth, self.lookup),
+        lora_shrink[max(splits, 1), steps, tiles](
+            *(x, weights.down, *shared, *self._workspace, self.in_features, parts, self.rank),
+            *(self._step, self._depth, self._most_splits, self.lookup),
             **self.tuning.launch,
         )
         out = base.new_empty(len(x), outputs // 2) if self._gated else base
-        lora_expand[tiles, len(self._blocks)](
-            *(base, weights.up, *shared, self._blocks, out, splits),
-            *(outputs, parts, self.rank, self._step, self._alignment, self._fused, self._gated),
+        lora_expand[len(self._blocks), 1, tiles](
+            *(base, weights.up, *shared, self._blocks, out, outputs, parts, self.rank),
+            *(self._step, _COLUMNS, self._alignment, self._fused, self._gated),
+            num_warps=_WARPS,
             num_stages=1,
             **self.tuning.launch,
         )

@@ -24,7 +24,9 @@ class TilingTable:
         self._rows = _read(Path(__file__).parent / "tuned" / name) | self._saved
 
     def tilings(self, shape: Shape) -> Tilings:
-        row = self._rows.setdefault(_key(shape), {})
+        # With adapters a gated product runs without its activation, and is cut up alike.
+        alike = self._rows.get(_key(shape._replace(gated=True)), {})
+        row = self._rows.setdefault(_key(shape), dict(alike))
         for size in shape.packing.sizes:
             options = list(candidates(shape, size, self._cores))
             # Only these are known to be safe, and a file may come from another version.
