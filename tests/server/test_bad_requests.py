@@ -77,6 +77,9 @@ CASES = [
     (COMPLETIONS, {"prompt": ["a"] * 1000, "n": 100}, "n"),
     (COMPLETIONS, {"prompt": [5] * 30_000, "n": 16_000}, "prompt"),
     (COMPLETIONS, {"prompt": [5] * 30_000, "n": 16, "echo": True, "logprobs": 20}, "prompt"),
+    (COMPLETIONS, {"prompt": ["a"] * 1000, "bad_words": ["x" * 1000] * 17}, "prompt"),
+    (COMPLETIONS, {"prompt": ["a"] * 1000, "guided_choice": ["x" * 70_000]}, "prompt"),
+    (COMPLETIONS, {"prompt": ["a"] * 1000, "vllm_xargs": dict.fromkeys(range(17_000))}, "prompt"),
     (COMPLETIONS, {"logprobs": VOCAB_SIZE + 1}, "logprobs"),
     (COMPLETIONS, {"logprobs": 21, "echo": True}, "logprobs"),
     (COMPLETIONS, {"suffix": "x"}, "suffix"),
@@ -163,6 +166,25 @@ def test_bodies_just_inside_the_limits(server):
     deep = b'\xef\xbb\xbf{"prompt": "a", "x": ' + b"[" * 127 + b"]" * 127 + b"}"
     assert server.post(COMPLETIONS, deep).status_code == 200
     assert server.complete('\\"[{' * 200 + "\\", user="[," * 2**21, max_tokens=1)["choices"]
+
+
+def test_a_text_far_past_the_context_is_not_tokenized_whole(server):
+    error = refusal(server, server.post(COMPLETIONS, {"prompt": "7" * (2**20 + 1)}))
+    assert "1048577 characters" in error["message"]
+
+
+def test_a_schema_in_a_string_is_measured_before_it_is_parsed(server):
+    body = {"prompt": "a", "max_tokens": 1, "guided_json": '{"a": [' + "[]," * 2**18}
+    assert "--max-grammar-bytes" in refusal(server, server.post(COMPLETIONS, body))["message"]
+    assert server.complete(max_tokens=1, guided_json="{" + " " * 2**19 + "}")["choices"]
+
+
+def test_long_salts_share_a_prefix_only_if_equal(server):
+    def cached(salt):
+        usage = server.complete([5] * 100, max_tokens=1, cache_salt=salt)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+    assert [cached("s" * 10**6 + end) for end in "aba"] == [False, False, True]
 
 
 def test_a_request_that_fails_part_way(server):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from vllm import checks
@@ -11,6 +12,7 @@ from vllm.exceptions import VLLMValidationError
 if TYPE_CHECKING:
     from vllm.frontend.images import ImageReader
 
+_PIECE = 2**15  # Characters that are tokenized at a time, to count a long text.
 _UNBUILT_KEYS = {
     "prompt_embeds": "prompt embeddings",
     "encoder_prompt": "encoder-decoder models",
@@ -73,8 +75,15 @@ class PromptReader:
         if self._tokenizer is None:
             checks.refuse("prompt", text, "token ids with skip_tokenizer_init")
         # Tokenizing takes time and memory, so a text that can't possibly fit is spared it.
-        long = len(text) > 16 * self._max_model_len
-        if long and not cut and len(text) > self._longest_token * self._max_model_len:
+        most = self._max_model_len
+        if cut or len(text) <= 8 * most:
+            return
+        # A cut between pieces adds only a few tokens, so twice the context is a safe bound.
+        pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+        counts = accumulate(len(self._tokenizer.encode(x, verbose=False)) for x in pieces)
+        if len(text) > self._longest_token * most or (
+            len(text) > _PIECE and any(count > 2 * most for count in counts)
+        ):
             self._too_long(f"{len(text)} characters, more than that many tokens can hold")
 
     @cached_property

@@ -1,6 +1,6 @@
 """Limits on a body, checked before it is parsed, since parsing holds up every other request."""
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -38,6 +38,17 @@ def check_json(body: bytes, options: ServiceOptions) -> None:
     steps = opens.view(np.int8) - (marks == _CLOSE).view(np.int8)
     if (depth := steps.cumsum(dtype=np.int32).max(initial=0)) > most_depth:
         _refuse(f"nests {depth} deep", most_depth, "--max-json-depth")
+
+
+def check_arguments(messages: list[dict[str, Any]], options: ServiceOptions) -> None:
+    """Tool calls' arguments are JSON within a string, which the body's check passed over."""
+    texts = []
+    for calls in (message.get("tool_calls") for message in messages):
+        for call in calls if isinstance(calls, list) else ():
+            match call:
+                case {"function": {"arguments": str(text)}}:
+                    texts.append(text)
+    check_json("".join(texts).encode(errors="replace"), options)
 
 
 def check_text(text: str, options: ServiceOptions) -> None:

@@ -19,7 +19,7 @@ from vllm.outputs import RequestOutput
 from vllm.pooling_params import PoolingParams
 from vllm.server import limits
 from vllm.server.errors import APIError
-from vllm.server.protocol import Body, Conversation, List, TokenIds
+from vllm.server.protocol import Body, CacheSalt, Conversation, List, TokenIds
 from vllm.server.reply import Json
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class PoolingBody(Body):
     add_special_tokens: bool | None = None
     priority: int | None = None
     request_id: str | None = None
-    cache_salt: str | None = None
+    cache_salt: CacheSalt | None = None
     user: str | None = None
 
 

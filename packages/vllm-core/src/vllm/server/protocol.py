@@ -3,15 +3,24 @@
 Null is the same as unset, and unknown fields are ignored.
 """
 
+from hashlib import sha512
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, Field, StrictInt, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, Field, StrictInt, WithJsonSchema
 
 T = TypeVar("T")
 
 List = Annotated[list[T], Field(fail_fast=True)]  # One error, however many items are wrong.
 TokenIds = List[StrictInt]
 Object = dict[str, Any]
+
+
+def _shortened(salt: str) -> str:
+    """Each of a request's prompts gets a copy, and each sequence hashes it."""
+    return salt if len(salt) < 128 else sha512(salt.encode(errors="surrogatepass")).hexdigest()
+
+
+CacheSalt = Annotated[str, AfterValidator(_shortened)]
 
 
 def _described(required: list[str], **properties: Any) -> WithJsonSchema:
@@ -103,7 +112,7 @@ class GenerationRequest(Body):
     return_tokens_as_token_ids: bool | None = None
     priority: int | None = None
     request_id: str | None = None
-    cache_salt: str | None = None
+    cache_salt: CacheSalt | None = None
     user: str | None = None
     vllm_xargs: Object | None = None
     kv_transfer_params: Object | None = None

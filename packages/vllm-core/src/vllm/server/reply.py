@@ -25,6 +25,7 @@ Json = dict[str, Any]
 
 _SAMPLING_FIELDS = GenerationRequest.model_fields.keys() & {x.name for x in fields(SamplingParams)}
 _LOGPROB_WEIGHT = 4  # In token ids, against --max-request-tokens.
+_GRAMMAR_CHARS = 4  # So many count as one id there.
 _UNBUILT = {"kv_transfer_params": "cache transfer", "logits_processors": "processors over HTTP"}
 
 
@@ -165,6 +166,7 @@ class Reply(ABC):
             "--max-n-sequences",
         )
         lists = len(params.logit_bias or ()) + len(params.allowed_token_ids or ())
+        lists += sum(map(len, params.bad_words or ()))
         weight = 1  # Of a prompt's token.
         for prompt in prompts:
             if isinstance(prompt, str) and params.truncate_prompt_tokens:  # Or it has to fit.
@@ -186,11 +188,16 @@ class Reply(ABC):
             self._prompt_tokens += len(request.prompt_token_ids)
             if (scored := request.engine_requests[0].sampling.prompt_logprobs) is not None:
                 weight = _LOGPROB_WEIGHT * (scored + 1)
+            grammar = request.constraint and request.constraint.grammar
+            copied = len(grammar.text) + len(grammar.whitespace or "") if grammar else 0
+            copied = copied // _GRAMMAR_CHARS + len(params.extra_args or ())  # For each prompt.
             limits.check_count(
                 "prompt",
-                (self._prompt_tokens * weight + lists * len(prompts)) * copies,
+                (self._prompt_tokens * weight + lists * len(prompts)) * copies
+                + copied * len(prompts),
                 service.options.max_request_tokens,
-                "token ids or more (counting n, logit_bias, allowed_token_ids and prompt logprobs)",
+                "token ids or more (counting n, prompt logprobs, and each prompt's logit_bias, "
+                "allowed_token_ids, bad_words, constraint and vllm_xargs)",
                 "--max-request-tokens",
             )
 

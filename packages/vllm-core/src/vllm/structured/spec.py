@@ -71,6 +71,8 @@ class SpecBuilder:
         return Grammar("json", _compact(schema), whitespace)
 
     def _schema(self, name: str, value: Any) -> schemas.Schema:
+        if isinstance(value, str) and sum(map(value.count, "[{,")) > self._limits.max_grammar_bytes:
+            self._text(name, value)  # Too large however it is spaced, so it isn't parsed.
         schema = schemas.load_schema(value, name)
         self._text(name, _compact(schema))
         if (depth := schemas.depth(schema)) > self._limits.max_schema_depth:
