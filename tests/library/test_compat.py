@@ -4,9 +4,11 @@ import argparse
 import copy
 import dataclasses
 import importlib
+import os
 import pickle
 import subprocess
 import sys
+import textwrap
 from importlib import metadata
 
 import pytest
@@ -15,6 +17,7 @@ import torch
 import vllm
 from support.checkpoints import CONTEXT, checkpoint
 from support.engines import drain, greedy, start
+from support.hub import private_hub
 from vllm import LLM, EngineArgs, LLMEngine, SamplingParams, aliases
 from vllm.exceptions import PluginError, VLLMValidationError
 from vllm.utils import FlexibleArgumentParser
@@ -160,6 +163,7 @@ def test_arguments_with_no_meaning_give_one_warning(caplog):
         *[("max_model_len", 0), ("max_model_len", "long"), ("max_model_len", CONTEXT + 1)],
         *[("block_size", 24), ("max_num_seqs", 0), ("seed", 2**64), ("enforce_eager", "no")],
         *[("scheduling_policy", "lifo"), ("hf_overrides", 3), ("generation_config", ".")],
+        *[("served_model_name", 3), ("served_model_name", [3]), ("hf_token", 3)],
         ("override_generation_config", {"temperature": -1}),
         ("structured_outputs_config", {"backend": "nonesuch"}),
     ],
@@ -176,6 +180,43 @@ def test_a_bad_or_unbuilt_argument_is_refused_by_name(name, value):
 def test_an_unknown_plugin_is_named(name):
     with pytest.raises(PluginError, match=r"'nonesuch'.*Installed: "):
         start(**{name: "nonesuch"})
+
+
+def test_served_model_name_labels_the_metrics():
+    for given in "small", ["small", "default"]:
+        assert (
+            EngineArgs(checkpoint(), served_model_name=given)
+            .create_model_config()
+            .served_model_name
+            == "small"
+        )
+    with start(served_model_name="small") as llm:
+        assert {metric.labels["model_name"] for metric in llm.get_metrics()} == {"small"}
+
+
+@pytest.mark.slow
+def test_hf_token_opens_a_private_model_and_is_never_shown(tmp_path):
+    program = f"""
+        from vllm import LLM, EngineArgs
+        given = dict(device="cpu", download_dir={str(tmp_path)!r})
+        try:
+            LLM("owner/private", hf_token="wrong", **given)
+        except ValueError as error:
+            print(error)
+        llm = LLM("owner/private", hf_token=" sesame\\n", **given)
+        print(llm.llm_engine.vllm_config, llm.model_config.files, EngineArgs(hf_token="sesame"))
+    """
+    with private_hub(checkpoint(), "sesame") as url:
+        hub = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        command = [sys.executable, "-c", textwrap.dedent(program)]
+        shown = subprocess.check_output(command, env=os.environ | hub, text=True)
+    assert "a private model needs" in shown and "ModelConfig(" in shown and "sesame" not in shown
+
+
+def test_a_bad_hf_token_is_not_repeated():
+    with pytest.raises(VLLMValidationError, match="hf_token") as caught:
+        EngineArgs(hf_token="open sesame")
+    assert "sesame" not in str(caught.value)
 
 
 def test_the_context_length(monkeypatch):

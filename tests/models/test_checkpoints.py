@@ -220,6 +220,7 @@ def test_a_models_own_code_runs_only_if_trusted(tmp_path):
         ({"rope_parameters": {"rope_type": "llama3"}}, CheckpointError, "factor"),
         ({"hidden_size": "wide"}, CheckpointError, "hidden_size"),
         ({"hidden_act": "wiggle"}, ValueError, "wiggle"),
+        ({"hidden_act": ""}, CheckpointError, r"hidden_act\) is '', and must be one of .*silu"),
         ({"num_hidden_layers": 3}, CheckpointError, "lacks model.layers.2"),
         ({"num_key_value_heads": 3}, ValueError, "heads|shape"),
         ({"architectures": "LlamaForCausalLM"}, CheckpointError, "architectures"),

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from vllm.api import ModelConfig, QuantScheme, StoredModule, StoredWeight
-from vllm_quant.settings import SavedMethod, require_type
+from vllm_quant.settings import SavedMethod
+from vllm_quant.stored import require_type
 
 
 class Aqlm(SavedMethod):

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from vllm.api import ModelConfig, StoredModule, StoredWeight, pack_bits
 from vllm_quant.groups import Groups, unpack_words
-from vllm_quant.settings import SavedMethod, require_type
+from vllm_quant.settings import SavedMethod
+from vllm_quant.stored import require_type
 
 
 class Awq(SavedMethod):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from vllm.api import CheckpointError, ModelConfig, StoredModule, StoredWeight, pack_bits
-from vllm_quant.fp8 import each_output, one_number, positive, scale_shape
 from vllm_quant.groups import Groups, as_bytes, unpack_words
-from vllm_quant.settings import SavedMethod, Settings, names, present, require_type
+from vllm_quant.settings import SavedMethod, Settings, names
+from vllm_quant.stored import each_output, one_number, positive, present, require_type, scale_shape
 
 _FORMATS = "pack-quantized", "float-quantized", "int-quantized", "naive-quantized"
 

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from vllm.api import (
-    CheckpointError,
     ModelConfig,
     QuantizationMethod,
     QuantScheme,
@@ -12,7 +11,8 @@ from vllm.api import (
     StoredWeight,
 )
 from vllm_quant.groups import Groups
-from vllm_quant.settings import SavedMethod, present, require_type, suits
+from vllm_quant.settings import SavedMethod, suits
+from vllm_quant.stored import each_output, one_number, positive, present, require_type, scale_shape
 
 
 class Fp8(QuantizationMethod):
@@ -60,29 +60,3 @@ class SavedFp8(SavedMethod):
             return tensors
 
         return StoredWeight(scheme, shapes, convert, axes={"weight": (0, 1)})
-
-
-def scale_shape(groups: Groups, rows: int, kind: str) -> tuple[int, ...]:
-    """That of the scales for blocks of `rows` outputs, or the stored one if it means the same."""
-    full = -(-groups.module.outputs // rows), groups.count
-    stored = present(groups.module, kind).get(kind, full)
-    return stored if groups.count == 1 and stored in ((), (1,), (1, 1), full[:1]) else full
-
-
-def each_output(scales: Tensor, groups: Groups, rows: int) -> Tensor:
-    """float32 [outputs, groups], from what has `scale_shape`."""
-    scales, outputs = scales.float().reshape(-1, groups.count), groups.module.outputs
-    return scales.repeat_interleave(rows if len(scales) > 1 else outputs, dim=0)[:outputs]
-
-
-def one_number(module: StoredModule, kind: str) -> tuple[int, ...]:
-    return () if present(module, kind).get(kind) == () else (1,)
-
-
-def positive(module: StoredModule, input_scale: Tensor) -> Tensor:
-    if not input_scale > 0:
-        raise CheckpointError(
-            f"The input scale of {module.name} is {input_scale.item()}, and must be positive. "
-            "Calibrate the model again."
-        )
-    return input_scale.float().reshape(1)

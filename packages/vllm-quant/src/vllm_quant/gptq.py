@@ -6,7 +6,8 @@ from torch import Tensor
 from vllm.api import CheckpointError, ModelConfig, StoredModule, StoredWeight
 from vllm_quant.groups import Groups, as_bytes, unpack_words
 from vllm_quant.marlin import marlin_weight
-from vllm_quant.settings import SavedMethod, Settings, matches, present, require_type
+from vllm_quant.settings import SavedMethod, Settings, matches
+from vllm_quant.stored import present, require_type
 
 
 class Gptq(SavedMethod):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from vllm.api import CheckpointError, StoredWeight, pack_bits
 from vllm_quant.groups import Groups, unpack_words
-from vllm_quant.settings import present, require_type
+from vllm_quant.stored import present, require_type
 
 
 def marlin_weight(groups: Groups) -> StoredWeight:

@@ -4,9 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, NoReturn
 
-import torch
-
-from vllm.api import CheckpointError, ModelConfig, ModelFiles, QuantizationMethod, StoredModule
+from vllm.api import CheckpointError, ModelConfig, QuantizationMethod, StoredModule
 
 _LEAST_OUTPUTS = 32  # Narrower layers, such as gates, are sensitive and take no room.
 _EXCLUSIONS = "ignore", "ignored_layers", "modules_to_not_convert", "linear_weights_not_to_quantize"
@@ -61,8 +59,7 @@ class SavedMethod(QuantizationMethod):
         super().__init__(config)
         values = getattr(config.hf_config, "quantization_config", None)
         if not values and self.settings_file:
-            files = ModelFiles(config.model, config.revision, config.download_dir)
-            values = files.read_json(self.settings_file)
+            values = config.files.read_json(self.settings_file)
         if not values:
             raise CheckpointError(
                 f"quantization={config.quantization!r} is for checkpoints saved that way, and "
@@ -107,19 +104,3 @@ def matches(pattern: str, name: str) -> bool:
         raise CheckpointError(
             f"The checkpoint's quantization_config has the bad pattern {pattern!r:.100}: {error}."
         ) from None
-
-
-def require_type(module: StoredModule, kind: str, *dtypes: torch.dtype) -> None:
-    """Packed bits mean nothing once a tool has cast them."""
-    stored = (module.tensors or {}).get(kind)
-    if stored is not None and stored.dtype not in dtypes:
-        raise CheckpointError(
-            f"{module.name}.{kind} is stored as {stored.dtype}, and this format needs "
-            f"{' or '.join(map(str, dtypes))}. Check that config.json belongs to these weights."
-        )
-
-
-def present(module: StoredModule, *kinds: str) -> dict[str, tuple[int, ...]]:
-    """The shapes of those of `kinds` that the files hold."""
-    tensors = module.tensors or {}
-    return {kind: tuple(tensors[kind].shape) for kind in kinds if kind in tensors}

@@ -39,7 +39,7 @@ class TensorizerLoader(WeightLoader):
                 f"model_loader_extra_config has {', '.join(map(str, extra))}, and "
                 "load_format='tensorizer' takes only tensorizer_uri."
             )
-        where = where or ModelFiles(config.model, config.revision, config.download_dir).find(_FILE)
+        where = where or config.files.find(_FILE)
         if not where:
             raise CheckpointError(
                 f"{config.model!r} has no {_FILE}. Write one with `vllm-tensorize`, or name it in "

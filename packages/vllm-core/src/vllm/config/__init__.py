@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from vllm.config.hub import ModelFiles
+
 if TYPE_CHECKING:
     import torch
 
@@ -48,6 +50,12 @@ class ModelConfig:
     eos_token_ids: frozenset[int] = frozenset()  # Besides the tokenizer's.
     default_sampling: dict[str, Any] = field(default_factory=dict)  # `SamplingParams` keywords.
     pooling: PoolingConfig | None = None  # If it embeds or classifies, and doesn't generate.
+    hf_token: str | bool | None = field(default=None, repr=False)
+    served_model_name: str = ""  # What metrics and replies call it.
+
+    @property
+    def files(self) -> ModelFiles:
+        return ModelFiles(self.model, self.revision, self.download_dir, self.hf_token)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,3 +175,8 @@ class EngineConfig:
     speculative_config: SpeculativeConfig | None = None
     image_config: ImageConfig = field(default_factory=ImageConfig)
     structured_outputs_config: StructuredOutputsConfig = StructuredOutputsConfig(backend="guidance")
+
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens in one step."""
+        return self.scheduler_config.step_tokens(self.model_config.max_model_len)

@@ -3,13 +3,17 @@
 # ruff: noqa: RUF009 (the calls make dataclass fields)
 
 import argparse
+import os
+import re
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, Self
 
 from vllm import checks
 from vllm.config import EngineConfig, ModelConfig, PoolerConfig, StructuredOutputsConfig, options
+from vllm.config.hub import ModelFiles
 from vllm.config.options import ignored, option, unbuilt
+from vllm.exceptions import VLLMValidationError
 from vllm.startup import importing, prepare_process
 
 DTYPES = {
@@ -32,6 +36,8 @@ class EngineArgs:
     revision: str | None = option(None, "A branch, tag or commit on the hub.")
     code_revision: str | None = option(None, "The revision of the model's own code.")
     download_dir: str | None = option(None, "Where downloads are kept.")
+    hf_token: Any = option(None, "A token for the hub, in place of HF_TOKEN.", secret=True)
+    served_model_name: Any = option(None, "Its name, or a list of them.", flag=False)
     trust_remote_code: bool = option(False, "Run code that comes with the model.")
     tokenizer: str | None = option(None, "A hub name or a folder, if not the model's.")
     tokenizer_revision: str | None = option(None, "The tokenizer's revision, if not the model's.")
@@ -52,6 +58,11 @@ class EngineArgs:
         "auto", "Where sampling defaults come from: auto (the model), vllm (nowhere) or a folder."
     )
     override_generation_config: dict | None = option(None, "Sampling defaults that replace those.")
+    model_impl: str = option(
+        "auto",
+        "Whose code runs the model. auto is Transformers' only if no plugin has the architecture.",
+        choices=("auto", "vllm", "transformers"),
+    )
     seed: int = option(0, "Fixes the requests that have no seed.", low=checks.INT64_MIN)
 
     # The cache.
@@ -78,6 +89,7 @@ class EngineArgs:
     attention_backend: str | None = option(None, "An attention backend's name.")
     enforce_eager: bool = option(False, "Record no graphs: a quicker start and slower steps.")
     max_cudagraph_capture_size: int | None = option(None, "The most tokens in a graph.", low=0)
+    enable_sleep_mode: bool = option(False, "Not needed: any engine can sleep.")
 
     # Several devices.
     tensor_parallel_size: int = option(1, "Devices that share each layer.", short="-tp")
@@ -154,11 +166,6 @@ class EngineArgs:
 
     # Refused, unless they ask for nothing.
     tokenizer_mode: str = unbuilt("auto", "tokenizers but Transformers'", "hf", "slow")
-    model_impl: str = option(
-        "auto",
-        "Whose code runs the model. auto is Transformers' only if no plugin has the architecture.",
-        choices=("auto", "vllm", "transformers"),
-    )
     cpu_offload_gb: float = unbuilt(0, "weight offloading")
     logprobs_mode: str = unbuilt("raw_logprobs", "logprobs but the raw ones")
     image_input_type: str | None = unbuilt(None, "input of pixel values or image features")
@@ -166,7 +173,6 @@ class EngineArgs:
     image_input_shape: str | None = unbuilt(None, "input of pixel values or image features")
     image_feature_size: int | None = unbuilt(None, "input of pixel values or image features")
     enable_prompt_embeds: bool = unbuilt(False, "prompt embeddings")
-    enable_sleep_mode: bool = option(False, "Not needed: any engine can sleep.")
     kv_transfer_config: dict | None = unbuilt(None, "cache transfer")
 
     # Accepted, with one warning.
@@ -208,11 +214,21 @@ class EngineArgs:
                 setattr(self, name, dict(vars(value)))
         if self.max_model_len == -1:
             self.max_model_len = None
+        if not isinstance(token := self.hf_token, bool | None):
+            if not (isinstance(token, str) and re.fullmatch(r"\s*[!-~]*\s*", token)):
+                message = "hf_token must be True, False or a token: one word of ASCII."
+                raise VLLMValidationError(message, parameter="hf_token")  # Without its value.
+            self.hf_token = token.strip() or None
         options.normalize(self)
         if (share := self.gpu_memory_utilization) is not None:
             checks.number("gpu_memory_utilization", share, 0, 1, open_low=True)
         if self.block_size is not None and self.block_size.bit_count() != 1:
             checks.refuse("block_size", self.block_size, "a power of two")
+
+    @property
+    def files(self) -> ModelFiles:
+        name = os.path.expanduser(self.model)
+        return ModelFiles(name, self.revision, self.download_dir, self.hf_token)
 
     @classmethod
     def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

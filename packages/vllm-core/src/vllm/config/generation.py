@@ -34,7 +34,9 @@ def resolve_generation(
     own = files.read_json(_FILE) or {}
     if args.generation_config in ("auto", "vllm"):
         chosen = own if args.generation_config == "auto" else {}
-    elif (other := ModelFiles(args.generation_config).read_json(_FILE)) is not None:
+    elif (
+        other := ModelFiles(args.generation_config, token=args.hf_token).read_json(_FILE)
+    ) is not None:
         chosen = other
     else:
         expected = f"auto, vllm or a folder that holds {_FILE}"

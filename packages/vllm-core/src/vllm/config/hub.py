@@ -1,11 +1,20 @@
 """A model's small files, from a folder or from the hub."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from vllm.exceptions import CheckpointError
+
+
+def parse_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise CheckpointError(
+            f"{path} can't be read as JSON: {error}. Repair it or download it again."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -13,6 +22,7 @@ class ModelFiles:
     name: str  # A hub name or a folder.
     revision: str | None = None
     download_dir: str | None = None
+    token: str | bool | None = field(default=None, repr=False)  # As the hub's client takes it.
 
     def find(self, filename: str) -> Path | None:
         """The file on this machine, or None if the model has no such file."""
@@ -28,13 +38,7 @@ class ModelFiles:
     def read_json(self, filename: str) -> dict[str, Any] | None:
         if (path := self.find(filename)) is None:
             return None
-        try:
-            content = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise CheckpointError(
-                f"{path} can't be read as JSON: {error}. Repair it or download it again."
-            ) from error
-        if not isinstance(content, dict):
+        if not isinstance(content := parse_json(path), dict):
             raise CheckpointError(f"{path} must hold a JSON object. Repair it.")
         return content
 
@@ -43,7 +47,7 @@ class ModelFiles:
 
         where: dict[str, Any] = {"revision": self.revision, "cache_dir": self.download_dir}
         try:
-            return Path(hf_hub_download(self.name, filename, **where))
+            return Path(hf_hub_download(self.name, filename, token=self.token, **where))
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.GatedRepoError as error:

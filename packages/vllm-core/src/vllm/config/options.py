@@ -27,10 +27,12 @@ class Option:
     missing: str | None = None  # The feature that it needs and that isn't built.
     harmless: tuple[Any, ...] = ()  # Values that don't need that feature.
     ignored: bool = False
+    flag: bool = True  # If not, a command that wants one adds its own.
 
 
-def option(default: Any, help: str, **details: Any) -> Any:
-    return dataclasses.field(default=default, metadata={Option: Option(help=help, **details)})
+def option(default: Any, help: str, secret: bool = False, **details: Any) -> Any:
+    metadata = {Option: Option(help=help, **details)}
+    return dataclasses.field(default=default, repr=not secret, metadata=metadata)
 
 
 def unbuilt(default: Any, feature: str, *harmless: Any, **details: Any) -> Any:
@@ -88,6 +90,8 @@ def refuse_or_warn(args: Any) -> None:
 def add_flags(cls: type, parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("engine arguments")
     for name, kind, default, spec in _options(cls):
+        if not spec.flag:
+            continue
         flags = [f"--{name.replace('_', '-')}", *filter(None, [spec.short])]
         shown = "" if default is None else f" Default: {default}."
         how: dict[str, Any] = {"help": spec.help + shown if spec.help else argparse.SUPPRESS}

@@ -113,6 +113,7 @@ def _config_class(values: Mapping[str, Any], args: EngineArgs, files: ModelFiles
             files.name,
             cache_dir=files.download_dir,
             revision=files.revision,
+            token=files.token,
             code_revision=args.code_revision,
         )
     model_type = str(values.get("model_type"))

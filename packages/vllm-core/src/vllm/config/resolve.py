@@ -83,7 +83,7 @@ def resolve_engine_config(args: EngineArgs, serving: bool) -> EngineConfig:
 
 def resolve_model_config(args: EngineArgs, platform: str | None = None) -> ModelConfig:
     load_format = _installed(WEIGHT_LOADERS, args.load_format)
-    files = ModelFiles(os.path.expanduser(args.model), args.revision, args.download_dir)
+    files = args.files
     model = files.name
     if single := SingleFile.find(files):
         if load_format not in ("auto", single.load_format):
@@ -115,6 +115,7 @@ def resolve_model_config(args: EngineArgs, platform: str | None = None) -> Model
         tokenizer_revision=args.tokenizer_revision or (args.revision if same_source else None),
         default_sampling=default_sampling,
         eos_token_ids=eos_token_ids,
+        served_model_name=_served_name(args.served_model_name or model),
     )
     return resolve_pooling(args, files, config)
 
@@ -126,6 +127,11 @@ def _fill(
     given = {name: value for name, value in vars(args).items() if value is not None}
     values = (defaults or {}) | given | settled
     return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})  # type: ignore[arg-type]
+
+
+def _served_name(given: Any) -> str:
+    names = [given] if isinstance(given, str) else checks.items("served_model_name", given)
+    return checks.text("served_model_name", names[0])
 
 
 def _lora(args: EngineArgs) -> LoRAConfig:
@@ -176,10 +182,5 @@ def _quantization(args: EngineArgs, hf_config: Any) -> str | None:
 
 
 def _limits_from_environment() -> dict[str, int]:
-    limits = {}
-    for field in fields(RequestLimits):
-        if value := os.environ.get(name := f"VLLM_{field.name.upper()}", "").strip():
-            if not value.isdecimal():
-                checks.refuse(name, value, "a whole number")
-            limits[field.name] = int(value)
-    return limits
+    usual = vars(RequestLimits())
+    return {name: checks.env_int(f"VLLM_{name.upper()}", usual[name]) for name in usual}

@@ -1,5 +1,6 @@
 """Models that are one file, whose suffix names the load format that reads it."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ class SingleFile(NamedTuple):
         if path.is_file():
             return cls(path, load_format)
         if len(path.parts) > 2 and not model.name.startswith(("/", ".")):
-            repository = ModelFiles("/".join(path.parts[:2]), model.revision, model.download_dir)
+            repository = replace(model, name="/".join(path.parts[:2]))
             if found := repository.find("/".join(path.parts[2:])):
                 return cls(found, load_format)
         raise CheckpointError(

@@ -1,6 +1,5 @@
 """`speculative_config`, and its other spellings."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 from vllm import checks
 from vllm.config import ModelConfig, SpeculativeConfig
 from vllm.config.args import EngineArgs
-from vllm.config.hub import ModelFiles
 from vllm.config.single_file import SingleFile
 from vllm.plugins.kinds import PROPOSERS
 
@@ -24,6 +22,7 @@ _SPELLINGS = {
     "ngram_prompt_lookup_min": "prompt_lookup_min",
 }
 _MODEL_KEYS = "revision", "code_revision", "quantization"
+_TARGET_ARGUMENTS = "download_dir", "hf_token", "trust_remote_code", "seed"
 _NGRAM = "ngram", "[ngram]"
 
 
@@ -53,7 +52,7 @@ def resolve_speculative(
         checks.refuse("speculative_config", args.speculative_config, f"given a model, for {method}")
     own = {key: values.pop(key, None) for key in _MODEL_KEYS}
     options = kind.check_options(values)
-    shared = {key: getattr(args, key) for key in ("download_dir", "trust_remote_code", "seed")}
+    shared = {key: getattr(args, key) for key in _TARGET_ARGUMENTS}
     draft_args = EngineArgs(
         model, dtype=target.dtype, generation_config="vllm", runner="generate", **own, **shared
     )
@@ -87,7 +86,7 @@ def _resolve_draft(
     from vllm.speculation.drafter import blaming_the_draft
 
     with blaming_the_draft():
-        files = ModelFiles(os.path.expanduser(args.model), args.revision, args.download_dir)
+        files = args.files
         has_tokenizer = True
         if SingleFile.find(files) is None:
             args.hf_overrides = kind.config_overrides(files.read_json("config.json") or {})

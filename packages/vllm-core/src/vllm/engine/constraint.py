@@ -42,13 +42,6 @@ def fill_masks(rows: Mapping[int, TokenConstraint], masks: np.ndarray) -> dict[i
     return errors
 
 
-def ruled_out(tokens: list[int], places: np.ndarray, masks: np.ndarray) -> list[int]:
-    """Those of `places` whose token breaks its mask. A token is drawn even if none is left."""
-    drawn = np.array(tokens)[places]
-    words = masks[np.arange(len(drawn)), drawn >> 5]
-    return places[(words >> (drawn & 31) & 1) == 0].tolist()
-
-
 def fill_one_by_one(rows: Mapping[int, TokenConstraint], masks: np.ndarray) -> dict[int, Exception]:
     errors = {}
     for row, constraint in rows.items():

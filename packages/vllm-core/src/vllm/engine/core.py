@@ -4,13 +4,12 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-import numpy as np
-
 from vllm.cache.spec import CacheLayout
 from vllm.config import EngineConfig
 from vllm.engine.beams import Beams
-from vllm.engine.constraint import TokenConstraint, fill_masks, fork, ruled_out
+from vllm.engine.constraint import TokenConstraint, fork
 from vllm.engine.executor import Executor
+from vllm.engine.masks import Constraints, fail_ruled_out
 from vllm.engine.messages import AdapterSource, EngineInfo, EngineOutput, EngineRequest, EngineStats
 from vllm.engine.stats import combined
 from vllm.exceptions import EngineAsleepError, EngineDeadError, PluginError, VLLMValidationError
@@ -19,7 +18,6 @@ from vllm.plugins.kinds import EXECUTORS
 from vllm.scheduler.pipeline import PipelineScheduler
 from vllm.scheduler.plan import StepPlan, StepResult, TokenMasks
 from vllm.scheduler.scheduler import Scheduler
-from vllm.speculation.masks import fill_later_masks
 from vllm.speculation.scheduler import SpeculativeScheduler
 
 _Started = tuple[StepPlan, TokenMasks | None, Callable[[], StepResult]]
@@ -32,7 +30,6 @@ class Engine:
         self.config = config
         self.asleep = False
         self._stages = config.parallel_config.pipeline_parallel_size
-        self._constraints: dict[int, TokenConstraint] = {}
         self._in_flight: deque[_Started] = deque()
         self._failure: BaseException | None = None
         self._before_sleep: EngineStats | None = None
@@ -48,6 +45,7 @@ class Engine:
         self._executor: Executor | None = executor
         self._scheduler = _scheduler(config, layout)
         self._beams = Beams(self._scheduler, config)
+        self._constraints = Constraints(self._scheduler, config.model_config.vocab_size)
         self.lifeline = executor.lifeline
         self.takes_functions = executor.takes_functions
         self.info = EngineInfo(
@@ -174,8 +172,7 @@ class Engine:
         # whatever limits a token knows all the tokens before it.
         outputs += self._commit()
         if plan is not None:
-            masks = self._masks(plan, outputs)
-            self._in_flight.append((plan, masks, executor.sample(masks)))
+            self._sample(executor, plan, outputs)
         if not self.config.scheduler_config.async_scheduling:
             outputs += self._commit()
         return outputs
@@ -185,54 +182,24 @@ class Engine:
         outputs: list[EngineOutput] = []
         while len(self._in_flight) < self._stages and (plan := self._scheduler.schedule()):
             executor.forward(plan)
-            masks = self._masks(plan, outputs)
-            self._in_flight.append((plan, masks, executor.sample(masks)))
+            self._sample(executor, plan, outputs)
         return outputs + self._commit()
+
+    def _sample(self, executor: Executor, plan: StepPlan, outputs: list[EngineOutput]) -> None:
+        masks = self._constraints.masks(plan, executor, outputs) if self._constraints else None
+        self._in_flight.append((plan, masks, executor.sample(masks)))
 
     def _commit(self) -> list[EngineOutput]:
         if not self._in_flight:
             return []
         plan, masks, wait = self._in_flight.popleft()
         result = wait()
-        for place in ruled_out(result.tokens, *masks) if masks else ():
-            problem = "The request's other limits rule out each token that its constraint allows."
-            result.errors.setdefault(place, ValueError(problem))
+        if masks:
+            fail_ruled_out(result, masks)
         outputs = self._scheduler.commit(plan, result)
         if self._constraints:
-            for output in outputs:
-                self._advance(output)
+            self._constraints.advance(outputs)
         return self._beams.take(outputs) if self._beams.steps else outputs
-
-    def _advance(self, output: EngineOutput) -> None:
-        if output.finish_reason is not None:
-            self._constraints.pop(output.id, None)
-        elif (constraint := self._constraints.get(output.id)) is not None:
-            try:
-                for token in output.token_ids:
-                    constraint.advance(token)
-            except Exception as error:
-                self.abort([output.id])
-                output.finish_reason, output.error = "error", error
-
-    def _masks(self, plan: StepPlan, outputs: list[EngineOutput]) -> TokenMasks | None:
-        """Masks for the constrained requests that `plan` samples. Failures join `outputs`."""
-        if not self._constraints:
-            return None
-        ids = plan.sampled_ids()
-        index = [i for i, request_id in enumerate(ids) if request_id in self._constraints]
-        words = -(-self.config.model_config.vocab_size // 32)
-        masks = np.empty((len(index), words), np.int32)
-        firsts = {row: ids[i] for row, i in enumerate(index) if not i or ids[i - 1] != ids[i]}
-        rows = {row: self._constraints[request_id] for row, request_id in firsts.items()}
-        errors = fill_masks(rows, masks)
-        if len(rows) < len(index):
-            made = self._live_executor().guesses()
-            by_id = {plan.ids[place]: plan.guesses(place, made) for place in plan.drafts}
-            fill_later_masks(rows, {row: by_id.get(i, []) for row, i in firsts.items()}, masks)
-        for row, error in errors.items():
-            self.abort([ids[index[row]]])
-            outputs.append(EngineOutput(ids[index[row]], [], "error", error=error))
-        return TokenMasks(np.array(index, np.int32), masks) if index else None
 
 
 def _scheduler(config: EngineConfig, layout: CacheLayout) -> Scheduler:

@@ -6,6 +6,8 @@ from typing import Any
 
 from vllm.engine.messages import DraftStats, EngineStats
 
+AT_START = EngineStats(0, 0, 0.0, 0, 0, 0, 0, 0)
+
 
 def combined(replicas: Collection[EngineStats]) -> EngineStats:
     """Their counts added up, and the mean of their caches' usage."""

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from itertools import chain, compress
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -17,13 +17,11 @@ from vllm.engine.local_executor import open_platform
 from vllm.exceptions import PluginError
 from vllm.layers.vision import load_image_processor
 from vllm.ops.base import OpBinder
-from vllm.plugins.hooks import load_hooks
-from vllm.runner.staging import Staging
+from vllm.plugins.hooks import offered_kernels
+from vllm.runner.staging import STAGING_SLACK, Staging
 from vllm.sampler.prompt_logprobs import PromptScorer
 from vllm.sampler.sampler import Sampler
 from vllm.scheduler.plan import StepPlan, StepResult, TokenMasks
-
-_STAGING_SLACK = 1024  # For alignment.
 
 
 class TokenRun(NamedTuple):
@@ -49,10 +47,10 @@ class WholeModelExecutor(Executor):
         self._vocab_size = config.model_config.vocab_size
         self.platform = platform = open_platform(config)
         try:
-            ops = OpBinder(platform, chain(*load_hooks().vllm_kernels(platform=platform)))
+            ops = OpBinder(platform, offered_kernels(platform))
             self._sampler = Sampler(config, platform, ops)
             self._scorer = PromptScorer(lambda logits, row: logits, self._sampler.logprobs)
-            self._staging = Staging(platform, self._sampler.staging_words() + _STAGING_SLACK)
+            self._staging = Staging(platform, self._sampler.staging_words() + STAGING_SLACK)
             self._tokens: dict[int, list[int]] = {}  # By row: those that it came with.
             self.kernels = [f"Model: {type(self).__name__}", *ops.choices]
             self.load(config)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from typing import Any
 
 from vllm import checks
@@ -26,7 +27,7 @@ def get_tokenizer(
     checks.choice("tokenizer_mode", tokenizer_mode or "auto", ("auto", "hf", "slow"))
     name = os.fspath(tokenizer_name)
     revision = kwargs.pop("tokenizer_revision", revision)
-    if single := SingleFile.find(ModelFiles(name, revision, download_dir)):
+    if single := SingleFile.find(ModelFiles(name, revision, download_dir, kwargs.get("token"))):
         name = single.unpack(tokenizer=True)
     advice = "Name another with `tokenizer`, or use token ids only, with `skip_tokenizer_init`."
     try:
@@ -60,10 +61,11 @@ def load_tokenizer(config: ModelConfig) -> Any:
         trust_remote_code=config.trust_remote_code,
         revision=config.tokenizer_revision,
         download_dir=config.download_dir,
+        token=config.hf_token,
         **known,
     )
     if getattr(config.hf_config, "vision_config", None) and not tokenizer.chat_template:
         # Older checkpoints keep it with the processor's files.
-        files = ModelFiles(config.tokenizer, config.tokenizer_revision, config.download_dir)
+        files = replace(config.files, name=config.tokenizer, revision=config.tokenizer_revision)
         tokenizer.chat_template = (files.read_json("chat_template.json") or {}).get("chat_template")
     return tokenizer

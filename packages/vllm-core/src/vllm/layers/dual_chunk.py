@@ -1,12 +1,11 @@
 """Attention as a checkpoint's `dual_chunk_attention_config` describes it."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from vllm import checks
 from vllm.config import ModelConfig
-from vllm.config.hub import ModelFiles
+from vllm.config.hub import parse_json
 from vllm.exceptions import CheckpointError
 from vllm.layers.attention import Attention
 from vllm.layers.base import BuildContext
@@ -89,12 +88,8 @@ def _budgets(model: ModelConfig, values: Mapping[str, Any]) -> Any:
     enabled, budgets = values["sparse_attention_enabled"], values["sparse_attention_config"]
     if enabled is not None and not checks.boolean(f"{_NAME}.sparse_attention_enabled", enabled):
         return None
-    files = ModelFiles(model.model, model.revision, model.download_dir)
-    if budgets is None and (path := files.find(_BUDGETS_FILE)):
-        try:
-            budgets = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise CheckpointError(f"{path} can't be read as JSON: {error}. Repair it.") from error
+    if budgets is None and (path := model.files.find(_BUDGETS_FILE)):
+        budgets = parse_json(path)
     if enabled and not budgets:
         raise CheckpointError(f"sparse_attention_enabled needs the model's {_BUDGETS_FILE}.")
     return budgets

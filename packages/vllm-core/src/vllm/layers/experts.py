@@ -94,8 +94,7 @@ class Experts(Layer):
         narrow = self._stack(context, second, narrowing)
         activation = context.ops.bind(ActivationOp(self.activation, True, context.dtype))
         gate_up = context.ops.bind(ActivatedLinearOp(widen, activation))
-        config = context.config
-        most = config.scheduler_config.step_tokens(config.model_config.max_model_len)
+        most = context.config.step_tokens
         self.op = context.ops.bind(ExpertsOp(len(own), self.top_k, gate_up, narrow, most))
 
     def prepare(self) -> None:

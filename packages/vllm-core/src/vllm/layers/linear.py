@@ -49,7 +49,7 @@ class Linear(Layer):
     ) -> None:
         super().__init__()
         self.in_features, self.out_features, self.has_bias = in_features, out_features, bias
-        self.activation = activation and activation_name(activation)
+        self.activation = None if activation is None and not gated else activation_name(activation)
         self.gated, self.transposed, self.transform = gated, transposed, transform
 
     def sources(self, name: str) -> dict[str, int]:
@@ -144,10 +144,13 @@ def moves_rows(transform: Callable[[Tensor], Tensor], outputs: int) -> bool:
     return transform(numbered).sort(dim=0).values.equal(numbered)
 
 
-def activation_name(configured: str) -> str:
+def activation_name(configured: str | None) -> str:
     """The key of `ACTIVATIONS` for a config's value."""
-    name = _ACTIVATION_ALIASES.get(configured, configured)
+    name = _ACTIVATION_ALIASES.get(str(configured), str(configured))
     if name not in ACTIVATIONS:
         known = ", ".join(sorted([*ACTIVATIONS, *_ACTIVATION_ALIASES]))
-        raise CheckpointError(f"The activation {configured!r} is not one of {known}.")
+        raise CheckpointError(
+            f"The activation in config.json (usually hidden_act) is {configured!r:.100}, and must "
+            f"be one of {known}."
+        )
     return name

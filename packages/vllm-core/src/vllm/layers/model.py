@@ -94,18 +94,23 @@ def construct_model(config: EngineConfig, device: torch.device) -> CausalLM:
     return model.eval().requires_grad_(False)
 
 
-def load_model(model: M, config: EngineConfig, platform: Platform, ops: OpBinder) -> M:
-    """Bind a model that was just constructed, and fill it from the checkpoint."""
-    started, model_config = time.monotonic(), config.model_config
-    model.eval().requires_grad_(False)
-    layers = {name: each for name, each in model.named_modules() if isinstance(each, Layer)}
-    loader = WEIGHT_LOADERS.load(model_config.load_format)(model_config)
-    slots = Slots(model.renames, model.ignored, loader.catalog)
-    context = BuildContext(config, platform, ops, slots)
+def begin_binding(model: CausalLM, context: BuildContext) -> dict[str, Layer]:
+    """Declare the tensors of its plain PyTorch modules. Returns the layers to bind, by path."""
     for parameter in model.parameters():
         parameter.data = parameter.data.to(context.dtype)
     for name, tensor in model.state_dict().items():
         context.expect(name, tensor)
+    return {name: each for name, each in model.named_modules() if isinstance(each, Layer)}
+
+
+def load_model(model: M, config: EngineConfig, platform: Platform, ops: OpBinder) -> M:
+    """Bind a model that was just constructed, and fill it from the checkpoint."""
+    started, model_config = time.monotonic(), config.model_config
+    model.eval().requires_grad_(False)
+    loader = WEIGHT_LOADERS.load(model_config.load_format)(model_config)
+    slots = Slots(model.renames, model.ignored, loader.catalog)
+    context = BuildContext(config, platform, ops, slots)
+    layers = begin_binding(model, context)
     for name, layer in layers.items():
         layer.bind(context, name)
     size = format_bytes(context.weight_bytes)

@@ -42,7 +42,7 @@ class Convolution(Recurrent):
     ) -> None:
         super().__init__()
         self.channels, self.width, self.has_bias = channels, width, bias
-        self.activation = activation and activation_name(activation)
+        self.activation = None if activation is None else activation_name(activation)
 
     def bind(self, context: BuildContext, name: str) -> None:
         self.spec = StateSpec((self.width - 1, self.channels), context.dtype)

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from vllm import checks
 from vllm.config import EngineConfig
-from vllm.config.hub import ModelFiles
 from vllm.exceptions import CheckpointError
 from vllm.layers.model import CausalLM
 from vllm.plugins.kinds import MODELS
@@ -116,7 +115,7 @@ def load_image_processor(config: EngineConfig) -> ImageProcessor | None:
     architecture = MODELS.load(model.architecture)
     if not issubclass(architecture, VisionLM):
         return None
-    files = ModelFiles(model.model, model.revision, model.download_dir)
+    files = model.files
     settings = (files.read_json("processor_config.json") or {}).get("image_processor")
     settings = settings or files.read_json("preprocessor_config.json") or {}
     given = {key: value for key, value in settings.items() if value is not None}

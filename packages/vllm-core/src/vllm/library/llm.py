@@ -176,7 +176,7 @@ class LLM(PoolingMethods):
 
     def get_metrics(self) -> list[Metric]:
         with self._lock:
-            return engine_metrics(self.llm_engine.stats(), self.model_config.model)
+            return engine_metrics(self.llm_engine.stats(), self.model_config.served_model_name)
 
     def reset_prefix_cache(self) -> bool:
         with self._lock:

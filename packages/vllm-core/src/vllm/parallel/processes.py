@@ -3,10 +3,8 @@
 import os
 import pickle
 import shutil
-import signal
 import socket
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,6 +13,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
+from vllm.children import how_it_ended, start_child
 from vllm.config import EngineConfig
 from vllm.handover import Handover
 from vllm.parallel.division import check_division
@@ -35,13 +34,12 @@ class _Process:
         environment = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback)
         with calls, results, fate:
             ends = [end.fileno() for end in (calls, results, fate)]
-            arguments = map(str, [rank, self._crash_log, *ends])
-            self.child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "vllm.parallel.rank", *arguments],
+            self.child = start_child(
+                "vllm.parallel.rank",
+                *(rank, self._crash_log, *ends),
+                defaults=environment,
                 stdin=subprocess.DEVNULL,
                 pass_fds=ends,
-                env=environment | os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                start_new_session=True,  # Ctrl-C is for the engine.
             )
 
     def result(self, seconds: float | None) -> Any:
@@ -50,11 +48,7 @@ class _Process:
         return self.results.recv()
 
     def death(self) -> RankError:
-        how = f"ended with status {(status := self.child.wait())}"
-        if status < 0:
-            hint = ", as happens when memory runs out" * (status == -signal.SIGKILL)
-            how = f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
-        stack = ""
+        how, stack = how_it_ended(self.child.wait()), ""
         with suppress(OSError):
             stack = self._crash_log.read_text(errors="replace")
         return RankError(f"Rank {self.rank} (process {self.child.pid}) {how}.\n{stack}".rstrip())

@@ -82,10 +82,8 @@ class Stage:
             if place not in own
         }
         if own.start:
-            absent[outline.blocks[own.start - 1]] = entrance = _Entrance(
-                passes[own.start - 1], max_tokens
-            )
-            self._inbox = entrance.inbox
+            entrance = _Entrance(passes[own.start - 1], max_tokens)
+            absent[outline.blocks[own.start - 1]], self._inbox = entrance, entrance.inbox
         if own.stop < len(passes):
             self._outbox = _Absent(None).results(passes[own.stop - 1].outputs, max_tokens)
             outline.blocks[own.stop - 1].register_forward_hook(self._keep_result)

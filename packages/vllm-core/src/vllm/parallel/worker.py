@@ -50,9 +50,8 @@ class Worker:
 def start_worker(config: EngineConfig, rank: int, index: int, count: int, store: Any) -> Worker:
     """In a process that is this rank's alone, as number `index` of its machine's `count`."""
     parallel = config.parallel_config
-    if rank % parallel.tensor_parallel_size and not logging.getLogger("vllm").isEnabledFor(
-        logging.DEBUG
-    ):
+    debugging = logging.getLogger("vllm").isEnabledFor(logging.DEBUG)
+    if rank % parallel.tensor_parallel_size and not debugging:
         logging.disable(logging.WARNING)  # Its stage's first rank says the same.
     platform = PLATFORMS.load(config.device_config.platform).for_rank(index, count)
     dist.init_process_group(

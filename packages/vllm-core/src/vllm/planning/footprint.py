@@ -1,20 +1,17 @@
 """One rank's sizes, found by building the model with tensors that hold nothing."""
 
 from collections import Counter
-from dataclasses import dataclass, field
-from types import SimpleNamespace
+from dataclasses import dataclass, field, replace
 
 from vllm.cache.spec import Retention
 from vllm.config import EngineConfig
-from vllm.layers.base import BuildContext, Layer
+from vllm.layers.base import BuildContext
 from vllm.layers.embedding import Embedding, LMHead
 from vllm.layers.experts import Experts
 from vllm.layers.linear import Linear
-from vllm.layers.model import CausalLM, construct_model
+from vllm.layers.model import CausalLM, begin_binding, construct_model
 from vllm.ops.base import OpBinder
-from vllm.parallel.division import outline_of
-from vllm.parallel.group import Group
-from vllm.parallel.tensor import TensorPlan
+from vllm.parallel.division import keep_first_rank
 from vllm.platform import Platform
 from vllm.runner.cache import DeviceCache
 from vllm.weights.slots import Slots
@@ -44,9 +41,7 @@ def footprint(config: EngineConfig, platform: Platform) -> Footprint:
     model = _first_ranks_model(config, platform)
     context = BuildContext(config, platform, OpBinder(platform, ()), Slots({}, ()))
     plain = set(model.parameters())
-    for name, tensor in model.state_dict().items():
-        context.expect(name, tensor)
-    layers = {name: each for name, each in model.named_modules() if isinstance(each, Layer)}
+    layers = begin_binding(model, context)
     tied = [each.tied_to for each in layers.values() if isinstance(each, LMHead)]
     widest = hidden = 0
     for name, layer in layers.items():
@@ -66,7 +61,7 @@ def footprint(config: EngineConfig, platform: Platform) -> Footprint:
     found.weights[1] += sum(each.numel() for each in plain) * context.dtype.itemsize // stages
 
     scheduler, vocabulary = config.scheduler_config, config.model_config.vocab_size
-    tokens = scheduler.step_tokens(config.model_config.max_model_len)
+    tokens = config.step_tokens
     activations = tokens * (1.5 * widest + _STREAMS * hidden) * context.dtype.itemsize
     logits = min(tokens, scheduler.max_num_seqs) * vocabulary * _BYTES_A_LOGIT
     found.step_bytes = int(_SLACK * (activations + logits))
@@ -77,8 +72,9 @@ def footprint(config: EngineConfig, platform: Platform) -> Footprint:
 
 
 def _first_ranks_model(config: EngineConfig, platform: Platform) -> CausalLM:
+    """With the layers of every stage."""
     model = construct_model(config, platform.device)
-    if (ranks := config.parallel_config.tensor_parallel_size) > 1:
-        handle = SimpleNamespace(rank=lambda: 0, size=lambda: ranks, name=lambda: "planned")
-        TensorPlan(outline_of(model, config, platform.device)).apply(model, Group(handle), config)
+    parallel = replace(config.parallel_config, pipeline_parallel_size=1)
+    if parallel.world_size > 1:
+        keep_first_rank(model, replace(config, parallel_config=parallel), platform.device)
     return model

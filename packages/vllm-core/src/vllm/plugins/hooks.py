@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import pluggy
@@ -55,3 +56,7 @@ def load_hooks() -> pluggy.HookRelay:
         except (PluginError, pluggy.PluginValidationError) as error:
             logger.warning("Going on without a plugin. %s", error)
     return manager.hook
+
+
+def offered_kernels(platform: Platform) -> list[type[Op]]:
+    return list(chain(*load_hooks().vllm_kernels(platform=platform)))

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 
 from vllm.engine.messages import EngineStats
-from vllm.engine.stats import combined
+from vllm.engine.stats import AT_START, combined
 from vllm.frontend import Request
 from vllm.outputs import RequestOutput
 from vllm.remote.stats import FinishedRequest, StatsReport, StatsSink
@@ -27,7 +27,7 @@ class Meter:
         self.sinks: list[StatsSink] = []
         self.backlog = 0  # The prompt tokens of sequences that have no output yet.
         self._sequences: dict[int, _Progress] = {}
-        self._stats = [EngineStats(0, 0, 0.0, 0, 0, 0, 0, 0)] * replicas
+        self._stats = [AT_START] * replicas
         self._reports: dict[int, StatsReport] = {}  # Of the replicas that have news.
         self._started: list[_Progress] = []
 

@@ -5,9 +5,7 @@ import itertools
 import os
 import pickle
 import shutil
-import signal
 import subprocess
-import sys
 import tempfile
 import weakref
 from collections.abc import Callable
@@ -17,6 +15,7 @@ from typing import Any
 import zmq
 
 from vllm import checks
+from vllm.children import how_it_ended, start_child
 from vllm.config import EngineConfig
 from vllm.engine.messages import EngineInfo
 from vllm.exceptions import EngineDeadError
@@ -40,12 +39,8 @@ class EngineProcess:
         self._channel = wire.Channel(wire.FromEngine)
         self._channel.socket.bind(f"ipc://{address}")
         self._lifeline, childs_end = os.pipe()  # Readable once the child has ended.
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "vllm.remote.child", address, str(childs_end)],
-            stdin=subprocess.PIPE,
-            pass_fds=[childs_end],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-            start_new_session=True,  # Ctrl-C is for the parent.
+        self._child = start_child(
+            "vllm.remote.child", address, childs_end, stdin=subprocess.PIPE, pass_fds=[childs_end]
         )
         os.close(childs_end)
         self.pid = self._child.pid
@@ -160,13 +155,7 @@ class EngineProcess:
     def _exit_error(self) -> EngineDeadError:
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(1)
-        if (status := self._child.returncode or 0) >= 0:
-            return EngineDeadError(f"The engine's process ended with status {status}.")
-        hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""
-        return EngineDeadError(
-            f"The engine's process was ended by signal {-status} ({signal.strsignal(-status)})"
-            f"{hint}."
-        )
+        return EngineDeadError(f"The engine's process {how_it_ended(self._child.returncode or 0)}.")
 
     def _end(self, error: EngineDeadError) -> None:
         if self.error is not None:

@@ -56,9 +56,8 @@ class BatchBuilder:
         token_rows, positions = rows, starts
         if not shape.decode_only:
             token_rows = rows.repeat(counts)
-            positions = np.arange(ends[-1], dtype=np.int32) + (starts + counts - ends).repeat(
-                counts
-            )
+            shifts = (starts + counts - ends).repeat(counts)
+            positions = np.arange(ends[-1], dtype=np.int32) + shifts
         ids = -1 - token_rows
         for i in np.flatnonzero(starts < self._known[rows]).tolist():
             known = self._tokens[rows[i]][starts[i] : starts[i] + counts[i]]

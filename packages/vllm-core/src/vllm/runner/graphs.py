@@ -16,7 +16,7 @@ def shapes_to_record(config: EngineConfig, platform: Platform) -> list[StepShape
     device, scheduler = config.device_config, config.scheduler_config
     if device.enforce_eager:
         return []
-    most = scheduler.step_tokens(config.model_config.max_model_len)
+    most = config.step_tokens
     depth = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
     limits = {
         _MIXED: most,
@@ -35,8 +35,9 @@ def shapes_to_record(config: EngineConfig, platform: Platform) -> list[StepShape
 
 def most_tokens(config: EngineConfig, platform: Platform) -> int:
     """In a step, with its padding."""
-    most = config.scheduler_config.step_tokens(config.model_config.max_model_len)
-    return max([most, *(shape.tokens for shape in shapes_to_record(config, platform))])
+    return max(
+        [config.step_tokens, *(shape.tokens for shape in shapes_to_record(config, platform))]
+    )
 
 
 class Recordings:

@@ -10,7 +10,8 @@ from torch import Tensor
 from vllm.config import EngineConfig
 from vllm.engine.messages import Image
 from vllm.layers.batch import Batch
-from vllm.layers.vision import ImageProcessor, VisionLM
+from vllm.layers.model import CausalLM
+from vllm.layers.vision import ImageProcessor, VisionLM, load_image_processor
 from vllm.platform import Platform
 from vllm.runner.batch import Spans
 from vllm.runner.staging import Staging
@@ -38,7 +39,7 @@ class Images:
         self._dtype, length = config.model_config.dtype, config.model_config.max_model_len
         self._allowed = config.image_config.max_images > 0 and model.encodes
         self._largest = processor.largest(length)
-        self._step_tokens = config.scheduler_config.step_tokens(length)
+        self._step_tokens = config.step_tokens
         self._capacity = processor.tokens(*self._largest) + self._step_tokens + _CACHE_TOKENS
         self._cache: OrderedDict[bytes, Tensor] = OrderedDict()  # Least recently used first.
         self._cached_tokens = 0
@@ -149,3 +150,10 @@ class Images:
         while self._cached_tokens > self._capacity:
             self._cached_tokens -= len(self._cache.popitem(last=False)[1])
         return features
+
+
+def load_images(config: EngineConfig, platform: Platform, model: CausalLM) -> Images | None:
+    """None if the model reads only text."""
+    if isinstance(model, VisionLM) and (processor := load_image_processor(config)):
+        return Images(config, platform, model, processor)
+    return None

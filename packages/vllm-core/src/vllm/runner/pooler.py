@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from vllm import checks
 from vllm.config import EngineConfig, ModelConfig
-from vllm.config.hub import ModelFiles
 from vllm.exceptions import CheckpointError
 from vllm.layers.batch import Batch
 from vllm.layers.model import CausalLM
@@ -92,8 +91,7 @@ class Pooler:
 
 def _load_dense(model: ModelConfig, folder: str, platform: Platform) -> Callable[[Tensor], Tensor]:
     """One of sentence-transformers' Dense modules."""
-    files = ModelFiles(model.model, model.revision, model.download_dir)
-    values = files.read_json(f"{folder}/config.json") or {}
+    values = model.files.read_json(f"{folder}/config.json") or {}
     if values.get("use_residual"):
         raise CheckpointError(f"{folder}/config.json sets use_residual, which isn't implemented.")
     inputs, outputs = values["in_features"], values["out_features"]

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import chain
 
 import numpy as np
 import torch
@@ -15,18 +14,17 @@ from vllm.config import EngineConfig
 from vllm.engine.messages import Sampling
 from vllm.layers.batch import Batch
 from vllm.layers.model import CausalLM, build_model
-from vllm.layers.vision import VisionLM, load_image_processor
 from vllm.lora.device import PROBE_TOKENS, DeviceAdapters
 from vllm.ops.base import OpBinder
 from vllm.ops.dense import PendingTokensOp
 from vllm.platform import Platform, StepShape
-from vllm.plugins.hooks import load_hooks
+from vllm.plugins.hooks import offered_kernels
 from vllm.runner.batch import BatchBuilder, Spans
 from vllm.runner.cache import DeviceCache
 from vllm.runner.graphs import Recordings, most_tokens, shapes_to_record
-from vllm.runner.images import Images
+from vllm.runner.images import load_images
 from vllm.runner.pooler import Pooler
-from vllm.runner.staging import Staging
+from vllm.runner.staging import STAGING_SLACK, Staging
 from vllm.runner.trial import made_up_plan, trial_plans
 from vllm.sampler.prompt_logprobs import PromptScorer
 from vllm.sampler.sampler import Sampler
@@ -36,8 +34,6 @@ from vllm.speculation.verifier import Verifier
 
 logger = logging.getLogger(__name__)
 
-_STAGING_SLACK = 1024  # For alignment.
-
 
 class Runner:
     """A request keeps one row from its admission on, and each feature keeps state by row."""
@@ -46,50 +42,32 @@ class Runner:
 
     def __init__(self, config: EngineConfig, platform: Platform) -> None:
         self._config, self._platform = config, platform
-        kernels = list(chain(*load_hooks().vllm_kernels(platform=platform)))
+        kernels = offered_kernels(platform)
         ops = OpBinder(platform, kernels)
-        self._model = self._build_model(ops)
+        self._model = model = self._build_model(ops)
         self._fill_pending = ops.bind(PendingTokensOp())
         self._sampler = (Verifier if config.speculative_config else Sampler)(config, platform, ops)
-        self._drafter = drafter = load_drafter(config, platform, ops, self._model, self._sampler)
         self._scorer = PromptScorer(self._logits, self._sampler.logprobs)
-        self._images = None
-        if isinstance(self._model, VisionLM) and (processor := load_image_processor(config)):
-            self._images = Images(config, platform, self._model, processor)
-        pools = config.model_config.pooling is not None
-        self._pooler = Pooler(config, platform, self._model) if pools else None
+
+        # Each of these is None unless the model or the config calls for it.
+        self._drafter = drafter = load_drafter(config, platform, ops, model, self._sampler)
+        self._images = load_images(config, platform, model)
+        self._pooler = Pooler(config, platform, model) if config.model_config.pooling else None
         self._adapters = self.adapter_targets = None
         if config.lora_config is not None:
             self._adapters = DeviceAdapters(config, platform, OpBinder(platform, kernels))
 
-        self.cache = DeviceCache(config, platform, self._model, drafter.model if drafter else None)
+        self.cache = DeviceCache(config, platform, model, drafter.model if drafter else None)
         self._builder = BatchBuilder(config, self.cache.tables, self.cache.states)
         self._recordings = [Recordings({}), Recordings({})]  # Without adapters, and with.
-        shapes, most = shapes_to_record(config, platform), most_tokens(config, platform)
-        parts = [x for x in (self._builder, self._images, self._adapters, self._pooler) if x]
-        self._admits = [part.admit for part in (self._sampler, self._scorer, *parts)]
-        words = sum(part.staging_words(most) for part in parts)
-        self._staging = Staging(platform, words + self._sampler.staging_words() + _STAGING_SLACK)
-        if drafter:
-            drafter.attach(self.cache.draft_table, most)
-            self._admits.append(drafter.admit)
-
+        self._set_up_rows()
         self.kernels = list(ops.choices)
         if self._adapters is not None:
-            self.adapter_targets = self._adapters.attach(self._model, self._probe)
+            self.adapter_targets = self._adapters.attach(model, self._probe)
             self.kernels += self._adapters.ops.choices
 
-        budget = platform.cache_budget(config.cache_config, self._run_trials)
-        self._allocate_cache(budget)
-        adapters_too = self._adapters is not None and self._may_record(self._adapters.ops)
-        prompts_too = self._may_record(ops, prompts=True)
-        shapes = [shape for shape in shapes if prompts_too or shape.decode_only or shape.verifying]
-        if self._may_record(ops) and shapes:
-            self._record(shapes, adapted=False)
-            if adapters_too:
-                self._record(shapes, adapted=True)
-            if drafter:
-                drafter.record(shapes)
+        self._allocate_cache(platform.cache_budget(config.cache_config, self._run_trials))
+        self._record_all(ops)
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> None:
@@ -147,16 +125,6 @@ class Runner:
 
         return result
 
-    def _build_model(self, ops: OpBinder) -> CausalLM:
-        return build_model(self._config, self._platform, ops)
-
-    def _allocate_cache(self, budget: int) -> None:
-        cache = self.cache
-        cache.allocate(plan_cache(self._config, cache.block_bytes, budget, cache.slot_bytes))
-
-    def _may_record(self, ops: OpBinder, prompts: bool = False) -> bool:
-        return ops.recordable and self.cache.recordable(prompts)
-
     def _build(self, plan: StepPlan, spans: Spans, shape: StepShape, adapted: bool) -> Batch:
         batch = self._builder.build(plan, spans, shape, self._staging)
         if self._images is not None:
@@ -183,8 +151,25 @@ class Runner:
         finally:
             batch.token_ids = staged
 
+    # The rest runs only at start-up.
+
+    def _build_model(self, ops: OpBinder) -> CausalLM:
+        return build_model(self._config, self._platform, ops)
+
+    def _set_up_rows(self) -> None:
+        """Find the parts that keep state by row, and make room for what they stage."""
+        most = most_tokens(self._config, self._platform)
+        parts = [x for x in (self._builder, self._images, self._adapters, self._pooler) if x]
+        self._admits = [part.admit for part in (self._sampler, self._scorer, *parts)]
+        words = sum(part.staging_words(most) for part in parts) + self._sampler.staging_words()
+        self._staging = Staging(self._platform, words + STAGING_SLACK)
+        if self._drafter:
+            self._drafter.attach(self.cache.draft_table, most)
+            self._admits.append(self._drafter.admit)
+
     @torch.inference_mode()
     def _probe(self) -> None:
+        """Run a few tokens, for the adapters to see which layers they pass through."""
         plan = made_up_plan([PROBE_TOKENS], [Sampling()], len(self.cache.tables))
         self._builder.admit(plan.admissions[0])
         batch = self._build(plan, Spans.of(plan), StepShape(PROBE_TOKENS, False), False)
@@ -197,6 +182,25 @@ class Runner:
         for plan, masks in trial_plans(self._config, len(self.cache.tables)):
             self.forward(plan)
             self.sample(masks)()
+
+    def _allocate_cache(self, budget: int) -> None:
+        cache = self.cache
+        cache.allocate(plan_cache(self._config, cache.block_bytes, budget, cache.slot_bytes))
+
+    def _record_all(self, ops: OpBinder) -> None:
+        adapters_too = self._adapters is not None and self._may_record(self._adapters.ops)
+        shapes = shapes_to_record(self._config, self._platform)
+        if not self._may_record(ops, prompts=True):
+            shapes = [shape for shape in shapes if shape.decode_only or shape.verifying]
+        if self._may_record(ops) and shapes:
+            self._record(shapes, adapted=False)
+            if adapters_too:
+                self._record(shapes, adapted=True)
+            if self._drafter:
+                self._drafter.record(shapes)
+
+    def _may_record(self, ops: OpBinder, prompts: bool = False) -> bool:
+        return ops.recordable and self.cache.recordable(prompts)
 
     @torch.inference_mode()
     def _record(self, shapes: list[StepShape], adapted: bool) -> None:

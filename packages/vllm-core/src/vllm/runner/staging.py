@@ -7,6 +7,7 @@ from torch import Tensor
 from vllm.platform import Platform
 
 _ALIGNMENT = 16  # In words. Kernels are compiled for aligned pointers.
+STAGING_SLACK = 1024  # Words to add to a step's arrays, for their alignment.
 
 
 class Staging:

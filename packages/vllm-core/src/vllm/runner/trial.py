@@ -22,9 +22,8 @@ _EVERYTHING = Sampling(
 
 def trial_plans(config: EngineConfig, groups: int) -> Iterator[tuple[StepPlan, TokenMasks | None]]:
     """They hold no blocks, so all their keys go to the null block."""
-    model, scheduler = config.model_config, config.scheduler_config
-    tokens = scheduler.step_tokens(model.max_model_len)
-    requests = min(tokens, scheduler.max_num_seqs)
+    model, tokens = config.model_config, config.step_tokens
+    requests = min(tokens, config.scheduler_config.max_num_seqs)
     counts = [tokens // requests + (row < tokens % requests) for row in range(requests)]
     bits = np.full((requests, -(-model.vocab_size // 32)), -1, np.int32)
     masks = TokenMasks(np.arange(requests, dtype=np.int32), bits)

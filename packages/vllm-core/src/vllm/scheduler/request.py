@@ -3,7 +3,7 @@
 from vllm.cache.manager import Lease
 from vllm.cache.names import BlockNames
 from vllm.cache.spec import CacheLayout
-from vllm.engine.messages import EngineRequest, TokenLogprobs
+from vllm.engine.messages import EngineOutput, EngineRequest, FirstOutput, TokenLogprobs
 from vllm.lora.adapter import Adapter
 
 
@@ -60,3 +60,10 @@ class Request:
     def reusable_length(self) -> int:
         """How much may come from the prefix cache. The rest is needed for its logits."""
         return 0 if self.prompt_logprobs is not None else len(self.tokens) - 1
+
+    def describe_prompt(self, output: EngineOutput, pooled: bytes | None) -> None:
+        """Hand what is known of the prompt to the first output. `pooled` replaces its token."""
+        scores, self.prompt_logprobs = self.prompt_logprobs, None
+        output.first = FirstOutput(self.scheduled_time or 0, self.cached_tokens, scores, pooled)
+        if pooled:
+            output.token_ids = []

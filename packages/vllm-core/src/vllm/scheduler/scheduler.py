@@ -9,7 +9,7 @@ from operator import attrgetter
 from vllm.cache.manager import CacheManager
 from vllm.cache.spec import CacheLayout
 from vllm.config import SchedulerConfig
-from vllm.engine.messages import EngineOutput, EngineRequest, EngineStats, FirstOutput
+from vllm.engine.messages import EngineOutput, EngineRequest, EngineStats
 from vllm.lora.adapter import Adapter
 from vllm.lora.queue import AdapterQueue
 from vllm.scheduler.plan import Admission, StepPlan, StepResult
@@ -120,11 +120,7 @@ class Scheduler:
             output = EngineOutput(request_id, [token])
             outputs.append(output)
             if len(tokens) == request.prompt_len:
-                pooled = result.pooled[place] if result.pooled else None
-                output.token_ids = [] if pooled else output.token_ids
-                scheduled, cached = request.scheduled_time or 0, request.cached_tokens
-                output.first = FirstOutput(scheduled, cached, request.prompt_logprobs, pooled)
-                request.prompt_logprobs = None
+                request.describe_prompt(output, result.pooled[place] if result.pooled else None)
             tokens.append(token)
             request.pending -= 1
             if place in result.logprobs:

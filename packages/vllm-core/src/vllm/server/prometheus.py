@@ -9,8 +9,7 @@ from itertools import accumulate
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import Metric
 
-from vllm.engine.messages import EngineStats
-from vllm.engine.stats import combined
+from vllm.engine.stats import AT_START, combined
 from vllm.remote.async_llm import AsyncLLM
 from vllm.remote.stats import FinishedRequest, StatsReport
 
@@ -72,7 +71,7 @@ class _Totals:
     """One engine's."""
 
     def __init__(self) -> None:
-        self.stats = EngineStats(0, 0, 0.0, 0, 0, 0, 0, 0)
+        self.stats = AT_START
         self.histograms = {name: _Histogram(row[1]) for name, row in _HISTOGRAMS.items()}
         self.reasons = Counter(dict.fromkeys(["stop", "length", "abort", "error"], 0))
         self.read = self.written = 0

@@ -38,7 +38,9 @@ class Service:
         self, engine: AsyncLLM, options: ServiceOptions, chat_template: str | None = None
     ) -> None:
         self.engine, self.options, self.chat_template = engine, options, chat_template
-        self.model_names = list(options.served_model_name) or [engine.model_config.model]
+        self.model_names = list(options.served_model_name) or [
+            engine.model_config.served_model_name
+        ]
         self.adapters = ServedAdapters(engine, self.model_names)
         self.max_completion_prompts = options.max_completion_prompts or checks.env_int(
             "VLLM_MAX_COMPLETION_PROMPTS", 1024

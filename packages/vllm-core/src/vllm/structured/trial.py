@@ -14,6 +14,7 @@ import threading
 import weakref
 from contextlib import suppress
 
+from vllm.children import start_child
 from vllm.structured.backend import Grammar, GrammarBackend
 from vllm.structured.vocabulary import Vocabulary
 
@@ -60,13 +61,7 @@ class Trials:
             if (helper := self._idle.pop()).poll() is None:
                 return helper
             _stop_all([helper])
-        helper = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-            start_new_session=True,  # Ctrl-C is for the parent.
-        )
+        helper = start_child(__name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         if not _ask(helper, self._setup):
             _stop_all([helper])
             raise RuntimeError("The helper process that tries grammars failed to start.")

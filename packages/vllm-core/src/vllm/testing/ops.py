@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
-from itertools import chain
 from typing import Any, ClassVar
 
 import pytest
@@ -12,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vllm.ops.base import Op, OpBinder
 from vllm.platform import Platform
-from vllm.plugins.hooks import load_hooks
+from vllm.plugins.hooks import offered_kernels
 from vllm.testing.op_cases import CASES, OpCase, Prepared
 from vllm.testing.platforms import OnPlatform
 from vllm.testing.tensors import TOLERANCE, assert_rows_close
@@ -33,11 +32,13 @@ class OpSuite(OnPlatform):
         return next(CASES[op] for op in kernel.__mro__ if op in CASES)(dtype)
 
     def test_is_offered(self, platform: Platform, kernel: type[Op]) -> None:
-        assert kernel in _offers(platform), "no vllm_kernels hook returns it for this platform"
+        assert kernel in offered_kernels(platform), (
+            "no vllm_kernels hook returns it for this platform"
+        )
 
     def test_results(self, platform: Platform, kernel: type[Op]) -> None:
         torch.manual_seed(0)
-        binder, refusals, served = OpBinder(platform, _offers(platform)), set(), False
+        binder, refusals, served = OpBinder(platform, offered_kernels(platform)), set(), False
         for dtype in self.dtypes:
             for case in self.cases(kernel, dtype):
                 candidate = kernel(**_spec(case.op, binder))
@@ -48,10 +49,6 @@ class OpSuite(OnPlatform):
                 _check(case, candidate, dtype, platform.device)
                 served = True
         assert served, f"it refuses every case: {'; '.join(refusals)}"
-
-
-def _offers(platform: Platform) -> list[type[Op]]:
-    return list(chain(*load_hooks().vllm_kernels(platform=platform)))
 
 
 def _spec(op: Op, binder: OpBinder) -> dict[str, Any]:

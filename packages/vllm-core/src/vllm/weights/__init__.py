@@ -1,1 +1,1 @@
-"""Building a model and filling it from a checkpoint."""
+"""Filling a model's tensors from a checkpoint."""

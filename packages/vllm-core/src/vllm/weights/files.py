@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from vllm.config import ModelConfig
-from vllm.config.hub import ModelFiles
 from vllm.exceptions import CheckpointError
 from vllm.weights.loader import WeightLoader
 from vllm.weights.slots import Slots
@@ -65,7 +64,7 @@ class FileLoader(WeightLoader):
                 list(pool.map(partial(copy, path), _batches(files.pop(path), targets)))
 
     def find_files(self) -> list[Path]:
-        model = ModelFiles(self.config.model, self.config.revision, self.config.download_dir)
+        model = self.config.files
         if path := model.find(self._name):
             return [path]
         index_name = f"{self._name}.index.json"
