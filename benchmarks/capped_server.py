@@ -4,6 +4,7 @@ import json
 import os
 import re
 import resource
+import subprocess
 import sys
 import tempfile
 import threading
@@ -15,7 +16,7 @@ from pathlib import Path
 
 import psutil
 import transformers
-from local_server import local_server
+from local_server import VLLM, local_server
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 131_072
@@ -117,6 +118,21 @@ def peak_mib(process):
 
 def cap(pid):
     resource.prlimit(pid, resource.RLIMIT_DATA, (CAP, CAP))
+
+
+def capped_batch(model, source):
+    """The cost of `vllm run-batch`, with the peak of its larger process, and each line's status."""
+    target = source.with_suffix(".out")
+    command = [*VLLM, "run-batch", "-i", source, "-o", target, "--model", model, *ENGINE]
+    quiet = {"VLLM_LOGGING_LEVEL": "WARNING"}
+    process = subprocess.Popen(command, env=os.environ | ENVIRONMENT | quiet)
+    cap(process.pid)
+    _, process.returncode, usage = os.wait4(process.pid, 0)
+    if process.returncode:
+        sys.exit(f"The batch {source.name} failed.")
+    with target.open() as results:
+        statuses = [json.loads(line)["response"]["status_code"] for line in results]
+    return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024), statuses
 
 
 @contextmanager

@@ -9,18 +9,15 @@ status is 0 if neither grew over 15 times, counting from a floor that is above t
 import argparse
 import asyncio
 import json
-import os
 import random
 import resource
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import aiohttp
-from capped_server import ENGINE, ENVIRONMENT, Cost, cap, capped_server, tiny_model
+from capped_server import Cost, capped_batch, capped_server, tiny_model
 from limit_cases import ALL, CHAT, COMPLETIONS, MESSAGES, RESPONSES, request
-from local_server import VLLM
 
 MOST, FLOOR_CPU, FLOOR_MIB = 15, 0.1, 8
 RNG = random.Random(0)
@@ -92,20 +89,16 @@ def batch(model, size):
 
 
 def _run_batch(model, lines):
-    source, target = Path(model, f"in-{lines}.jsonl"), Path(model, f"out-{lines}.jsonl")
+    source = Path(model, f"{lines}.jsonl")
     with source.open("w") as file:
         for number in range(lines):
             path = (COMPLETIONS, CHAT)[number % 2]
             line = {"custom_id": number, "url": path, "body": request(path, prose(32))}
             print(json.dumps(line), file=file)
-    command = [*VLLM, "run-batch", "-i", source, "-o", target, "--model", model, *ENGINE]
-    quiet = {"VLLM_LOGGING_LEVEL": "WARNING"}
-    process = subprocess.Popen(command, env=os.environ | ENVIRONMENT | quiet)
-    cap(process.pid)
-    _, process.returncode, usage = os.wait4(process.pid, 0)
-    if process.returncode or target.read_text().count('"error":null') != lines:
-        sys.exit(f"The batch of {lines} lines failed.")
-    return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+    cost, statuses = capped_batch(model, source)
+    if statuses != [200] * lines:
+        sys.exit(f"Some of {lines} lines failed.")
+    return cost
 
 
 JOBS = {  # With the smaller size.

@@ -87,6 +87,11 @@ def past_call(path, size):
     return request(path, messages=[{"role": "assistant", "tool_calls": [{"function": call}]}])
 
 
+def echoed(path, count):
+    fields = {"echo": True, "add_generation_prompt": False, "truncate_prompt_tokens": 9}
+    return request(path, " information" * (MIB // 12), n=count, **fields)
+
+
 def png(width, height):
     Image.new("1", (width, height)).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
@@ -128,16 +133,18 @@ TEXT = [
     Limit("JSON depth", 128, (*ALL, *COUNTERS), field("unknown", lambda n: nested(n - 1)),
           "--max-json-depth"),
     Limit("JSON values", 2**21, (*ALL, *COUNTERS), with_values, "--max-json-values"),
-    refused("JSON values in arguments", 30 * MIB, (CHAT, RESPONSES), past_call, "--max-json-values"),
-    Limit("characters", 2**23, ("/tokenize",), text(lambda n: (" information" * MIB)[:n]),
+    refused("values in arguments", 30 * MIB, (CHAT, RESPONSES), past_call, "--max-json-values"),
+    Limit("text bytes", 2**23, ("/tokenize",), text(lambda n: "7" * n), "--max-prompt-chars"),
+    Limit("text bytes, in emoji", 2**21, ONE, text(lambda n: "🐍" * n, truncate_prompt_tokens=9),
           "--max-prompt-chars"),
-    refused("characters", 2**23 + 1, (*COUNTERS[1:], *BOTH),
+    refused("text bytes", 2**23 + 1, (*COUNTERS[1:], *BOTH),
             text(lambda n: "7" * n, truncate_prompt_tokens=9), "--max-prompt-chars"),
-    refused("characters out", 2**21 - 64, ("/detokenize",), lambda _, n: {"tokens": [1096] * n},
-            "--max-prompt-chars"),
+    Limit("text bytes out", 2**23 // len(" information"), ("/detokenize",),
+          lambda _, n: {"tokens": [1096] * n}, "--max-prompt-chars"),
     Limit("context", CONTEXT, ONE, text(lambda n: [5] * n), LONG),
     refused("context, in text", CONTEXT + 1, ALL, text(lambda n: "7" * n), LONG),
     refused("context, 80 times over", 80 * CONTEXT, ALL, text(lambda n: "7" * n), LONG),
+    refused("context, in emoji", 8 * CONTEXT, ALL, text(lambda n: "🐍" * n), LONG),
     Limit("output length", CONTEXT, ALL, output_length, LONG),
     Limit("prompts", 1024, ONE, text(lambda n: ["a"] * n), "--max-completion-prompts"),
     Limit("n", 2**14, ONE, field("n"), "--max-n-sequences"),
@@ -147,6 +154,7 @@ TEXT = [
             field("bad_words", lambda n: ["7" * 1024] * n, prompt=MANY), "--max-request-tokens"),
     refused("prompts times schema", 2**17, ONE,
             field("structured_outputs", schema_of_bytes, prompt=MANY), "--max-request-tokens"),
+    refused("n times echo", 65, (CHAT,), echoed, "--max-request-tokens"),
     Limit("request id", 256, BOTH, field("request_id", lambda n: "x" * n), "request_id"),
     Limit("logprobs", 20, (*BOTH, RESPONSES), scores, "max_logprobs"),
     Limit("prompt logprobs", 20, BOTH, field("prompt_logprobs"), "max_logprobs"),
@@ -175,8 +183,8 @@ EMBEDDINGS = [
           "--max-completion-prompts"),
     Limit("documents", 1023, ("/rerank",), lambda _, n: {"query": "a", "documents": ["a"] * n},
           "--max-completion-prompts"),
-    refused("characters", 2**23 + 1, ("/v1/embeddings",),
-            text(lambda n: "7" * n, truncate_prompt_tokens=9), "--max-prompt-chars"),
+    refused("text bytes", 2**21 + 1, ("/v1/embeddings",),
+            text(lambda n: "🐍" * n, truncate_prompt_tokens=9), "--max-prompt-chars"),
 ]
 IMAGES = [
     Limit("images", 256, CHATS, showing(lambda n: [data_url(png(8, 8))] * n),

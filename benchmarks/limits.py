@@ -1,6 +1,6 @@
 """Tries each stated limit at its value and just past it, on tiny models under a memory cap.
 
-    python benchmarks/limits.py [text] [queue] [embeddings] [images] [others]
+    python benchmarks/limits.py [text] [queue] [embeddings] [images] [batch] [others]
 
 The status is 0 if a request at a limit is served, one past it is refused cheaply and by name, and
 the server then answers as it did before.
@@ -12,13 +12,14 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import limit_cases as cases
 import transformers
-from capped_server import CONTEXT, capped_server, tiny_model
+from capped_server import CAP, CONTEXT, capped_batch, capped_server, tiny_model
 from limit_cases import ALL, CHATS, COMPLETIONS, MIB, RESPONSES, Limit, request
 from lora import save_adapter
 
@@ -55,6 +56,24 @@ def try_limits(server, limits, path=COMPLETIONS):
 def text(folder):
     with capped_server(tiny_model(folder)) as server:
         yield from try_limits(server, cases.TEXT)
+        yield from shared_settings(server)
+        longest = request(COMPLETIONS, "7" * 2**23, truncate_prompt_tokens=9)
+        with server.measure() as cost, ThreadPoolExecutor(4) as pool:
+            replies = list(pool.map(lambda _: server.ask(COMPLETIONS, longest), range(4)))
+        print(f"Four of the longest texts at once: {cost.cpu:.2f} s CPU, {cost.mib:.0f} MiB")
+        yield all(status == 200 for status, _ in replies)
+
+
+def shared_settings(server):
+    """The most prompts, with a setting that is slow to check."""
+    settings = {
+        "bad_words": cases.words(1024),
+        "guided_json": "{" + " " * 16 * MIB + "}",
+        "stop": [word.ljust(1024) for word in cases.words(256)],
+    }
+    for name, value in settings.items():
+        body = request(COMPLETIONS, cases.MANY, **{name: value})
+        yield attempt(server, f"prompts with {name}", COMPLETIONS, body)
 
 
 def queue(folder):
@@ -115,6 +134,19 @@ def slow_host():
         host.shutdown()
 
 
+def batch(folder):
+    """Lines at the limit and past it, and then one as large as the cap."""
+    line = json.dumps({"custom_id": 1, "url": COMPLETIONS, "body": request(COMPLETIONS)})
+    with (source := folder / "in.jsonl").open("w") as file:
+        for size in 32 * MIB, 32 * MIB + 1:
+            print(line[:-1].ljust(size - 1) + "}", file=file)
+        file.seek(file.tell() + CAP)  # The hole reads as zeros.
+        print(f"\n{line}", file=file)
+    cost, statuses = capped_batch(tiny_model(folder), source)
+    print(f"Lines of a batch: {statuses}, {cost.cpu:.2f} s CPU, {cost.mib:.0f} MiB in all")
+    yield statuses == [200, 413, 413, 200]
+
+
 def others(folder):
     """Adapters' rank, a grammar's time, and the store of responses."""
     config = transformers.AutoConfig.from_pretrained(model := tiny_model(folder))
@@ -140,7 +172,7 @@ def others(folder):
         yield kept == [404] + [200] * 8
 
 
-GROUPS = {group.__name__: group for group in (text, queue, embeddings, images, others)}
+GROUPS = {group.__name__: group for group in (text, queue, embeddings, images, batch, others)}
 
 
 def main():

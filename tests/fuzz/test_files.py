@@ -75,7 +75,7 @@ def test_each_line_of_a_damaged_batch_has_an_id_of_its_own(runs, tmp_path):
     for rng in runs(300):
         data = b"{" + fuzzing.damaged_text(rng, b'"a": 1}\n' + b'{"a": 1}\n' * 3, pieces)
         (tmp_path / "in").write_bytes(data)
-        lines = list(read_lines(tmp_path / "in", "model"))
+        lines = list(read_lines(tmp_path / "in", "model", rng.choice([4, 8, 100])))
         assert len({line.id for line in lines}) == len(lines) > 0
         assert all(line.data in data.splitlines()[line.number - 1] for line in lines)
 

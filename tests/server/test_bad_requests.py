@@ -67,6 +67,7 @@ SCHEMAS = [{"properties": {"a": "string"}}, {"type": "text"}, {"$ref": "#/$defs/
 PROMPTS = [[VOCAB_SIZE], [-1], [2**63], [[5], [5, VOCAB_SIZE]], [], [[5], []], [5, "a"], [1.5]]
 PROMPTS += [None, {}, "\ud800", [5] * 131073, ["a"] * 1025, "a" * 10**7]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+ECHO = {"echo": True, "add_generation_prompt": False}
 
 CASES = [
     *((path, {name: x}, name) for name, x in EITHER for path in (COMPLETIONS, CHAT)),
@@ -97,7 +98,9 @@ CASES = [
     (CHAT, {"tools": [tool("f", {"type": "text"})], "tool_choice": "required"}, "tools"),
     (CHAT, {"tools": [tool("f")], "tool_choice": tool("g")}, "tool_choice"),
     (COMPLETIONS, {"prompt": "a" * (2**23 + 1), "truncate_prompt_tokens": 9}, "prompt"),
-    ("/tokenize", {"prompt": "a" * (2**23 + 1)}, "prompt"),
+    (COMPLETIONS, {"prompt": "🙂" * 2**21 + "a", "truncate_prompt_tokens": 9}, "prompt"),
+    (CHAT, {**user("a" * 10**5), **ECHO, "n": 1000, "truncate_prompt_tokens": 9}, "n"),
+    ("/tokenize", {"prompt": "🙂" * 2**21 + "a"}, "prompt"),
     ("/tokenize", {}, "prompt"),
     ("/detokenize", {"tokens": [-1]}, "tokens"),
     ("/detokenize", {"tokens": [2**64]}, "tokens"),
@@ -168,9 +171,37 @@ def test_bodies_just_inside_the_limits(server):
     assert server.complete('\\"[{' * 200 + "\\", user="[," * 2**21, max_tokens=1)["choices"]
 
 
-def test_a_text_far_past_the_context_is_not_tokenized_whole(server):
-    error = refusal(server, server.post(COMPLETIONS, {"prompt": "7" * (2**20 + 1)}))
-    assert "1048577 characters" in error["message"]
+@pytest.mark.parametrize("text", ["7" * (2**20 + 1), "🐍" * (2**18 + 1)], ids=len)
+def test_a_text_far_past_the_context_is_not_tokenized_whole(server, text):
+    error = refusal(server, server.post(COMPLETIONS, {"prompt": text}))
+    assert f"{len(text)} characters" in error["message"]
+
+
+def test_tokens_that_spell_too_much_text(server):
+    [token] = server.json("/tokenize", prompt="<|start|>", add_special_tokens=False)["tokens"]
+    error = refusal(server, server.post("/detokenize", {"tokens": [token] * (2**23 // 9 + 1)}))
+    assert "--max-prompt-chars" in error["message"]
+
+
+@pytest.mark.parametrize("path", [CHAT, "/tokenize"])
+def test_a_calls_arguments_are_held_to_the_limits_on_json(server, path):
+    def past(*texts):
+        calls = [{"function": {"name": "f", "arguments": text}} for text in texts]
+        body = {"messages": [{"role": "assistant", "tool_calls": calls}]}
+        return refusal(server, server.post(path, body))["message"]
+
+    assert "--max-json-values" in past(*['{"a": [' + "[]," * 2**16 + "[]]}"] * 2)
+    assert "--max-json-depth" in past('{"a": ' + "[" * 128 + "]" * 128 + "}")
+
+
+def test_prompts_that_share_their_checks_get_their_own_results(guarded):
+    prompts = ["a", "hello<think>", "b<think></think>"]  # Reasoning is free of the constraint.
+    fields = {"guided_regex": "[a-z]{9}", "bad_words": ["fox"], "temperature": 1, "seed": 3, "n": 2}
+
+    def texts(prompt):
+        return [x["text"] for x in guarded.complete(prompt, **fields, max_tokens=9)["choices"]]
+
+    assert texts(prompts) == [text for prompt in prompts for text in texts(prompt)]
 
 
 def test_a_schema_in_a_string_is_measured_before_it_is_parsed(server):

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from support.servers import CHAT, COMPLETIONS, ENVIRONMENT, HELLO, ON_CPU, VLLM, has_ended, wait_for
+from vllm.server.batch_files import read_lines
 
 
 def line(custom_id, url=COMPLETIONS, **body):
@@ -57,6 +58,14 @@ def test_bad_lines_get_errors_and_the_rest_run(vllm, files, server):
     assert "--overwrite" in vllm(*command, "--model", "/another")[2]
     assert vllm(*command)[0] == 0
     assert results(target) == [each for each in found if not each["error"]]
+
+
+@pytest.mark.parametrize("end", [b"\n", b"\r\n"])
+def test_a_line_over_the_limit_is_not_read_whole(tmp_path, end):
+    given = [b"\xef\xbb\xbf" + b"a" * 100, b"b" * 101, b" " * 50 + b"c" * 2**22, b"d" * 100]
+    (tmp_path / "in").write_bytes(end.join(given))
+    lines = read_lines(tmp_path / "in", "model", 100)
+    assert [(x.number, len(x.data)) for x in lines] == [(1, 100), (2, 101), (3, 102), (4, 100)]
 
 
 def test_a_killed_run_resumes_with_no_line_lost_or_repeated(vllm, files):

@@ -82,8 +82,12 @@ class Preparer:
         arrival_time: float | None = None,
         lora_request: Any = None,
         add_special_tokens: bool = True,
+        like: Request | None = None,
     ) -> Request:
-        """Check and tokenize a request, or raise `VLLMValidationError`. Nothing is queued."""
+        """Check and tokenize a request, or raise `VLLMValidationError`. Nothing is queued.
+
+        `like` was made from the same `SamplingParams`, so their checks aren't repeated.
+        """
         arrival_time = time.time() if arrival_time is None else arrival_time
         arrival_time = checks.number("arrival_time", arrival_time)
         request_id = checks.text("request_id", request_id)
@@ -95,6 +99,8 @@ class Preparer:
                 refuse_task(self._config.model_config, "embed or classify")
             prompt, start, finish_pooling = self._pooling.read(prompt, params, add_special_tokens)
             params, sampling = _NO_TEXT, Sampling(pair_start=start)
+        elif like is not None:
+            params, sampling = like.params, like.engine_requests[0].sampling
         elif isinstance(params, SamplingParams):
             self.check_generates()
             params = params.clone()
@@ -104,8 +110,11 @@ class Preparer:
         text, ids, salt, images = self._prompts.read(
             prompt, params.max_tokens, params.truncate_prompt_tokens, add_special_tokens
         )
-        structure = params.structured_outputs or params.guided_decoding
-        constraint = self._specs.build(structure, ids) if structure else None
+        if like is not None and like.constraint is not None:
+            constraint = self._specs.after(ids, like.constraint)
+        else:
+            structure = params.structured_outputs or params.guided_decoding
+            constraint = self._specs.build(structure, ids) if structure else None
         room = max(self.max_model_len - len(ids), 1)
         width, search = params.best_of or params.n, None
         sequences = tuple(

@@ -1,6 +1,8 @@
 """From any form of prompt to token ids that fit the context."""
 
+import threading
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from vllm.frontend.images import ImageReader
 
 _PIECE = 2**15  # Characters that are tokenized at a time, to count a long text.
+_LONG_BYTES, _LONG_TURN = 2**20, threading.Lock()
 _UNBUILT_KEYS = {
     "prompt_embeds": "prompt embeddings",
     "encoder_prompt": "encoder-decoder models",
@@ -24,6 +27,11 @@ class Prompt(NamedTuple):
     token_ids: list[int]
     cache_salt: str | None
     images: tuple[Image, ...]
+
+
+def turn_to_tokenize(*texts: str) -> AbstractContextManager[Any]:
+    """A byte of text can take 200 to tokenize, so long texts go one at a time."""
+    return _LONG_TURN if sum(len(text.encode()) for text in texts) > _LONG_BYTES else nullcontext()
 
 
 class PromptReader:
@@ -44,7 +52,10 @@ class PromptReader:
             if text is None:
                 checks.refuse("prompt", prompt, "a dict with 'prompt' or 'prompt_token_ids'")
             self.check_text(text, cut=keep is not None)
-            ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+            with turn_to_tokenize(text):
+                ids = self._tokenizer.encode(
+                    text, add_special_tokens=add_special_tokens, verbose=False
+                )
         ids = checks.token_ids("prompt", ids, self._vocab_size)
         images: tuple[Image, ...] = ()
         extras = prompt if isinstance(prompt, Mapping) else {}
@@ -76,7 +87,7 @@ class PromptReader:
             checks.refuse("prompt", text, "token ids with skip_tokenizer_init")
         # Tokenizing takes time and memory, so a text that can't possibly fit is spared it.
         most = self._max_model_len
-        if cut or len(text) <= 8 * most:
+        if cut or len(text.encode()) <= 8 * most:
             return
         # A cut between pieces adds only a few tokens, so twice the context is a safe bound.
         pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))

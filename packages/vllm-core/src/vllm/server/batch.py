@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,15 +46,15 @@ def run_batch(
         checks.refuse("--input-file", source, "a file that exists")
     if output.exists() and (not output.is_file() or output.samefile(given)):
         checks.refuse("--output-file", target, "a regular file, and not the input")
+    lines = partial(read_lines, given, engine_args.model, options.max_body_bytes)
     try:
-        ids = [line.id for line in read_lines(given, engine_args.model)]
+        ids = [line.id for line in lines()]
         with closing(Results(output, ids, overwrite)) as results:
             if results:
                 logger.info("%s has %d of the %d results already.", target, len(results), len(ids))
             if len(results) < len(ids):
                 service = Service.start(engine_args, options)
-                lines = read_lines(given, engine_args.model)
-                left = (line for line in lines if line.id not in results)
+                left = (line for line in lines() if line.id not in results)
                 with service.engine:
                     uvloop.run(_answer_all(service, left, results, len(ids)))
             if not all(id in results for id in ids):

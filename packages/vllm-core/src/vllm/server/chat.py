@@ -10,7 +10,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.frontend.messages import chat_images, normalize_messages
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.parsers import Delta, ToolCallDelta
-from vllm.server import logprobs
+from vllm.server import limits, logprobs
 from vllm.server.protocol import ChatCompletionRequest
 from vllm.server.reply import Json, Reply
 
@@ -57,6 +57,13 @@ class ChatReply(Reply):
         continued = body.add_generation_prompt is False
         self._role = last["role"] if continued else service.options.response_role
         self._echo = last["content"] if body.echo and last["role"] == self._role else ""
+        limits.check_count(  # A truncated prompt doesn't bound these.
+            "n",
+            (len(self._role) + len(self._echo)) * params.n // limits.TOKEN_CHARS,
+            service.options.max_request_tokens,
+            "tokens' worth of text to repeat (n times the last message's role and echo)",
+            "--max-request-tokens",
+        )
         self._scores_due = body.prompt_logprobs is not None
 
     def opening(self) -> list[Json]:

@@ -1,5 +1,6 @@
 """Limits on a body, checked before it is parsed, since parsing holds up every other request."""
 
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,6 +10,7 @@ from vllm.server.errors import APIError
 from vllm.server.options import ServiceOptions
 
 CONTAINER_WEIGHT = 16  # What a list or an object counts for, in values.
+TOKEN_CHARS = 4  # So many characters count as one id, against --max-request-tokens.
 
 _MARKS = b'[{]}",:'
 _OTHER_BYTES = bytes(set(range(256)) - set(_MARKS))
@@ -40,7 +42,7 @@ def check_json(body: bytes, options: ServiceOptions) -> None:
         _refuse(f"nests {depth} deep", most_depth, "--max-json-depth")
 
 
-def check_arguments(messages: list[dict[str, Any]], options: ServiceOptions) -> None:
+def check_arguments(messages: Iterable[dict[str, Any]], options: ServiceOptions) -> None:
     """Tool calls' arguments are JSON within a string, which the body's check passed over."""
     texts = []
     for calls in (message.get("tool_calls") for message in messages):
@@ -51,12 +53,16 @@ def check_arguments(messages: list[dict[str, Any]], options: ServiceOptions) -> 
     check_json("".join(texts).encode(errors="replace"), options)
 
 
-def check_text(text: str, options: ServiceOptions) -> None:
-    """Before it is tokenized, which takes some hundred bytes for each token."""
-    if len(text) > (most := options.max_prompt_chars):
-        message = f"prompt has {len(text)} characters, over the limit of {most}."
+def check_text(name: str, texts: Iterable[str], options: ServiceOptions) -> None:
+    """Before they are tokenized. A character may be a token for each of its bytes."""
+    check_text_size(name, sum(len(text.encode(errors="replace")) for text in texts), options)
+
+
+def check_text_size(name: str, size: int, options: ServiceOptions) -> None:
+    if size > (most := options.max_prompt_chars):
+        message = f"{name} has {size} bytes of text in UTF-8, over the limit of {most}."
         advice = "Shorten it, or raise --max-prompt-chars."
-        raise VLLMValidationError(f"{message} {advice}", parameter="prompt")
+        raise VLLMValidationError(f"{message} {advice}", parameter=name)
 
 
 def check_count(name: str, size: int, most: int, what: str, flag: str) -> None:

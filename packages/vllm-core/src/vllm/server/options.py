@@ -67,7 +67,7 @@ class ServiceOptions:
     max_body_bytes: int = _count(2**25, "The largest request.")
     max_json_depth: int = _count(128, "The deepest nesting in a request.", high=256)
     max_json_values: int = _count(2**21, "Values in a request. A list or an object counts as 16.")
-    max_prompt_chars: int = _count(2**23, "The longest text to tokenize.")
+    max_prompt_chars: int = _count(2**23, "The longest text to tokenize, in UTF-8's bytes.")
     max_completion_prompts: int | None = _count(None, "Prompts in a request. Default: 1024.")
     max_request_tokens: int = _count(2**24, "The most token ids in a request, times its n.")
 

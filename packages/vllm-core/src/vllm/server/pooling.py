@@ -94,10 +94,8 @@ class PoolingReply:
         most = service.max_completion_prompts
         limits.check_count(name, len(prompts), most, "prompts", "--max-completion-prompts")
         if params.truncate_prompt_tokens:  # Or else each has to fit.
-            size = sum(len(x) for each in prompts for x in each.values() if isinstance(x, str))
-            limits.check_count(
-                name, size, options.max_prompt_chars, "characters", "--max-prompt-chars"
-            )
+            texts = (x for each in prompts for x in each.values() if isinstance(x, str))
+            limits.check_text(name, texts, options)
         templated, special = getattr(body, "messages", None), body.add_special_tokens
         self.requests: list[Request] = []
         self._tokens = 0

@@ -25,7 +25,6 @@ Json = dict[str, Any]
 
 _SAMPLING_FIELDS = GenerationRequest.model_fields.keys() & {x.name for x in fields(SamplingParams)}
 _LOGPROB_WEIGHT = 4  # In token ids, against --max-request-tokens.
-_GRAMMAR_CHARS = 4  # So many count as one id there.
 _UNBUILT = {"kv_transfer_params": "cache transfer", "logits_processors": "processors over HTTP"}
 
 
@@ -170,7 +169,7 @@ class Reply(ABC):
         weight = 1  # Of a prompt's token.
         for prompt in prompts:
             if isinstance(prompt, str) and params.truncate_prompt_tokens:  # Or it has to fit.
-                limits.check_text(prompt, service.options)
+                limits.check_text("prompt", [prompt], service.options)
             request = service.engine.preparer.prepare(
                 f"{self._envelope['id']}-{uuid.uuid4().hex[:12]}",  # A client's may not be unique.
                 {
@@ -183,6 +182,7 @@ class Reply(ABC):
                 lora_request=self._adapter,
                 arrival_time=self._arrival_time,
                 add_special_tokens=add_special,
+                like=self.requests[0] if self.requests else None,
             )
             self.requests.append(request)
             self._prompt_tokens += len(request.prompt_token_ids)
@@ -190,7 +190,7 @@ class Reply(ABC):
                 weight = _LOGPROB_WEIGHT * (scored + 1)
             grammar = request.constraint and request.constraint.grammar
             copied = len(grammar.text) + len(grammar.whitespace or "") if grammar else 0
-            copied = copied // _GRAMMAR_CHARS + len(params.extra_args or ())  # For each prompt.
+            copied = copied // limits.TOKEN_CHARS + len(params.extra_args or ())  # Per prompt.
             limits.check_count(
                 "prompt",
                 (self._prompt_tokens * weight + lists * len(prompts)) * copies

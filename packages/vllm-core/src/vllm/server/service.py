@@ -12,6 +12,7 @@ from vllm import checks
 from vllm.config.args import EngineArgs
 from vllm.exceptions import VLLMValidationError
 from vllm.frontend import chat_images, load_chat_template, render_chat
+from vllm.frontend.prompts import turn_to_tokenize
 from vllm.outputs import RequestOutput
 from vllm.parsers import Parsers, load_plugin_file
 from vllm.plugins.kinds import TOOL_PARSERS
@@ -153,6 +154,7 @@ class Service:
             )
         if chat.reasoning_effort is not None:
             variables = {"reasoning_effort": chat.reasoning_effort, **variables}
+        limits.check_arguments(chat.messages or (), options)
         return render_chat(
             self.engine.tokenizer,
             chat.messages,
@@ -171,11 +173,12 @@ class Service:
         if (body.prompt is None) == (body.messages is None):
             checks.refuse("prompt", body.prompt, "given if messages isn't, and only then")
         text = checks.text("prompt", self.render(body) if body.prompt is None else body.prompt)
-        limits.check_text(text, self.options)
+        limits.check_text("prompt", [text], self.options)
         special = body.add_special_tokens
         special = body.messages is None if special is None else special
         tokenizer = self.tokenizer()
-        tokens = tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        with turn_to_tokenize(text):
+            tokens = tokenizer.encode(text, add_special_tokens=special, verbose=False)
         if body.messages is not None and (images := chat_images(body.messages)):
             tokens = self.engine.preparer.with_images(tokens, images, body.mm_processor_kwargs)
         spellings = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
@@ -189,7 +192,9 @@ class Service:
     def detokenize(self, body: DetokenizeRequest) -> Json:
         self.resolve_model(body.model)
         tokens = checks.token_ids("tokens", body.tokens, self.engine.model_config.vocab_size)
-        return {"prompt": self.tokenizer().decode(tokens)}
+        tokenizer, pieces = self.tokenizer(), self.engine.preparer.token_bytes()
+        limits.check_text_size("tokens", sum(len(pieces[x]) for x in tokens), self.options)
+        return {"prompt": tokenizer.decode(tokens)}
 
     def tokenizer(self) -> Any:
         if self.engine.tokenizer is None:

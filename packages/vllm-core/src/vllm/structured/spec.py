@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -45,6 +45,10 @@ class SpecBuilder:
             message = f"{name} needs a tokenizer. Unset skip_tokenizer_init."
             raise VLLMValidationError(message, parameter=name)
         return ConstraintSpec(self._grammar(params, name), self._reasoning(prompt), name)
+
+    def after(self, prompt: Sequence[int], spec: ConstraintSpec) -> ConstraintSpec:
+        """The same constraint, for another prompt."""
+        return replace(spec, reasoning=self._reasoning(prompt))
 
     def _grammar(self, params: StructuredOutputsParams, name: str) -> Grammar:
         match params.kind():
