@@ -110,11 +110,11 @@ class Preparer:
         text, ids, salt, images = self._prompts.read(
             prompt, params.max_tokens, params.truncate_prompt_tokens, add_special_tokens
         )
+        constraint = None
         if like is not None and like.constraint is not None:
             constraint = self._specs.after(ids, like.constraint)
-        else:
-            structure = params.structured_outputs or params.guided_decoding
-            constraint = self._specs.build(structure, ids) if structure else None
+        elif structure := params.structured_outputs or params.guided_decoding:
+            constraint = self._specs.build(structure, ids)
         room = max(self.max_model_len - len(ids), 1)
         width, search = params.best_of or params.n, None
         sequences = tuple(
