@@ -64,6 +64,22 @@ def test_importing_the_library_loads_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
+def test_a_start_leaves_pytorchs_compiler_alone():
+    """It takes seconds to import, and most ops on a meta tensor would."""
+    code = f"""
+        import sys
+        from transformers import AutoConfig, AutoTokenizer
+        model = {checkpoint()!r}
+        AutoConfig.from_pretrained(model), AutoTokenizer.from_pretrained(model)
+        before = set(sys.modules)
+        from vllm import LLM
+        LLM(model, device="cpu").generate("a", use_tqdm=False)
+        print({{"sympy", "torch._dynamo"}} & set(sys.modules) - before)
+    """
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    assert subprocess.check_output(command, text=True) == "set()\n"
+
+
 def test_lm_evals_calls(reference):
     from vllm.renderers.hf import resolve_chat_template
     from vllm.tokenizers import get_tokenizer

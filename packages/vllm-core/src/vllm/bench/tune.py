@@ -2,13 +2,12 @@
 
 import argparse
 from dataclasses import replace
-from itertools import chain
 
 from vllm.config.args import EngineArgs
 from vllm.layers.model import construct_model, load_model
 from vllm.ops.base import OpBinder
 from vllm.parallel.division import keep_first_rank
-from vllm.plugins.hooks import load_hooks
+from vllm.plugins.hooks import offered_kernels
 from vllm.plugins.kinds import PLATFORMS
 
 
@@ -24,11 +23,10 @@ def run(args: argparse.Namespace) -> None:
     config = shape_only.create_engine_config()
     platform = PLATFORMS.load(config.device_config.platform)()
     try:
-        offers = chain(*load_hooks().vllm_kernels(platform=platform))
         model = construct_model(config, platform.device)
         if config.parallel_config.world_size > 1:
             keep_first_rank(model, config, platform.device)
-        load_model(model, config, platform, OpBinder(platform, offers))
+        load_model(model, config, platform, OpBinder(platform, offered_kernels(platform)))
         print(platform.tune())
     finally:
         platform.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, TypeVar
 
@@ -66,9 +67,10 @@ class BuildContext:
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
         """Room for weights. Past the device's memory it only counts, to report the whole need."""
-        tensor = torch.empty(shape, dtype=dtype or self.dtype, device="meta")
-        self.weight_bytes += tensor.nbytes
-        return torch.empty_like(tensor, device=self.platform.device) if self.fits() else tensor
+        dtype = dtype or self.dtype
+        self.weight_bytes += math.prod(shape) * dtype.itemsize
+        device = self.platform.device if self.fits() else "meta"
+        return torch.empty(shape, dtype=dtype, device=device)
 
     def expect(
         self, name: str, target: Tensor, is_gain: bool = False, share: Share | None = None
