@@ -14,7 +14,7 @@ from vllm.ops.attention import AttentionBackend, AttentionSpec, AttentionWeights
 from vllm.ops.latent import LatentSpec, LatentWeights
 from vllm.platform import Platform, StepShape
 from vllm.plugins.kinds import ATTENTION_BACKENDS
-from vllm.runner.staging import Staging
+from vllm.runner.staging import STAGING_SLACK, Staging
 from vllm.testing.platforms import OnPlatform
 from vllm.testing.tensors import assert_rows_close
 
@@ -51,7 +51,6 @@ class AttentionRun:
     def __init__(self, backend: AttentionBackend, table: np.ndarray, offset: int = 0) -> None:
         self.backend, self.table = backend, table + offset
         self.cache = backend.allocate(int(self.table.max()) + 1).fill_(torch.nan)
-        self.staging = Staging(backend.platform, 2**16)
 
     def step(
         self,
@@ -62,7 +61,8 @@ class AttentionRun:
         counts: np.ndarray,
         shape: StepShape,
     ) -> Tensor:
-        size, staging = self.backend.spec.block_size, self.staging
+        words = 2 * shape.tokens + self.backend.staging_words(shape.tokens) + STAGING_SLACK
+        size, staging = self.backend.spec.block_size, Staging(self.backend.platform, words)
         positions = np.arange(counts.sum()) + (starts + counts - counts.cumsum()).repeat(counts)
         slots = self.table[rows.repeat(counts), positions // size] * size + positions % size
         table = torch.tensor(self.table, device=self.cache.device)
