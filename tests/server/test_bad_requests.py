@@ -2,6 +2,8 @@
 
 import json
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from support.checkpoints import VOCAB_SIZE
 from support.replies import tool
 from support.servers import CHAT, COMPLETIONS, HELLO, strict_json, wait_for
+from vllm.frontend.prompts import in_turn
 
 
 def schema(value):
@@ -175,6 +178,15 @@ def test_bodies_just_inside_the_limits(server):
 def test_a_text_far_past_the_context_is_not_tokenized_whole(server, text):
     error = refusal(server, server.post(COMPLETIONS, {"prompt": text}))
     assert f"{len(text)} characters" in error["message"]
+
+
+def test_long_texts_are_tokenized_on_one_thread():
+    def thread_for(text):
+        return in_turn(lambda _: threading.get_ident(), text)
+
+    with ThreadPoolExecutor(4) as pool:
+        [shared] = set(pool.map(thread_for, ["é" * 2**19 + "a"] * 8))
+    assert thread_for("é" * 2**19) == threading.get_ident() != shared == thread_for("a" * 2**21)
 
 
 def test_tokens_that_spell_too_much_text(server):

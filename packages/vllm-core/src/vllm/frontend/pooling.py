@@ -9,7 +9,7 @@ import numpy as np
 from vllm import checks
 from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
-from vllm.frontend.prompts import PromptReader, turn_to_tokenize
+from vllm.frontend.prompts import PromptReader, in_turn
 from vllm.pooling_params import PoolingParams
 
 _USES = {
@@ -80,14 +80,14 @@ class PoolingReader:
             self._prompts.check_text(text, cut=keep is not None)
         # The tokenizer's own truncation is a setting that all threads would share. And given as a
         # batch, a second text that is empty still counts as one.
-        with turn_to_tokenize(*texts):
-            encoded = self._tokenizer(
-                *([text.lower() if self._config.lower_case else text] for text in texts),
-                add_special_tokens=add_special_tokens,
-                return_token_type_ids=True,
-                return_attention_mask=False,
-                verbose=False,
-            )
+        encoded = in_turn(
+            lambda *given, **options: self._tokenizer(*([x] for x in given), **options),
+            *(text.lower() if self._config.lower_case else text for text in texts),
+            add_special_tokens=add_special_tokens,
+            return_token_type_ids=True,
+            return_attention_mask=False,
+            verbose=False,
+        )
         (ids,), (types,) = encoded["input_ids"], encoded["token_type_ids"]
         if keep is None or len(ids) <= keep:
             return ids, types

@@ -1,9 +1,9 @@
 """From any form of prompt to token ids that fit the context."""
 
-import threading
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from vllm.frontend.images import ImageReader
 
 _PIECE = 2**15  # Characters that are tokenized at a time, to count a long text.
-_LONG_BYTES, _LONG_TURN = 2**20, threading.Lock()
+_LONG_BYTES = 2**20
 _UNBUILT_KEYS = {
     "prompt_embeds": "prompt embeddings",
     "encoder_prompt": "encoder-decoder models",
@@ -29,9 +29,20 @@ class Prompt(NamedTuple):
     images: tuple[Image, ...]
 
 
-def turn_to_tokenize(*texts: str) -> AbstractContextManager[Any]:
-    """A byte of text can take 200 to tokenize, so long texts go one at a time."""
-    return _LONG_TURN if sum(len(text.encode()) for text in texts) > _LONG_BYTES else nullcontext()
+def in_turn(tokenize: Callable[..., Any], *texts: str, **options: Any) -> Any:
+    """A byte of text can take 200 to tokenize, so long texts go one at a time.
+
+    They share a thread, rather than a lock, since malloc keeps each thread's freed memory apart.
+    """
+    if sum(len(text.encode()) for text in texts) <= _LONG_BYTES:
+        return tokenize(*texts, **options)
+    return _long_thread(os.getpid()).submit(tokenize, *texts, **options).result()
+
+
+@cache
+def _long_thread(pid: int) -> ThreadPoolExecutor:
+    """One for each process, as a fork leaves threads behind."""
+    return ThreadPoolExecutor(1)
 
 
 class PromptReader:
@@ -52,10 +63,9 @@ class PromptReader:
             if text is None:
                 checks.refuse("prompt", prompt, "a dict with 'prompt' or 'prompt_token_ids'")
             self.check_text(text, cut=keep is not None)
-            with turn_to_tokenize(text):
-                ids = self._tokenizer.encode(
-                    text, add_special_tokens=add_special_tokens, verbose=False
-                )
+            ids = in_turn(
+                self._tokenizer.encode, text, add_special_tokens=add_special_tokens, verbose=False
+            )
         ids = checks.token_ids("prompt", ids, self._vocab_size)
         images: tuple[Image, ...] = ()
         extras = prompt if isinstance(prompt, Mapping) else {}

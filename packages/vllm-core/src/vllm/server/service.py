@@ -12,7 +12,7 @@ from vllm import checks
 from vllm.config.args import EngineArgs
 from vllm.exceptions import VLLMValidationError
 from vllm.frontend import chat_images, load_chat_template, render_chat
-from vllm.frontend.prompts import turn_to_tokenize
+from vllm.frontend.prompts import in_turn
 from vllm.outputs import RequestOutput
 from vllm.parsers import Parsers, load_plugin_file
 from vllm.plugins.kinds import TOOL_PARSERS
@@ -177,8 +177,7 @@ class Service:
         special = body.add_special_tokens
         special = body.messages is None if special is None else special
         tokenizer = self.tokenizer()
-        with turn_to_tokenize(text):
-            tokens = tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        tokens = in_turn(tokenizer.encode, text, add_special_tokens=special, verbose=False)
         if body.messages is not None and (images := chat_images(body.messages)):
             tokens = self.engine.preparer.with_images(tokens, images, body.mm_processor_kwargs)
         spellings = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
