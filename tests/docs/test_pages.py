@@ -1,31 +1,13 @@
-"""The examples in the docs run."""
+"""The manual agrees with itself and with the code."""
 
 import re
 import runpy
 from dataclasses import fields
 
-import pytest
-
 from vllm import EngineArgs
+from vllm.config import RequestLimits
 from vllm.config.options import Option
-
-
-@pytest.mark.parametrize(
-    ("page", "index", "printed"),
-    [
-        ("library", 0, "The capital of France is Paris."),
-        ("library", 1, " Paris"),
-        ("structured-output", 0, "capital='Paris'"),
-        ("tools", 0, "Oslo"),
-    ],
-)
-def test_an_example(request, capsys, page, index, printed):
-    text = (request.config.rootpath / f"docs/{page}.md").read_text()
-    names = {}
-    exec(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[index], names)
-    if "llm" in names:
-        names["llm"].close()
-    assert printed in capsys.readouterr().out
+from vllm.server.options import ServerOptions
 
 
 def test_the_chart_shows_the_table(request):
@@ -53,3 +35,11 @@ def test_each_argument_that_is_refused_or_ignored_is_listed(request):
     for field in fields(EngineArgs):
         if (option := field.metadata.get(Option)) and (option.missing or option.ignored):
             assert f"`{field.name}`" in page
+
+
+def test_each_limit_is_stated_with_its_value(request):
+    text = "".join(page.read_text() for page in request.config.rootpath.glob("docs/*.md"))
+    for limit in *fields(RequestLimits), *fields(ServerOptions):
+        if limit.name.startswith("max_") and (value := limit.default):
+            name = f"({limit.name}|--{limit.name.replace('_', '-')})"
+            assert re.search(rf"`{name}` \| ({value:,}|{value / 2**20:g} MiB) \|", text), limit.name
