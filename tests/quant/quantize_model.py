@@ -12,6 +12,7 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -46,13 +47,16 @@ def autoawq(source, out, samples):
     quantizer = AutoAWQForCausalLM.from_pretrained(
         source, device_map="cpu", torch_dtype=torch.float32
     )
-    quantizer.quantize(
-        transformers.AutoTokenizer.from_pretrained(source),
-        {"w_bit": 4, "q_group_size": GROUP, "zero_point": True, "version": "GEMM"},
-        calib_data=samples[::2].tolist(),
-        max_calib_seq_len=LENGTH,
-        apply_clip=False,
-    )
+    # Its search backs weights up with `.cpu()` and then scales them in place. That call copies only
+    # from a GPU, so on a CPU it would restore scaled weights, and save a ruined model.
+    with mock.patch.object(torch.Tensor, "cpu", torch.Tensor.clone):
+        quantizer.quantize(
+            transformers.AutoTokenizer.from_pretrained(source),
+            {"w_bit": 4, "q_group_size": GROUP, "zero_point": True, "version": "GEMM"},
+            calib_data=samples[::2].tolist(),
+            max_calib_seq_len=LENGTH,
+            apply_clip=False,
+        )
     quantizer.save_quantized(out)
 
 
