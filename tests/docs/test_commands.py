@@ -22,7 +22,7 @@ NOT_RUN = {
     "They are tests themselves": ("--group dev pytest", "pytest ", "FUZZ_SCALE", "../clients/"),
     "tests/clients has the like": ("lm_eval ",),
     "tests/parallel has the like, with no network": ("ray ", "vllm serve MODEL -tp"),
-    "They need a GPU": ("vllm bench tune", "vllm serve MODEL --attention-backend"),
+    "They need a GPU": ("vllm bench tune", "vllm serve MODEL --attention-backend", "PYTORCH_NO_"),
     "It needs llama.cpp": ("benchmarks/cpu_vs_llama_cpp.py",),
     "They take minutes": tuple(f"python benchmarks/{x}.py" for x in ("soak", "limits", "growth")),
 }
