@@ -14,6 +14,7 @@ from support.tokenizers import byte_fallback_tokenizer
 from vllm import EngineArgs
 from vllm.exceptions import CheckpointError, PluginError, VLLMValidationError
 from vllm.speculation import scheduler
+from vllm.speculation.backoff import Chance, Prices
 from vllm.speculation.ngram import NgramProposer
 
 
@@ -75,6 +76,18 @@ def test_it_backs_off_where_guessing_is_a_loss(monkeypatch, price, right, least,
         monkeypatch.setattr(scheduler, "time", SimpleNamespace(perf_counter=now))
         complete(llm, [5], greedy(300, allowed_token_ids=FEW[:1]))
         assert least <= counts(llm)["draft_tokens"] <= most
+
+
+def test_rare_wrong_guesses_cost_under_two_percent():
+    """They never come in a row, so their price is never timed."""
+    prices, chance, guessed = Prices(), Chance(), 0
+    for step in range(4000):
+        count = 0 if step % 10 else chance.worthwhile(prices.of(1), 8)
+        prices.observe(1, count, 1 + 0.1 * count)
+        chance.observe(count, 0)
+        guessed += count
+    assert 0 < 0.1 * guessed < 0.02 * 4000
+    assert prices.of(1) > 0.05
 
 
 def test_no_guesses_from_a_batch_size_on():

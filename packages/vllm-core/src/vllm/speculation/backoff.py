@@ -41,6 +41,7 @@ class _Load:
 
     def __init__(self) -> None:
         self.price = _FIRST_PRICE
+        self.discount = 1.0  # It grows while no guess is made, until one is tried.
         self.prices: list[float] = []  # Measured since.
         self.plain: deque[float] = deque(maxlen=_SAMPLES)  # In seconds.
         self.since_plain = 0
@@ -56,7 +57,11 @@ class Prices:
     def of(self, requests: int) -> float:
         """Infinite while plain steps are being timed."""
         load = self._load(requests)
-        return load.price if len(load.plain) == _SAMPLES else math.inf
+        return (
+            max(load.price * load.discount, _LEAST_PRICE)
+            if len(load.plain) == _SAMPLES
+            else math.inf
+        )
 
     def observe(self, requests: int, guesses: int, seconds: float) -> None:
         """Take the time of a step with no prompt in it."""
@@ -65,7 +70,8 @@ class Prices:
         steady, self._guessed_before = self._guessed_before == bool(guesses), bool(guesses)
         load = self._load(requests)
         if not guesses:
-            load.price = max(load.price * _DISCOUNT, _LEAST_PRICE)
+            # Lone guesses are never timed, so their discount has to end with them.
+            load.discount = load.discount * _DISCOUNT if steady else 1
             if steady:
                 load.plain.append(seconds)
                 load.since_plain = 0
@@ -73,7 +79,7 @@ class Prices:
         elif steady and load.plain:
             load.prices.append((seconds / median(load.plain) - 1) * requests / guesses)
             if len(load.prices) == _SAMPLES:
-                load.price, load.prices = max(median(load.prices), _LEAST_PRICE), []
+                load.price, load.discount, load.prices = median(load.prices), 1, []
         load.since_plain += 1
         if load.since_plain >= _REMEASURE:
             load.plain.clear()
