@@ -54,6 +54,7 @@ EDITS = [
     f"{SETTINGS}\nRewrite this JSON with the port changed to 9000.",
 ]
 TOPICS = ["a lighthouse keeper", "the first day of spring", "a journey by train"]
+TURN = 16  # Tokens.
 
 
 class AlwaysGuessing(NgramProposer):
@@ -100,8 +101,29 @@ def verify(plain, args):
     return {"plain_ms": alone, "verifying_ms": verifying, "ratio": verifying / alone}
 
 
+def race(engines, prompt, params):
+    """Each engine's seconds to the first token and in all, and the number of tokens.
+
+    They take turns of a few tokens, so that a change in the machine's speed reaches both.
+    """
+    first, whole, outputs = {}, dict.fromkeys(engines, 0.0), {engine: [] for engine in engines}
+    for engine in engines:
+        engine.add_request("0", prompt, params)
+    for goal in range(1, params.max_tokens + TURN, TURN):
+        for engine in engines:
+            start = time.perf_counter()
+            while len(outputs[engine]) < goal and engine.has_unfinished_requests():
+                for output in engine.step():
+                    outputs[engine] = list(output.outputs[0].token_ids)
+            whole[engine] += time.perf_counter() - start
+            first.setdefault(engine, whole[engine])
+    one, other = outputs.values()
+    assert one == other
+    return *first.values(), *whole.values(), len(one)
+
+
 def ngram(plain, args):
-    """The engines take turns, and each prompt counts with its quickest run."""
+    """Over all prompts and runs together."""
     config = {"method": "ngram", "num_speculative_tokens": args.guesses}
     plain = replace(plain, enable_prefix_caching=False)
     stories = [f"Write a story about {topic}." for topic in TOPICS]
@@ -111,27 +133,22 @@ def ngram(plain, args):
     }
     results = {}
     with LLM(**vars(plain)) as base, LLM(**vars(plain) | {"speculative_config": config}) as llm:
-        for name, (prompts, params) in workloads.items():
-            before, rows = counts(llm), []
-            for prompt in prompts:
-                chat, seconds, tokens = [{"role": "user", "content": prompt}], {}, {}
-                for engine in [base, llm] * args.runs:
-                    start = time.perf_counter()
-                    (output,) = engine.chat(chat, params, use_tqdm=False)
-                    whole = time.perf_counter() - start
-                    decoding = output.metrics.finished_ts - output.metrics.first_token_ts
-                    seconds.setdefault(engine, []).append((whole, decoding))
-                    tokens[engine] = output.outputs[0].token_ids
-                assert tokens[base] == tokens[llm]
-                rows.append((*min(seconds[base]), *min(seconds[llm]), len(tokens[llm])))
-            without, without_prompt, whole, decoding, length = map(sum, zip(*rows, strict=True))
+        engines, template = (
+            (base.llm_engine, llm.llm_engine),
+            llm.get_tokenizer().apply_chat_template,
+        )
+        for name, (texts, params) in workloads.items():
+            chats = [[{"role": "user", "content": text}] for text in texts]
+            prompts = template(chats, add_generation_prompt=True, return_dict=False)
+            before = counts(llm)
+            rows = [race(engines, prompt, params) for prompt in prompts * args.runs]
+            first_without, first, without, whole, length = map(sum, zip(*rows, strict=True))
             guessed, kept = (now - then for now, then in zip(counts(llm), before, strict=True))
             results[name] = {
                 "plain_tokens_per_s": length / without,
                 "tokens_per_s": length / whole,
                 "speedup": without / whole,
-                "by_prompt": [round(row[0] / row[2], 2) for row in rows],
-                "speedup_after_the_first_token": without_prompt / decoding,
+                "speedup_after_the_first_token": (without - first_without) / (whole - first),
                 "guesses_kept": f"{kept} of {guessed}",
             }
     return results

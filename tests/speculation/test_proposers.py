@@ -78,6 +78,20 @@ def test_it_backs_off_where_guessing_is_a_loss(monkeypatch, price, right, least,
         assert least <= counts(llm)["draft_tokens"] <= most
 
 
+def test_a_callers_pauses_do_not_raise_the_price(monkeypatch):
+    monkeypatch.setattr(NgramProposer, "guess", lambda _, tokens, most: [FEW[0]] * most)
+    clock = SimpleNamespace(paused=0)
+    with start(speculative_config=speculation("ngram", adaptive=True)) as llm:
+        engine = llm.llm_engine
+        clock.perf_counter = lambda: engine.stats().steps + clock.paused
+        monkeypatch.setattr(scheduler, "time", clock)
+        engine.add_request("0", [5], greedy(300, allowed_token_ids=FEW[:1]))
+        while engine.has_unfinished_requests():
+            engine.step()
+            clock.paused += 100 * bool(counts(llm)["drafts"])
+        assert counts(llm)["accepted_tokens"] > 200
+
+
 def test_rare_wrong_guesses_cost_under_two_percent():
     """They never come in a row, so their price is never timed."""
     prices, chance, guessed = Prices(), Chance(), 0

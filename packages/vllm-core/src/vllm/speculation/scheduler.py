@@ -43,7 +43,7 @@ class SpeculativeScheduler(Scheduler):
         self._guessers: dict[int, _Guesser | None] = {}  # None for a request that gets no guesses.
         self._prices = Prices()
         self._usual: defaultdict[int, Chance] = defaultdict(Chance)  # What a request starts from.
-        self._last_commit = 0.0
+        self._in_flight, self._since = 0, 0.0  # Steps, and from when the oldest is timed.
         self._drafts = self._guesses = 0
         self._kept = [0] * self._config.num_speculative_tokens  # By position in the draft.
 
@@ -55,8 +55,11 @@ class SpeculativeScheduler(Scheduler):
         self._guessers.pop(request_id, None)
 
     def schedule(self) -> StepPlan | None:
+        if not self._in_flight:  # What the caller did since the last step is no part of this one.
+            self._since = time.perf_counter()
         if (plan := super().schedule()) is None:
             return None
+        self._in_flight += 1
         config, load = self._config, len(plan.ids)
         price = self._prices.of(load) if config.adaptive else -1
         if price < 1 and load < config.disable_by_batch_size:
@@ -64,10 +67,11 @@ class SpeculativeScheduler(Scheduler):
         return plan
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:
-        before, self._last_commit = self._last_commit, time.perf_counter()
+        self._in_flight -= 1
+        before, self._since = self._since, time.perf_counter()
         guesses = sum(draft.count for draft in plan.drafts.values())
         if sum(plan.counts) == len(plan.ids) + guesses and not plan.admissions:
-            self._prices.observe(len(plan.ids), guesses, self._last_commit - before)
+            self._prices.observe(len(plan.ids), guesses, self._since - before)
         return super().commit(plan, result)
 
     def stats(self) -> EngineStats:
