@@ -1,6 +1,7 @@
 """The official client, and a fuzzer, against a real model."""
 
 import json
+import random
 import re
 from typing import Literal
 
@@ -17,6 +18,7 @@ from support.servers import Server, wait_for
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, of completions.
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+VALID = {"/v1/completions": {"prompt": "Hello"}, "/v1/chat/completions": {"messages": QUESTION}}
 
 
 @pytest.fixture(scope="module")
@@ -110,27 +112,42 @@ def test_the_clients_own_errors(client):
     assert caught.value.param == "prompt"
 
 
-def test_schemathesis_finds_no_server_error(smol):
+@pytest.mark.parametrize("examples", [6, pytest.param(50, marks=pytest.mark.slow)])
+def test_schemathesis_finds_no_server_error(smol, examples):
     schema = schemathesis.openapi.from_url(f"{smol.url}/openapi.json")
     statuses = {}
     for operation in (result.ok() for result in schema.get_all_operations()):
         for mode in schemathesis.GenerationMode:
             if operation.body or mode.is_positive:
-                fuzz(operation, mode, statuses.setdefault(operation.path, set()))
-    assert all({200, 400} <= statuses[path] for path in ("/v1/completions", "/v1/chat/completions"))
+                fuzz(operation, mode, examples, statuses.setdefault(operation.path, set()))
+    for path in VALID:
+        assert {200, 400} <= statuses[path], path
     assert "Traceback" not in smol.log
     wait_for(smol.is_idle)
 
 
-def fuzz(operation, mode, statuses):
-    @seed(0)
-    @settings(max_examples=25, deadline=None, database=None, suppress_health_check=HealthCheck)
-    @given(operation.as_strategy(generation_mode=mode))
-    def run(case):
-        if isinstance(case.body, dict):
-            case.body.pop("model", None)  # Or nearly every reply would be a 404.
+def fuzz(operation, mode, examples, statuses):
+    seen = {}
+
+    def send(case):
         reply = case.call(timeout=300)
         assert reply.status_code < 500 and b'"code":5' not in reply.content, case.body
         statuses.add(reply.status_code)
 
+    @seed(0)
+    @settings(
+        max_examples=examples, deadline=None, database=None, suppress_health_check=HealthCheck
+    )
+    @given(operation.as_strategy(generation_mode=mode))
+    def run(case):
+        if isinstance(case.body, dict):
+            case.body.pop("model", None)  # Or nearly every reply would be a 404.
+            seen.update({repr(field): field for field in case.body.items()})
+        send(case)
+
     run()
+    # One field or another gets nearly every random body refused. Alone, each goes deeper.
+    if valid := VALID.get(operation.path):
+        fields = random.Random(0).sample(list(seen.values()), min(len(seen), examples))
+        for body in [valid, *({**valid, name: value} for name, value in fields)]:
+            send(operation.Case(body=body, media_type="application/json"))
