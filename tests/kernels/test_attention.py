@@ -32,6 +32,8 @@ if REAL:
     _rng = random.Random(0)
     STEPS = [[*step, *[0] * 40] for step in STEPS]
     STEPS += [[3000, *(_rng.randrange(1, 200) for _ in range(43))], [1] * 44, [1, *[0] * 43]]
+else:  # The interpreter is slow. These still cross a block, a tile and the window.
+    STEPS = (1, 20, 135), (1, 1, 1), (70, 0, 2), (0, 0, 1)
 
 
 def random_weights(spec, rope):
@@ -48,6 +50,12 @@ class TestTriton(AttentionSuite):
     @pytest.fixture
     def platform(self):
         return gpu_platform()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(REAL, reason="the steps above hold these")
+class TestTritonOnLongerSteps(TestTriton):
+    steps = attention.STEPS
 
 
 @pytest.mark.parametrize("dtype", HALVES)

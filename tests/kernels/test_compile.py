@@ -29,11 +29,17 @@ def every_kernel():
     return {name for name in functions if re.search(rf"\b{name}\[", source)}
 
 
-@pytest.mark.parametrize("target", ["cuda:86", pytest.param("cuda:90", marks=pytest.mark.slow)])
-def test_builds_and_fits_in_shared_memory(target):
-    built = build(target)
+@pytest.mark.parametrize(
+    "words",
+    [
+        pytest.param(["--once", "cuda:86"], id="one shape each"),
+        *(pytest.param([target], id=target, marks=pytest.mark.slow) for target in LIMITS),
+    ],
+)
+def test_builds_and_fits_in_shared_memory(words):
+    built = build(*words)
     assert {"decode", "prefill", "_cutoff"} <= {kernel["name"] for kernel in built}
-    assert max(kernel["shared"] for kernel in built) <= LIMITS[target]
+    assert max(kernel["shared"] for kernel in built) <= LIMITS[words[-1]]
 
 
 @pytest.mark.parametrize(

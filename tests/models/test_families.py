@@ -30,3 +30,7 @@ class TestFamily(ModelSuite):
             return ModelCase(checkpoint(name), oracle, tolerance=2e-4, **on_cpu)
         ids = AutoTokenizer.from_pretrained(name).encode(TEXT)
         return ModelCase(name, Oracle(name), [ids[:45], ids[45:60], ids[60:61]], 6, 64, **on_cpu)
+
+    @pytest.mark.parametrize("overlap", [True, pytest.param(False, marks=pytest.mark.slow)])
+    def test_chunked_and_under_preemption(self, case, overlap):
+        super().test_chunked_and_under_preemption(case, overlap)
