@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +18,7 @@ from support.ranks import rank_processes
 from support.servers import COMPLETIONS, Server, has_ended, wait_for
 from vllm import AsyncEngineArgs, AsyncLLMEngine, SamplingParams
 from vllm.exceptions import EngineDeadError, VLLMValidationError
+from vllm.parallel.processes import Processes
 from vllm.plugins.kinds import MODELS
 
 PROMPTS = random_prompts(70, 17, 1, 33)
@@ -59,13 +61,23 @@ def test_tensor_parallelism_and_a_rank_that_raises(monkeypatch, tmp_path):
             llm.generate("a", greedy(), use_tqdm=False)
 
 
-def test_expert_parallelism_and_a_rank_that_crashes():
+def test_expert_parallelism_and_a_rank_that_crashes(monkeypatch):
+    kill, noticed = Processes.kill, threading.Event()
+
+    def slow_kill(self):  # The error must wait until the other ranks have ended.
+        if not noticed.is_set():
+            noticed.set()
+            time.sleep(1)
+        kill(self)
+
+    monkeypatch.setattr(Processes, "kill", slow_kill)
     with start(checkpoint("mixtral"), tensor_parallel_size=2, enable_expert_parallel=True) as llm:
         check_like_one_rank(llm, "mixtral")
         engine, ranks = llm.llm_engine, rank_processes()
         engine.add_request("open", "a", greedy(400))
         engine.step()
         ranks[1].send_signal(signal.SIGSEGV)
+        assert noticed.wait(SECONDS)
         with pytest.raises(EngineDeadError, match=r"(?s)Rank 1 .* signal 11.*rank\.py.* in main"):
             while engine.has_unfinished_requests():
                 engine.step()

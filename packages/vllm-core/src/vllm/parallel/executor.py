@@ -120,7 +120,7 @@ class RanksExecutor(Executor):
 
     def check(self) -> None:
         if self._watch.failure is not None:
-            raise self._watch.failure
+            self._fail(self._watch.failure)
 
     def close(self) -> None:
         self._close()
