@@ -17,6 +17,8 @@ TEMPERATURE = 0.6  # Of the reference workloads.
 # name: (requests, prompt length range, output length range)
 WORKLOADS = {
     "single": (1, (128, 128), (256, 256)),
+    "batch": (32, (1024, 1024), (256, 256)),
+    "long": (4, (30_000, 30_000), (256, 256)),
     "mixed": (256, (100, 1024), (100, 1024)),
     "prefill": (32, (4096, 4096), (1, 1)),
     "cpu-single": (1, (32, 32), (128, 128)),
