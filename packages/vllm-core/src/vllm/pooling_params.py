@@ -17,6 +17,8 @@ class PoolingParams:
     activation: bool | None = None
     softmax: bool | None = None
     truncate_prompt_tokens: int | None = None  # Keep the first so many. -1 is as many as fit.
+    # Which of the model's saved prompts goes before a text. None is its default, and "" is none.
+    prompt_name: str | None = None
     task: str | None = None  # If set, a model that is made for another is refused.
 
     def __post_init__(self) -> None:
@@ -26,6 +28,8 @@ class PoolingParams:
             self.truncate_prompt_tokens = checks.integer("truncate_prompt_tokens", keep, -1)
             if keep == 0:
                 checks.refuse("truncate_prompt_tokens", 0, "at least 1, or -1")
+        if self.prompt_name is not None:
+            checks.text("prompt_name", self.prompt_name)
         for name in _ACTIVATION_NAMES:
             if (value := getattr(self, name)) is not None:
                 checks.boolean(name, value)

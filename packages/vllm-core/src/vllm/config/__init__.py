@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from vllm.config.hub import ModelFiles
+from vllm.config.sentence_transformers import SavedSettings
 
 if TYPE_CHECKING:
     import torch
@@ -24,7 +25,8 @@ class PoolingConfig:
     size: int = 0  # Of the result: features, or labels.
     activation: str  # Last of all: "normalize", "softmax", "sigmoid" or "identity".
     use_activation: bool = True  # Unless a request says.
-    lower_case: bool = False
+    include_prompt: bool = True  # Whether the tokens of a saved prompt are pooled with the text's.
+    saved: SavedSettings = field(default_factory=SavedSettings)
     whole_prompts: bool = False  # A prompt's tokens must all be computed in one step.
 
 

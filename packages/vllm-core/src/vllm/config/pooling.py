@@ -1,7 +1,6 @@
 """Whether a model embeds or classifies, and how: from sentence-transformers' files, and flags."""
 
 import json
-import logging
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -10,10 +9,9 @@ from vllm.config import ModelConfig, PoolingConfig
 from vllm.config.args import EngineArgs
 from vllm.config.hub import ModelFiles
 from vllm.config.pretrained import CLASSIFIER_SUFFIX, HEADLESS_SUFFIX
+from vllm.config.sentence_transformers import LIBRARY_FILE, SavedSettings, read_settings
 from vllm.exceptions import CheckpointError
 from vllm.plugins.kinds import FALLBACK_MODEL, MODELS
-
-logger = logging.getLogger(__name__)
 
 # Each method, as `pooling_type` spells it and as the keys of older files do. In those files' order.
 _METHODS = {
@@ -27,7 +25,6 @@ _METHODS = {
 }
 _TYPE_KEYS = "pooling_type", "seq_pooling_type", "tok_pooling_type"
 _ACTIVATION_KEYS = "use_activation", "normalize", "activation", "softmax"
-_LIBRARY_FILE = "config_sentence_transformers.json"
 _TASKS = {"embedding": "embed", "score": "classify"}
 
 
@@ -47,21 +44,19 @@ def resolve_pooling(args: EngineArgs, files: ModelFiles, model: ModelConfig) -> 
         methods=("cls",) if is_encoder else ("lasttoken",),
         activation="normalize" if task == "embed" else _activation(model.hf_config, files),
     )
-    settings = files.read_json("sentence_bert_config.json") or {}
+    saved = read_settings(files, model.hf_config.model_type) if modules else SavedSettings()
     if modules and task == "embed":
         pooling = _as_listed(pooling, modules, files)
-    if modules:
-        _warn_of_wrapping(settings, files)
+    elif modules[1:] and (files.read_json(LIBRARY_FILE) or {}).get("model_type") == "CrossEncoder":
+        _unbuilt(files, f"{modules[1][0]} after a classifier")
     pooling = _overridden(pooling, overrides)
     length = model.max_model_len
-    if args.max_model_len is None and modules:  # The length that it was tuned for.
-        tokenizer = files.read_json("tokenizer_config.json") or {}
-        stated = settings.get("max_seq_length") or tokenizer.get("model_max_length") or length
-        length = int(min(length, checks.number("max_seq_length", stated, 1)))
+    if args.max_model_len is None:  # The length that it was tuned for.
+        length = min(length, saved.max_length or length)
     pooling = replace(
         pooling,
         size=_size(pooling, model.hf_config, files),
-        lower_case=bool(settings.get("do_lower_case")),
+        saved=saved,
         whole_prompts=is_encoder or pooling.methods != ("lasttoken",),
     )
     return replace(model, pooling=pooling, max_model_len=length)
@@ -112,22 +107,22 @@ def _as_listed(
     named = values.get("pooling_mode") or older or "mean"
     listed = named if isinstance(named, list) else [named]
     methods = tuple(checks.choice("pooling_mode", str(each).lower(), _METHODS) for each in listed)
-    for kind, _ in rest:
+    for kind, folder in rest:
         if kind not in ("Dense", "Normalize"):
             _unbuilt(files, kind)
+        settings = files.read_json(f"{folder}/config.json") or {}
+        for key in "module_input_name", "module_output_name":
+            if settings.get(key) not in (None, "sentence_embedding"):
+                _unbuilt(files, f"a {kind} whose {key} is {settings[key]!r}")
     normalized = bool(rest) and rest[-1][0] == "Normalize"
     layers = tuple(rest[: len(rest) - normalized])
-    return replace(pooling, methods=methods, layers=layers, use_activation=normalized)
-
-
-def _warn_of_wrapping(settings: dict[str, Any], files: ModelFiles) -> None:
-    prompt = (files.read_json(_LIBRARY_FILE) or {}).get("default_prompt_name")
-    if prompt or "message" in (settings.get("modality_config") or ()):
-        logger.warning(
-            "sentence-transformers puts this model's texts in %s. Here they are taken as they are, "
-            "so do that before sending them.",
-            f"its prompt {prompt!r:.100}" if prompt else "its chat template",
-        )
+    return replace(
+        pooling,
+        methods=methods,
+        layers=layers,
+        use_activation=normalized,
+        include_prompt=checks.boolean("include_prompt", values.get("include_prompt", True)),
+    )
 
 
 def _size(pooling: PoolingConfig, hf_config: Any, files: ModelFiles) -> int:
@@ -154,7 +149,7 @@ def _activation(hf_config: Any, files: ModelFiles) -> str:
     if getattr(hf_config, "classifier_from_token", None):
         checks.unsupported("classifier_from_token", "way to make a classifier of a decoder's head")
     named = (
-        (files.read_json(_LIBRARY_FILE) or {}).get("activation_fn")
+        (files.read_json(LIBRARY_FILE) or {}).get("activation_fn")
         or (getattr(hf_config, "sentence_transformers", None) or {}).get("activation_fn")
         or getattr(hf_config, "sbert_ce_default_activation_function", None)
     )

@@ -28,6 +28,7 @@ class Sampling:
     # Each takes (prompt ids, output ids, float32 logits) and returns logits.
     logits_processors: tuple[Callable[..., Any], ...] = ()
     pair_start: int | None = None  # For a model that pools: where a pair's second text starts.
+    pool_start: int = 0  # And the first token that is pooled.
 
 
 @dataclass(frozen=True, slots=True)

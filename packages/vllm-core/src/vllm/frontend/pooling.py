@@ -10,6 +10,7 @@ from vllm import checks
 from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.frontend.prompts import PromptReader, in_turn
+from vllm.frontend.wrapping import Wrapped, Wrapper
 from vllm.pooling_params import PoolingParams
 
 _USES = {
@@ -23,6 +24,7 @@ _USES = {
 class PoolingPrompt(NamedTuple):
     prompt: Any  # With its token ids.
     pair_start: int | None
+    pool_start: int
     finish: Callable[[bytes], np.ndarray]  # From the engine's result to the user's.
 
 
@@ -40,9 +42,13 @@ class PoolingReader:
         self._model, self._config, self._tokenizer = model, model.pooling, tokenizer
         self._prompts, self._max_model_len = prompts, max_model_len
         self._typed = getattr(model.hf_config, "type_vocab_size", 0) > 1
+        self._wrapper = Wrapper(model.pooling, tokenizer)
 
     def read(self, prompt: Any, params: PoolingParams, add_special_tokens: bool) -> PoolingPrompt:
-        """A dict may also have `text_pair` beside its text, or `token_type_ids` beside its ids."""
+        """A dict may also have `text_pair` beside its text, or `token_type_ids` beside its ids.
+
+        Ids are taken as they are, and so is a text with `templated` set beside it.
+        """
         params, config = params.clone(), self._config
         by_token = config.methods == ("all",)
         if params.task not in (None, config.task, f"token_{config.task}" if by_token else None):
@@ -58,32 +64,53 @@ class PoolingReader:
         else:
             given = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         if given.get("prompt_token_ids") is None:
-            ids, types = self._encode(given, add_special_tokens, keep)
+            wrapped = self._wrap(given, params.prompt_name, add_special_tokens, keep)
+            ids, types = self._encode(wrapped, add_special_tokens, keep)
+            pool_start = min(wrapped.pool_start, len(ids) - 1)
         else:
+            if params.prompt_name:
+                checks.refuse("prompt_name", params.prompt_name, "unset with token ids")
+            pool_start = 0
             ids = checks.items("prompt", given["prompt_token_ids"])[:keep]
             types = checks.items("token_type_ids", given.get("token_type_ids") or ())[:keep]
         activation = config.activation if params.activated(config.use_activation) else "identity"
         shape = (len(ids), -1) if by_token else (-1,)
+        cut_by_model = config.task == "embed" and not (by_token or params.dimensions)
+        truncate_dim = config.saved.truncate_dim if cut_by_model else None
         return PoolingPrompt(
             given | {"prompt_token_ids": ids},
             _pair_start(types, len(ids)) if self._typed else None,
-            partial(_finish, shape, params.dimensions, activation),
+            pool_start,
+            partial(_finish, shape, params.dimensions, activation, truncate_dim),
         )
 
-    def _encode(
-        self, prompt: Mapping[str, Any], add_special_tokens: bool, keep: int | None
-    ) -> tuple[list[int], list[int]]:
+    def _wrap(
+        self,
+        prompt: Mapping[str, Any],
+        name: str | None,
+        add_special_tokens: bool,
+        keep: int | None,
+    ) -> Wrapped:
         texts = [checks.text("prompt", prompt.get("prompt"))]
         if prompt.get("text_pair") is not None:
             texts.append(checks.text("text_pair", prompt["text_pair"]))
         for text in texts:
             self._prompts.check_text(text, cut=keep is not None)
+        if not prompt.get("templated"):
+            return self._wrapper.wrap(texts, self._wrapper.prompt(name), add_special_tokens)
+        if name:
+            checks.refuse("prompt_name", name, "unset with messages")
+        return Wrapped(texts)
+
+    def _encode(
+        self, wrapped: Wrapped, add_special_tokens: bool, keep: int | None
+    ) -> tuple[list[int], list[int]]:
         # The tokenizer's own truncation is a setting that all threads would share. And given as a
         # batch, a second text that is empty still counts as one.
         encoded = in_turn(
             lambda *given, **options: self._tokenizer(*([x] for x in given), **options),
-            *(text.lower() if self._config.lower_case else text for text in texts),
-            add_special_tokens=add_special_tokens,
+            *wrapped.texts,
+            add_special_tokens=add_special_tokens and not wrapped.templated,
             return_token_type_ids=True,
             return_attention_mask=False,
             verbose=False,
@@ -91,7 +118,8 @@ class PoolingReader:
         (ids,), (types,) = encoded["input_ids"], encoded["token_type_ids"]
         if keep is None or len(ids) <= keep:
             return ids, types
-        places = _kept_places(encoded.sequence_ids(), keep)
+        owners = encoded.sequence_ids()[: len(ids) - wrapped.suffix] + [None] * wrapped.suffix
+        places = _kept_places(owners, keep)
         return [ids[i] for i in places], [types[i] for i in places]
 
     def _check_dimensions(self, dimensions: int | None) -> None:
@@ -134,13 +162,17 @@ def _pair_start(types: list[int], length: int) -> int | None:
 
 
 def _finish(
-    shape: tuple[int, ...], dimensions: int | None, activation: str, data: bytes
+    shape: tuple[int, ...],
+    dimensions: int | None,
+    activation: str,
+    truncate_dim: int | None,
+    data: bytes,
 ) -> np.ndarray:
     x = np.frombuffer(data, np.float32).reshape(shape)[..., :dimensions].copy()
     if activation == "normalize":
-        return x / np.maximum(np.sqrt((x * x).sum(-1, keepdims=True)), 1e-12)
+        x /= np.maximum(np.sqrt((x * x).sum(-1, keepdims=True)), 1e-12)
     if activation == "sigmoid":
         return np.exp(-np.logaddexp(0, -x))
     if activation == "softmax":
         return np.exp(x - np.logaddexp.reduce(x, axis=-1, keepdims=True))
-    return x
+    return x[..., :truncate_dim]

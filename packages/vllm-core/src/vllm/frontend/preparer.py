@@ -97,8 +97,9 @@ class Preparer:
         if isinstance(params, PoolingParams):
             if self._pooling is None:
                 refuse_task(self._config.model_config, "embed or classify")
-            prompt, start, finish_pooling = self._pooling.read(prompt, params, add_special_tokens)
-            params, sampling = _NO_TEXT, Sampling(pair_start=start)
+            read = self._pooling.read(prompt, params, add_special_tokens)
+            prompt, params, finish_pooling = read.prompt, _NO_TEXT, read.finish
+            sampling = Sampling(pair_start=read.pair_start, pool_start=read.pool_start)
         elif like is not None:
             params, sampling = like.params, like.engine_requests[0].sampling
         elif isinstance(params, SamplingParams):

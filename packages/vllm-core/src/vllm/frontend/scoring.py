@@ -1,6 +1,6 @@
-"""How well texts match: by a cross-encoder, or by the cosine of their embeddings."""
+"""How well texts match: by a cross-encoder, or by the similarity of their embeddings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,16 @@ from vllm import checks
 from vllm.config import ModelConfig
 from vllm.frontend.pooling import refuse_task
 from vllm.outputs import RequestOutput
+
+Similarity = Callable[[np.ndarray, np.ndarray], Any]
+
+# As sentence-transformers names them. Higher is closer.
+_SIMILARITIES: dict[str, Similarity] = {
+    "cosine": lambda a, b: a @ b / max(np.linalg.norm(a) * np.linalg.norm(b), 1e-12),
+    "dot": np.dot,
+    "euclidean": lambda a, b: -np.linalg.norm(a - b),
+    "manhattan": lambda a, b: -np.abs(a - b).sum(),
+}
 
 
 class Scoring:
@@ -26,6 +36,7 @@ class Scoring:
         self._crossed = pooling is not None and pooling.task == "classify"
         if pooling is None or pooling.methods == ("all",) or (self._crossed and pooling.size != 1):
             refuse_task(model, "score")
+        self._similarity = _SIMILARITIES[pooling.saved.similarity]
         firsts, seconds = _texts(names[0], first), _texts(names[1], second)
         if len(firsts) not in (1, len(seconds)):
             expected = f"one text, or as many as {names[1]} has ({len(seconds)})"
@@ -42,13 +53,13 @@ class Scoring:
         """An output for each pair, whose `pooled` is its one score."""
         if self._crossed:
             return list(outputs)
-        return [_cosine(outputs[i], outputs[j]) for i, j in self._pairs]
+        return [_compared(outputs[i], outputs[j], self._similarity) for i, j in self._pairs]
 
 
-def _cosine(first: RequestOutput, second: RequestOutput) -> RequestOutput:
+def _compared(first: RequestOutput, second: RequestOutput, similarity: Similarity) -> RequestOutput:
     a, b = first.pooled, second.pooled
     assert a is not None and b is not None
-    score = a @ b / max(np.linalg.norm(a) * np.linalg.norm(b), 1e-12)
+    score = similarity(a, b)
     ids = first.prompt_token_ids + second.prompt_token_ids
     return replace(second, prompt_token_ids=ids, pooled=np.array([score], np.float32))
 

@@ -36,6 +36,7 @@ class PoolingBody(Body):
     activation: bool | None = None
     softmax: bool | None = None
     truncate_prompt_tokens: int | None = None
+    prompt_name: str | None = None
     add_special_tokens: bool | None = None
     priority: int | None = None
     request_id: str | None = None
@@ -128,7 +129,8 @@ class PoolingReply:
             checks.refuse("input", body.input, "given if messages isn't, and only then")
         if body.messages is not None:
             update = {"add_generation_prompt": bool(body.add_generation_prompt)}
-            return [{"prompt": self._service.render(body.model_copy(update=update))}]
+            text = self._service.render(body.model_copy(update=update))
+            return [{"prompt": text, "templated": True}]
         if body.input == []:
             checks.refuse("input", body.input, "a text, or a list of at least one")
         single = isinstance(body.input, str) or isinstance(body.input[0], int)
