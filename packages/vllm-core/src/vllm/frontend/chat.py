@@ -10,7 +10,9 @@ from typing import Any
 
 from vllm import checks
 from vllm.exceptions import VLLMValidationError
-from vllm.frontend.messages import chat_images, normalize_messages
+from vllm.frontend.fitting import Template, fit
+from vllm.frontend.messages import chat_images, normalize_messages, with_content_as
+from vllm.frontend.rewrites import Chat
 
 CONTENT_FORMATS = ("auto", "string", "openai")
 
@@ -78,16 +80,18 @@ def render_chat(
     variables = {
         "add_generation_prompt": add_generation_prompt is None or add_generation_prompt,
         "continue_final_message": continue_final_message or False,
-        "tools": None if tools is None else checks.items("tools", tools) or None,
-        "documents": None if documents is None else checks.items("documents", documents) or None,
+        "tools": tools,
+        "documents": documents,
         **_variables(tokenizer, chat_template_kwargs),
     }
+    tools, documents = (_listed(name, variables.pop(name)) for name in ("tools", "documents"))
+    documents = [checks.mapping("documents", document) for document in documents]
     flags = "add_generation_prompt", "continue_final_message"
     if all([checks.boolean(name, variables[name]) for name in flags]):  # noqa: C419
         checks.refuse("add_generation_prompt", True, "False with continue_final_message")
     if chat_template is not None:
         checks.text("chat_template", chat_template)
-    template = resolve_chat_template(tokenizer, chat_template, variables["tools"])
+    template = resolve_chat_template(tokenizer, chat_template, tools or None)
     if template is None:
         raise VLLMValidationError(
             "This model has no chat template. Give one with chat_template (--chat-template), or "
@@ -98,15 +102,28 @@ def render_chat(
     as_parts = form == "openai"
     if form == "auto":
         as_parts = _wants_parts(template, bool(image_placeholder and chat_images(messages)))
-    conversation = normalize_messages(messages, as_parts, image_placeholder)
+    chat = Chat(normalize_messages(messages, True, image_placeholder), tools, documents)
+    tokens = tuple((k, x) for k, x in tokenizer.special_tokens_map.items() if isinstance(x, str))
     try:
+        chat = fit(chat, Template(template, as_parts, tokens), variables)
         return tokenizer.apply_chat_template(
-            conversation, chat_template=template, tokenize=False, **variables
+            with_content_as(chat.messages, as_parts, image_placeholder or ""),
+            tools=chat.tools or None,
+            documents=chat.documents or None,
+            chat_template=template,
+            tokenize=False,
+            **variables,
         )
+    except VLLMValidationError:
+        raise
     except Exception as error:  # A template is a program, and may raise anything.
         raise VLLMValidationError(
             f"The chat template failed on these messages: {error}", parameter="messages"
         ) from error
+
+
+def _listed(name: str, value: Any) -> list[Any]:
+    return [] if value is None else checks.items(name, value)
 
 
 def _variables(tokenizer: Any, given: Mapping[str, Any] | None) -> Mapping[str, Any]:
