@@ -23,10 +23,13 @@ def test_draws_are_the_references(dtype, cut):
     logits[:, 5::7] = -torch.inf
     logits[0, [40, 8000]] = 30  # A tie.
     logits[1, 3] = logits[2, 3] = torch.nan
+    logits[3, -1], logits[4], logits[5] = torch.inf, -torch.inf, torch.nan
     arguments = floats([0, 0, 1, 0.6, 2, 1e-4] * 2), random_ints(12, 2)
     cutoff = floats([7.0] * 12) if cut else None
     drawn = kernel_for(op, TritonSample)(logits, *arguments, cutoff)
     assert drawn.tolist() == op(logits, *arguments, cutoff).tolist()
+    faults = kernel_for(op, TritonSample).checked(logits, *arguments, cutoff)[1]
+    assert faults.tolist() == [0, 2, 2, 2, 1, 2] + [0] * 6
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

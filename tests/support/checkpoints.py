@@ -4,6 +4,7 @@ import atexit
 import json
 import shutil
 import tempfile
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -222,6 +223,16 @@ def copy_checkpoint(folder, family="llama"):
 def edit_json(path, remove=(), **values):
     content = json.loads(Path(path).read_text()) | values
     Path(path).write_text(json.dumps({key: x for key, x in content.items() if key not in remove}))
+
+
+@contextmanager
+def edit_tensors(folder, name="model.safetensors"):
+    """A file's tensors, which are written back."""
+    from safetensors.torch import load_file, save_file
+
+    tensors = {key: tensor.clone() for key, tensor in load_file(Path(folder, name)).items()}
+    yield tensors
+    save_file(tensors, Path(folder, name), {"format": "pt"})
 
 
 def _convert_to_pickles(folder):

@@ -22,6 +22,17 @@ class NotEnoughMemoryError(ValueError):
     """The model and its cache don't fit on the device."""
 
 
+class NumericalError(ArithmeticError):
+    """The model's output for one request holds NaN or infinity."""
+
+    def __init__(
+        self,
+        message: str = "The model's output for this request holds NaN or infinity. If its dtype is "
+        "float16, use bfloat16 or float32. Otherwise check its weights, and any adapter's.",
+    ) -> None:
+        super().__init__(message)
+
+
 class EngineDeadError(RuntimeError):
     """The engine was closed or has failed, and takes no more work."""
 

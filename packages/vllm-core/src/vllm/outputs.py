@@ -147,16 +147,18 @@ class PoolingRequestOutput:
     _kind: ClassVar[Any] = PoolingOutput
 
     request_id: str
-    outputs: Any  # One `_kind`, or None if the request was aborted.
+    outputs: Any  # One `_kind`, or None if the request was aborted or failed.
     prompt_token_ids: list[int]
     num_cached_tokens: int
     finished: bool
+    error: Exception | None = None
 
     @classmethod
     def of(cls, output: RequestOutput) -> Self:
         result = None if output.pooled is None else cls._kind.of(output.pooled)
         cached = output.num_cached_tokens or 0
-        return cls(output.request_id, result, output.prompt_token_ids, cached, output.finished)
+        ids = output.prompt_token_ids
+        return cls(output.request_id, result, ids, cached, output.finished, output.error)
 
 
 class EmbeddingRequestOutput(PoolingRequestOutput):

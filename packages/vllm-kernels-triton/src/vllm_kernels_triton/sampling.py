@@ -10,6 +10,7 @@ from vllm_kernels_triton.launch import TritonOp, await_inputs, start_next
 
 _BLOCK = tl.constexpr(2048)
 _INF = tl.constexpr(float("inf"))
+_BROKEN = tl.constexpr(1 << 30)  # Added to a block's token if it holds NaN or plus infinity.
 
 
 @triton.jit
@@ -54,6 +55,7 @@ def _best_of_block(
     row, block = tl.program_id(0), tl.program_id(1)
     tokens = block * _BLOCK + tl.arange(0, _BLOCK)
     scores = tl.load(logits + row.to(tl.int64) * VOCAB + tokens, tokens < VOCAB, other=-_INF)
+    broken = tl.max(tl.where(scores < _INF, 0, _BROKEN))
     least = -_INF if cutoffs is None else tl.load(cutoffs + row)
     scores = tl.where(scores >= least, scores.to(tl.float32), -_INF)
     temperature = tl.load(temperatures + row)
@@ -61,7 +63,7 @@ def _best_of_block(
         scores = scores * (1 / temperature) + _noise(tokens, keys + 2 * row, PTX)
     best, place = tl.max(scores), row * tl.num_programs(1) + block
     tl.store(best_scores + place, best)
-    tl.store(best_tokens + place, tl.min(tl.where(scores == best, tokens, VOCAB - 1)))
+    tl.store(best_tokens + place, broken + tl.min(tl.where(scores == best, tokens, VOCAB - 1)))
 
 
 @triton.jit
@@ -78,7 +80,10 @@ def _best_of_row(
     row = tl.program_id(0)
     places = row * BLOCKS + tl.minimum(tl.arange(0, WIDTH), BLOCKS - 1)
     scores, tokens = tl.load(best_scores + places), tl.load(best_tokens + places)
-    tl.store(out + row, tl.min(tl.where(scores == tl.max(scores), tokens, 2**31 - 1)))
+    best = tl.max(scores)
+    tl.store(out + row, tl.min(tl.where(scores == best, tokens & (_BROKEN - 1), 2**31 - 1)))
+    fault = tl.where(tl.max(tokens) >= _BROKEN, 2, (best == -_INF).to(tl.int32))
+    tl.store(out + tl.num_programs(0) + row, fault)
 
 
 @triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["tokens"])
@@ -114,9 +119,14 @@ class TritonSample(TritonOp, SampleOp):
     def __call__(
         self, logits: Tensor, temperature: Tensor, keys: Tensor, cutoff: Tensor | None
     ) -> Tensor:
+        return self.checked(logits, temperature, keys, cutoff)[0]
+
+    def checked(
+        self, logits: Tensor, temperature: Tensor, keys: Tensor, cutoff: Tensor | None
+    ) -> Tensor:
         rows, blocks = len(logits), triton.cdiv(self.vocab_size, _BLOCK.value)
         best = temperature.new_empty(rows, blocks), keys.new_empty(rows, blocks)
-        out, launch = keys.new_empty(rows), self.tuning.launch
+        out, launch = keys.new_empty(2, rows), self.tuning.launch
         _best_of_block[rows, blocks](
             *(logits.contiguous(), temperature, keys, cutoff, *best),
             *(self.vocab_size, self.tuning.ptx),

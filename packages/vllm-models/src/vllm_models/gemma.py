@@ -41,6 +41,10 @@ class SandwichLayer(DecoderLayer):
 
 
 class Gemma2(Gemma):
+    @classmethod
+    def overflows_float16(cls, config: Any) -> bool:
+        return True
+
     def make_layer(self, index: int) -> nn.Module:
         return SandwichLayer(self.make_attention(index), self.make_mlp(index), self.make_norm)
 

@@ -116,6 +116,12 @@ class CacheManager:
         if self._states is not None:
             moves += self._states.finish_step()
 
+    def forget(self, names: BlockNames, length: int) -> None:
+        """Offer none of a sequence's first `length` tokens for reuse any more."""
+        for column in range(length // self.block_size):
+            for pool in self._pools:
+                pool.forget(names[column])
+
     def forget_prefixes(self) -> None:
         for pool in self._pools:
             pool.forget_names()

@@ -168,9 +168,17 @@ def _dtype(args: EngineArgs, hf_config: Any, architecture: str, platform: str) -
     if stored not in (torch.float16, torch.bfloat16):
         stored = torch.float32
     auto_dtype = PLATFORMS.load(platform).auto_dtype
+    if auto_dtype(stored) == torch.float16 and _overflows_float16(architecture, hf_config):
+        wider = auto_dtype(torch.bfloat16)
+        return torch.float32 if wider == torch.float16 else wider
     if auto_dtype(stored) != stored and getattr(MODELS.load(architecture), "is_encoder", False):
         return auto_dtype(torch.float16)  # Its values are small, and its results need the digits.
     return auto_dtype(stored)
+
+
+def _overflows_float16(architecture: str, hf_config: Any) -> bool:
+    model = MODELS.load(architecture)  # If it is no `CausalLM`, building it says so.
+    return hasattr(model, "overflows_float16") and model.overflows_float16(hf_config)
 
 
 def _quantization(args: EngineArgs, hf_config: Any) -> str | None:

@@ -137,15 +137,22 @@ class Beams:
 
     def take(self, outputs: list[EngineOutput]) -> list[EngineOutput]:
         """A step's outputs, with those of beams replaced by the results of searches that end."""
-        passed, touched = [], {}
+        passed, touched, failed = [], {}, {}
         for output in outputs:
             if output.id not in self.steps:
                 passed.append(output)
                 continue
             search, beam = self.steps[output.id]
+            if output.error is not None:
+                failed[search.request.id] = output.error
+                continue
             assert output.logprobs
             beam.options, search.first = output.logprobs[0], search.first or output.first
             touched[search.request.id] = search
+        for request_id, error in failed.items():
+            touched.pop(request_id, None)
+            self.abort(request_id)
+            passed.append(EngineOutput(request_id, [], "error", error=error))
         for search in touched.values():
             if all(beam.options for beam in search.beams):
                 passed += self._advance(search)

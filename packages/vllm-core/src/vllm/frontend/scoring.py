@@ -58,7 +58,8 @@ class Scoring:
 
 def _compared(first: RequestOutput, second: RequestOutput, similarity: Similarity) -> RequestOutput:
     a, b = first.pooled, second.pooled
-    assert a is not None and b is not None
+    if a is None or b is None:
+        return replace(second, pooled=None, error=first.error or second.error)
     score = similarity(a, b)
     ids = first.prompt_token_ids + second.prompt_token_ids
     return replace(second, prompt_token_ids=ids, pooled=np.array([score], np.float32))

@@ -49,6 +49,11 @@ class CausalLM(nn.Module):
         """
         return values
 
+    @classmethod
+    def overflows_float16(cls, config: Any) -> bool:
+        """Whether its activations pass 65,504, so that `dtype="auto"` must pick a wider type."""
+        return False
+
     def forward(self, batch: Batch) -> Tensor:
         """The final hidden states, [tokens, features]."""
         raise NotImplementedError

@@ -9,6 +9,8 @@ from vllm.ops.base import Op
 
 # Edited logits stay inside this, so that dividing by a temperature can't overflow.
 LOGIT_LIMIT = 1e30
+# Why a row's draw means nothing: every logit is minus infinity, or one is NaN or plus infinity.
+NO_TOKEN_LEFT, NOT_FINITE = 1, 2
 
 
 @dataclass(eq=False)
@@ -90,6 +92,17 @@ class SampleOp(Op):
         if random.any():
             scores[random] = scores[random] / temperature[random, None] + self._noise(keys[random])
         return scores.argmax(1).int()
+
+    def checked(
+        self, logits: Tensor, temperature: Tensor, keys: Tensor, cutoff: Tensor | None
+    ) -> Tensor:
+        """int32 [2, rows]: the draws, then 0, `NO_TOKEN_LEFT` (1) or `NOT_FINITE` (2) for each.
+
+        A kernel overrides it to find both in one pass over the logits.
+        """
+        peaks = logits.amax(1)
+        faults = torch.where(peaks < torch.inf, NO_TOKEN_LEFT * peaks.isneginf(), NOT_FINITE)
+        return torch.stack([self(logits, temperature, keys, cutoff), faults.int()])
 
     def _noise(self, keys: Tensor) -> Tensor:
         tokens = torch.arange(self.vocab_size, dtype=torch.int32, device=keys.device)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from vllm import checks
 from vllm.config import EngineConfig, ModelConfig
-from vllm.exceptions import CheckpointError
+from vllm.exceptions import CheckpointError, NumericalError
 from vllm.layers.batch import Batch
 from vllm.layers.model import CausalLM
 from vllm.platform import Platform
@@ -64,8 +64,14 @@ class Pooler:
 
         def result() -> StepResult:
             each = np.split(wait(), spans.ends[:-1]) if self._methods == ("all",) else wait()
-            pooled = [values.tobytes() for values in compress(each, plan.samples)]
-            return StepResult([0] * len(pooled), pooled=pooled)
+            ended = list(compress(each, plan.samples))
+            pooled: list[bytes | None] = [values.tobytes() for values in ended]
+            errors: dict[int, Exception] = {}
+            if not np.isfinite(wait()).all():
+                for place, values in enumerate(ended):
+                    if not np.isfinite(values).all():
+                        pooled[place], errors[place] = None, NumericalError()
+            return StepResult([0] * len(pooled), errors=errors, pooled=pooled)
 
         return result
 

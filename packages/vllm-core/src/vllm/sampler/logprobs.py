@@ -26,7 +26,10 @@ class Logprobs:
         tops: Sequence[int],
         extras: Sequence[tuple[int, ...]],
     ) -> Scores:
-        """Score `tokens[i]`, the `tops[i]` likeliest tokens and `extras[i]`, a slice at a time."""
+        """Score `tokens[i]`, the `tops[i]` likeliest tokens and `extras[i]`, a slice at a time.
+
+        All logprobs of a row are NaN unless its greatest logit is finite.
+        """
         step = max(1, _SLICE_ELEMENTS // self._op.vocab_size)
         parts = (slice(start, start + step) for start in range(0, len(tops), step))
         waits = [
@@ -44,13 +47,15 @@ class Logprobs:
         total, ranks = self._op(logits, named)
         best = self._op.likeliest(logits, min(max(tops), self._op.vocab_size))
         ids = torch.cat([named[:, :1], best, named[:, 1:]], dim=1)
-        values = logits.gather(1, ids).float() - total[:, None]
-        waits = [self.platform.download(each) for each in (ids.int(), values, ranks)]
+        results = ids.int(), logits.gather(1, ids).float(), total, ranks
+        waits = [self.platform.download(each) for each in results]
         most = best.shape[1]
 
         def unpack() -> list[TokenLogprobs]:
             scores = []
-            arrays = (wait() for wait in waits)
+            all_ids, picked, totals, all_ranks = (wait() for wait in waits)
+            logprobs = picked - np.where(np.isfinite(totals), totals, np.nan)[:, None]
+            arrays = all_ids, logprobs, all_ranks
             for top, extra, ids, values, ranks in zip(tops, extras, *arrays, strict=True):
                 head, tail = slice(1 + min(top, most)), slice(1 + most, 1 + most + len(extra))
                 rank, *extra_ranks = ranks[: 1 + len(extra)].tolist()

@@ -70,6 +70,10 @@ class HostProcessors(LogitsEditor):
 
 
 def _process(history: _History, logits: Tensor) -> None:
+    """NaN from a processor rules a token out. NaN from the model stays, for the draw to find."""
+    if not history.sampling.logits_processors:
+        return
+    overflowed = ~(logits.amax() < np.inf)
     for processor in history.sampling.logits_processors:
         result = processor(history.prompt.copy(), history.output.copy(), logits)
         if not isinstance(result, Tensor) or result.shape != logits.shape:
@@ -79,8 +83,8 @@ def _process(history: _History, logits: Tensor) -> None:
                 f"and one returned {got}."
             )
         logits.copy_(result)
-    if history.sampling.logits_processors:
-        logits.nan_to_num_(-np.inf, np.inf, -np.inf).clamp_(max=LOGIT_LIMIT)
+    logits.nan_to_num_(-np.inf, np.inf, -np.inf).clamp_(max=LOGIT_LIMIT)
+    logits.masked_fill_(overflowed, np.nan)
 
 
 def _bad_endings(history: _History) -> list[int]:

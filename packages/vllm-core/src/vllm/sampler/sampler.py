@@ -1,5 +1,6 @@
 """Draws each request's next token."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from vllm.config import EngineConfig
 from vllm.engine.messages import Sampling, TokenLogprobs
+from vllm.exceptions import NumericalError
 from vllm.layers.batch import Batch
 from vllm.ops.base import OpBinder
-from vllm.ops.sampling import CutoffOp, LogprobsOp, MaskOp, PenaltyOp, SampleOp
+from vllm.ops.sampling import NOT_FINITE, CutoffOp, LogprobsOp, MaskOp, PenaltyOp, SampleOp
 from vllm.platform import Platform
 from vllm.runner.batch import Spans
 from vllm.runner.staging import Staging
@@ -126,18 +128,24 @@ class Sampler:
             errors |= editor.edit(logits, targets) or {}
         if masks:
             self._mask(logits, *map(self._platform.upload, masks))
-        tokens = self.draw(logits, draws)
+        checked = self._draw.checked(logits, *self._draw_arguments(logits, draws))
+        tokens = checked[0]
+        self.latest.index_put_((draws.slots,), tokens)
         for editor, targets in edits:
             editor.observe(tokens, targets)
         scores = self._score(raw, tokens, draws) if draws.features & _LOGPROBS else dict
-        wait = self._platform.download(tokens)
-        return lambda: StepResult(wait().tolist(), scores(), errors)
+        wait = self._platform.download(checked)
+        return lambda: _result(wait(), scores(), errors)
 
     def draw(self, logits: Tensor, draws: Draws) -> Tensor:
-        cutoff = self._cutoff(logits, draws.temperature, *draws.filters) if draws.filters else None
-        tokens = self._draw(logits, draws.temperature, draws.keys, cutoff)
+        """With no edit and no check, as for draft tokens."""
+        tokens = self._draw(logits, *self._draw_arguments(logits, draws))
         self.latest.index_put_((draws.slots,), tokens)
         return tokens
+
+    def _draw_arguments(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor, Tensor | None]:
+        cutoff = self._cutoff(logits, draws.temperature, *draws.filters) if draws.filters else None
+        return draws.temperature, draws.keys, cutoff
 
     def _targets(self, draws: Draws, feature: int) -> Targets:
         places = np.flatnonzero(self._features[draws.rows] & feature).astype(np.int32)
@@ -156,6 +164,22 @@ class Sampler:
             [sampling.logprob_token_ids for sampling in samplings],
         )
         return lambda: dict(zip(places.tolist(), wait(), strict=True))
+
+
+def _result(
+    checked: np.ndarray, scores: dict[int, TokenLogprobs], errors: dict[int, Exception]
+) -> StepResult:
+    tokens, faults = checked.tolist()
+    for place, scored in scores.items():  # A mask may have hidden the NaN from the draw.
+        if math.isnan(scored.logprobs[0]):
+            faults[place] = NOT_FINITE
+    if any(faults):
+        for place, fault in enumerate(faults):
+            if fault == NOT_FINITE:
+                errors[place] = NumericalError()
+            elif fault:
+                errors.setdefault(place, ValueError("The request's limits rule out each token."))
+    return StepResult(tokens, scores, errors)
 
 
 def _scramble(x: np.ndarray) -> np.ndarray:

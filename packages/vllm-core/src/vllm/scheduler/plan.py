@@ -83,4 +83,4 @@ class StepResult:
     # By place in the plan: for each position computed, the scores of the prompt's next token.
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     guesses: dict[int, list[int]] = field(default_factory=dict)  # Likewise, if a model made them.
-    pooled: Sequence[bytes] = ()  # From a model that pools, in place of each token.
+    pooled: Sequence[bytes | None] = ()  # From a model that pools, in place of each token.

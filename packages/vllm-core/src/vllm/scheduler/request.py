@@ -24,6 +24,7 @@ class Request:
         "pending",
         "prompt_len",
         "prompt_logprobs",
+        "retried",
         "sampling",
         "scheduled_time",
         "tokens",
@@ -53,13 +54,14 @@ class Request:
         self.pending = 0  # Tokens that steps in flight will add.
         self.scheduled_time: float | None = None
         self.cached_tokens = 0
+        self.retried = False  # Whether its output was once not finite.
         self.prompt_logprobs: list[TokenLogprobs] | None = None
         if request.sampling.prompt_logprobs is not None:
             self.prompt_logprobs = []
 
     def reusable_length(self) -> int:
         """How much may come from the prefix cache. The rest is needed for its logits."""
-        return 0 if self.prompt_logprobs is not None else len(self.tokens) - 1
+        return 0 if self.prompt_logprobs is not None or self.retried else len(self.tokens) - 1
 
     def describe_prompt(self, output: EngineOutput, pooled: bytes | None) -> None:
         """Hand what is known of the prompt to the first output. `pooled` replaces its token."""

@@ -1,6 +1,7 @@
 """Decides what each step computes."""
 
 import itertools
+import math
 import time
 from bisect import insort
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from vllm.cache.manager import CacheManager
 from vllm.cache.spec import CacheLayout
 from vllm.config import SchedulerConfig
 from vllm.engine.messages import EngineOutput, EngineRequest, EngineStats
+from vllm.exceptions import NumericalError
 from vllm.lora.adapter import Adapter
 from vllm.lora.queue import AdapterQueue
 from vllm.scheduler.plan import Admission, StepPlan, StepResult
@@ -42,6 +44,7 @@ class Scheduler:
         self._running: list[Request] = []  # By their order.
         self._free_rows = list(reversed(range(config.max_num_seqs)))
         self._overruled: set[int] = set()  # Their last token is not the one that their row sampled.
+        self._void: set[int] = set()  # Those to retry, whose tokens in flight are of no use.
         self._prefix_queries = self._prefix_hits = self._preemptions = 0
         self._steps = self._computed_tokens = 0
 
@@ -75,6 +78,7 @@ class Scheduler:
         if (request := self._requests.pop(request_id, None)) is None:
             return
         self._overruled.discard(request_id)
+        self._void.discard(request_id)
         if request.lease is None:
             self._waiting.remove(request)
         else:
@@ -113,7 +117,14 @@ class Scheduler:
             scored = requests.get(plan.ids[place])
             if scored is not None and scored.prompt_logprobs is not None:
                 scored.prompt_logprobs[plan.starts[place] :] = scores
-        for place, request_id in enumerate(self._takers(plan, result)):
+                if any(math.isnan(each.logprobs[0]) for each in scores):
+                    self._discard_blocks(scored)
+                    self.abort(scored.id)
+                    outputs.append(EngineOutput(scored.id, [], "error", error=NumericalError()))
+        takers = self._takers(plan, result)
+        if result.errors or self._void:
+            takers = self._retry_non_finite(takers, result)
+        for place, request_id in enumerate(takers):
             if request_id is None or (request := requests.get(request_id)) is None:
                 continue
             token, tokens = result.tokens[place], request.tokens
@@ -160,6 +171,37 @@ class Scheduler:
         """The request that takes each of a step's draws, if any does."""
         return plan.sampled_ids()
 
+    def _retry_non_finite(
+        self, takers: Sequence[int | None], result: StepResult
+    ) -> list[int | None]:
+        """Compute a request whose output isn't finite once more, from no cached block.
+
+        In attention, a NaN reaches the tokens before it in its step, as 0 * NaN is NaN. So the
+        cause may be another request with the same prefix, or a draft token that was rejected.
+        """
+        kept = list(takers)
+        for place, request_id in enumerate(takers):
+            if request_id is None or (request := self._requests.get(request_id)) is None:
+                continue
+            if request_id not in self._void and isinstance(
+                result.errors.get(place), NumericalError
+            ):
+                self._discard_blocks(request)
+                if not request.retried:
+                    request.retried = True
+                    self._void.add(request_id)
+            if request_id in self._void:
+                request.pending -= 1
+                kept[place] = None
+        return kept
+
+    def _discard_blocks(self, request: Request) -> None:
+        """Send a request back to wait, and let no later one reuse what it has computed or read."""
+        if request.lease is not None:
+            self._evict(request)
+            self._waiting.add(request)
+        self._cache.forget(request.names, len(request.tokens))
+
     def _admit(self, request: Request, budget: int, plan: StepPlan) -> bool:
         """Give a waiting request a row, if all of its tokens will fit in the cache."""
         if request.pending:  # Preempted with a token on the way.
@@ -175,6 +217,7 @@ class Scheduler:
             return False
         request.computed = cached
         self._overruled.discard(request.id)
+        self._void.discard(request.id)
         if request.scheduled_time is None:
             request.scheduled_time, request.cached_tokens = time.monotonic(), cached
             self._prefix_queries += length

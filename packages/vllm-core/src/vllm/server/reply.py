@@ -10,6 +10,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from vllm import checks
+from vllm.exceptions import NumericalError
 from vllm.frontend import Request
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -121,6 +122,8 @@ class Reply(ABC):
         if constraint is not None and isinstance(error, ValueError):
             message = f"{constraint.parameter} could not be followed to the end: {error!s:.1000}"
             return APIError(400, message, constraint.parameter)
+        if isinstance(error, NumericalError):
+            return APIError(500, str(error))
         return APIError(500, "The engine failed on this request. The server's log has the cause.")
 
     def _usage(self) -> Json:

@@ -19,6 +19,9 @@ from vllm_models.fallback.probe import probe
 
 logger = logging.getLogger(__name__)
 
+# The starts of the model types whose activations are known to pass float16's range.
+_WIDE_TYPES = "gemma2", "gemma3", "gemma4", "vaultgemma", "glm4"
+
 
 class TransformersModel(CausalLM, Layer):
     def __init__(self, config: Any) -> None:
@@ -32,6 +35,10 @@ class TransformersModel(CausalLM, Layer):
                 f"{' '.join(str(error).split())[:300]}. It needs a plugin of its own."
             ) from error
         logger.info("Running Transformers' code for %r, which is slower.", config.model_type)
+
+    @classmethod
+    def overflows_float16(cls, config: Any) -> bool:
+        return config.get_text_config().model_type.startswith(_WIDE_TYPES)
 
     def _build(self, config: Any) -> None:
         with torch.device("meta"):
