@@ -22,7 +22,7 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 131_072
 CAP = 4 * 2**30  # For each process's heap and other private memory.
 ENGINE = ["--load-format", "dummy", "--device", "cpu", "--kv-cache-memory-bytes", "256M"]
-ENVIRONMENT = {"OMP_NUM_THREADS": "1", "VLLM_API_KEY": ""}  # A thread that waits uses CPU time.
+ENVIRONMENT = {"OMP_NUM_THREADS": "1"}  # A thread that waits uses CPU time.
 IMAGE_TOKEN = "<filename>"  # One of the tokenizer's own.
 
 

@@ -120,6 +120,29 @@ def words(count):
     return [f"word {i}" for i in range(count)]
 
 
+def with_headers(size):
+    return b"GET /health HTTP/1.1\r\nCookie: ".ljust(size - 4, b"a") + b"\r\n\r\n"
+
+
+def large_bodies():
+    """Each is near the limit on bytes or on values. Yields a name, the body and its status."""
+    values, size = 2**21 - 100, 32 * MIB - 100
+    unknown = {
+        "floats": [1.2345678e-200] * values,
+        "huge integers": [10**4000] * 8000,
+        "short strings": ["abcdefghijk"] * values,
+        "lists": [[1]] * (values // 18),
+        "text": "a" * size,
+        "escapes": '"' * (size // 2),
+        "escaped emoji": "🐍" * (size // 12),
+    }
+    for name, value in unknown.items():
+        yield f"a body of {name}", request(COMPLETIONS, unknown=value), 200
+    yield "a body of token ids", request(COMPLETIONS, [5] * values), 400
+    bias = dict.fromkeys(map(str, range(values // 2)), 1)
+    yield "a body of keys", request(COMPLETIONS, logit_bias=bias), 400
+
+
 def refused(name, size, paths, body, phrase):
     return Limit(name, size, paths, body, phrase, exact=False)
 
@@ -127,6 +150,13 @@ def refused(name, size, paths, body, phrase):
 ONE, BOTH, LONG = (COMPLETIONS,), (COMPLETIONS, CHAT), "maximum context length"
 MANY = ["a"] * 1024
 BODY = Limit("body bytes", 32 * MIB, (*ALL, *COUNTERS), padded, "--max-body-bytes", 413)
+RAW = [  # A name, the bytes to send, and the reply's status and phrase.
+    ("header bytes", with_headers(2**16), 200, ""),
+    ("header bytes", with_headers(2**16 + 1), 431, "--max-header-bytes"),
+    ("header bytes, 32 MiB", with_headers(32 * MIB), 431, "--max-header-bytes"),
+    ("header seconds", with_headers(100)[:-2], 408, "--max-header-seconds"),
+    ("body seconds", b"POST /tokenize HTTP/1.1\r\nContent-Length: 9\r\n\r\n{", 408, "body-seconds"),
+]
 # fmt: off
 TEXT = [
     BODY,

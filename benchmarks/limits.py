@@ -1,6 +1,6 @@
 """Tries each stated limit at its value and just past it, on tiny models under a memory cap.
 
-    python benchmarks/limits.py [text] [queue] [embeddings] [images] [batch] [others]
+    python benchmarks/limits.py [text] [connections] [queue] [embeddings] [images] [batch] [others]
 
 The status is 0 if a request at a limit is served, one past it is refused cheaply and by name, and
 the server then answers as it did before.
@@ -8,12 +8,14 @@ the server then answers as it did before.
 
 import argparse
 import json
+import socket
 import sys
 import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
+from http.client import HTTPResponse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -24,16 +26,21 @@ from limit_cases import ALL, CHATS, COMPLETIONS, MIB, RESPONSES, Limit, request
 from lora import save_adapter
 
 REFUSAL_CPU, REFUSAL_MIB = 2, 256  # The most that a refusal may cost.
+PAUSE = 0.2  # The longest that a large body may hold up another request, in seconds.
 
 
 def attempt(server, name, path, body, status=200, phrase="", cpu=REFUSAL_CPU):
-    """Prints a row, and returns whether it is right."""
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     with server.measure() as cost:
         got, text = server.ask(path, data)
     right = got == status and phrase in text
     if status != 200:
         right &= len(text) < 4000 and cost.cpu <= cpu and cost.mib <= REFUSAL_MIB
+    return report(name, path, got, cost, right, text)
+
+
+def report(name, path, got, cost, right, text):
+    """Prints a row, and returns whether it is right."""
     figures = f"{cost.cpu:6.2f} s CPU {cost.mib:5.0f} MiB {cost.pause:5.2f} s pause"
     print(f"{name:26} {path:27} {got} {figures}", "" if right else f"WRONG {text:.300}", flush=True)
     return right
@@ -74,6 +81,29 @@ def shared_settings(server):
     for name, value in settings.items():
         body = request(COMPLETIONS, cases.MANY, **{name: value})
         yield attempt(server, f"prompts with {name}", COMPLETIONS, body)
+
+
+def connections(folder):
+    """Headers, slow senders, and the bodies that take longest to parse."""
+    flags = "--max-header-seconds", 2, "--max-body-seconds", 5
+    with capped_server(tiny_model(folder), *flags) as server:
+        for name, data, status, phrase in cases.RAW:
+            with server.measure() as cost:
+                got, text = exchange(server, data)
+            yield report(name, "", got, cost, got == status and phrase in text, text)
+        for name, body, status in cases.large_bodies():
+            data = json.dumps(body, separators=(",", ":")).encode()
+            with server.measure() as cost:
+                got, text = server.ask(COMPLETIONS, data)
+            yield report(name, COMPLETIONS, got, cost, got == status and cost.pause <= PAUSE, text)
+
+
+def exchange(server, data):
+    with socket.create_connection(("127.0.0.1", server.port), 30) as link:
+        link.sendall(data)
+        with HTTPResponse(link) as reply:
+            reply.begin()
+            return reply.status, reply.read().decode()
 
 
 def queue(folder):
@@ -172,7 +202,9 @@ def others(folder):
         yield kept == [404] + [200] * 8
 
 
-GROUPS = {group.__name__: group for group in (text, queue, embeddings, images, batch, others)}
+GROUPS = {
+    group.__name__: group for group in (text, connections, queue, embeddings, images, batch, others)
+}
 
 
 def main():

@@ -1,6 +1,7 @@
 """What the serving benchmarks share: a server on a free loopback port, and a timed run on it."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -25,6 +26,7 @@ def local_server(
         port = free.getsockname()[1]
     own = ["--host", "127.0.0.1", "--port", str(port), "--enable-prompt-tokens-details"]
     command = [*VLLM, "serve", *own, "--disable-uvicorn-access-log", *flags]
+    env = {name: x for name, x in (env or os.environ).items() if name != "VLLM_API_KEY"}
     with subprocess.Popen(command, env=env, stdout=log, stderr=log) as server:
         try:
             while not _is_listening(port):

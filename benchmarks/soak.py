@@ -192,7 +192,7 @@ def main():
         config = transformers.AutoConfig.from_pretrained(model)
         adapters = {each: save_adapter(Path(name, each), config, 16) for each in MODELS[1:]}
         flags = [model, *FLAGS.split(), "--lora-modules", *map("=".join, adapters.items()), *others]
-        env = os.environ | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_API_KEY": ""}
+        env = os.environ | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
         try:
             with local_server(flags, env, log) as (port, pid):
                 run, report = uvloop.run(soak(port, pid, args, adapters))

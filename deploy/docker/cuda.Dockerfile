@@ -20,5 +20,7 @@ RUN useradd --create-home --uid 1000 vllm && install -d -o vllm -g vllm /home/vl
 USER 1000
 ENV PATH=/opt/vllm/bin:$PATH TRITON_CACHE_DIR=/home/vllm/.cache/triton
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# A published port can't reach a container's loopback.
+ENV VLLM_DEFAULT_HOST=0.0.0.0
 EXPOSE 8000
 ENTRYPOINT ["vllm", "serve"]

@@ -21,5 +21,7 @@ COPY --from=build /opt/vllm /opt/vllm
 RUN useradd --create-home --uid 1000 vllm && install -d -o vllm -g vllm /home/vllm/.cache
 USER 1000
 ENV PATH=/opt/vllm/bin:$PATH TRITON_CACHE_DIR=/home/vllm/.cache/triton
+# A published port can't reach a container's loopback.
+ENV VLLM_DEFAULT_HOST=0.0.0.0
 EXPOSE 8000
 ENTRYPOINT ["vllm", "serve"]

@@ -63,6 +63,7 @@ Served_Model_Name: [first, second]
 api-key:
   - 0123
   - other-key
+  - -“voilà
 
 root-path: /llm/
 max-num-seqs: 64
@@ -70,6 +71,9 @@ max_num_batched_tokens: 16
 max-num-queued-reqs: 8
 max-num-queued-tokens: 20k
 max-body-bytes: 200k
+max-header-bytes: 8K
+max-header-seconds: 2
+max-body-seconds: 2
 middleware: [served_plugin.stamp, served_plugin.Passing]
 allowed-origins: ["https://app.example"]
 default-chat-template-kwargs:
@@ -95,7 +99,8 @@ def model(tmp_path_factory):
 def server(model):
     flags = "--tool-call-parser hermes --enable-auto-tool-choice"
     flags += " --enable-prompt-tokens-details --enable-tokenizer-info-endpoint --disable-log-stats"
-    with Server(model, *flags.split(), command=DEMO, env={"VLLM_SERVER_DEV_MODE": "1"}) as server:
+    env = {"VLLM_SERVER_DEV_MODE": "1"}
+    with Server(model, *flags.split(), command=DEMO, env=env, host=None) as server:
         server.ready()
         for process in server.process, *server.children():
             resource.prlimit(process.pid, resource.RLIMIT_DATA, (2**32, 2**32))
@@ -113,7 +118,7 @@ def guarded(model, tmp_path_factory):
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "s.pem")
     (folder / "t.jinja").write_text(TEMPLATE, newline="\r\n")
     config = CONFIG.format(model=model, template=folder / "t.jinja")
-    (folder / "config.yaml").write_text(config, newline="\r\n")
+    (folder / "config.yaml").write_text(config, "utf-8", newline="\r\n")
     flags = ["--max_num_seqs", 2, "--config", folder / "config.yaml"]
     flags += ["--ssl-certfile", folder / "s.pem", "--ssl-keyfile", folder / "s.pem"]
     store = {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "VLLM_RESPONSES_STORE_BYTES": "50000"}

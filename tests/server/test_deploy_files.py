@@ -10,6 +10,7 @@ import yaml
 
 from vllm.cli import serve
 from vllm.config.parser import FlexibleArgumentParser
+from vllm.server.options import ServerOptions
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -43,6 +44,15 @@ def test_the_pod_fits_the_server(guarded):
     for kind in "startup", "readiness", "liveness":
         path = container[f"{kind}Probe"]["httpGet"]["path"]
         assert guarded.get(path, headers={"Authorization": None}).status_code == 200
+
+
+@pytest.mark.parametrize("name", ["cpu", "cuda", "rocm"])
+def test_an_image_listens_on_every_address_unless_told_otherwise(name, monkeypatch):
+    text = (DEPLOY / f"docker/{name}.Dockerfile").read_text()
+    for variable, value in re.findall(r"^ENV (VLLM_\w+)=(\S+)$", text, re.MULTILINE):
+        monkeypatch.setenv(variable, value)
+    assert ServerOptions().listen_host == "0.0.0.0"
+    assert ServerOptions(host="::1").listen_host == "::1"
 
 
 @pytest.mark.parametrize(

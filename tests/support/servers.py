@@ -24,10 +24,11 @@ ENDLESS = {"prompt": "hello", "max_tokens": 130_000, "ignore_eos": True}
 
 
 class Server:
-    def __init__(self, *flags, command=(*VLLM, "serve"), env=None):
+    def __init__(self, *flags, command=(*VLLM, "serve"), env=None, host="127.0.0.1"):
+        place = ["--port", "0", *(["--host", host] if host else [])]
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 (it lasts as long as this)
         self.process = subprocess.Popen(
-            [*command, *ON_CPU, "--host", "127.0.0.1", "--port", "0", *map(str, flags)],
+            [*command, *ON_CPU, *place, *map(str, flags)],
             stdout=self._log,
             stderr=self._log,
             env=os.environ | ENVIRONMENT | (env or {}),

@@ -37,11 +37,14 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
                 plain.append(word)
         plain += [f"{flag}={json.dumps(value)}" for flag, value in objects.items()]
         result = super().parse_known_args(plain + rest, namespace)
-        if "--config" in self._option_string_actions and result[0].config:
-            from vllm.config.file import config_words
+        if "--config" in self._option_string_actions and result[0].config is not None:
+            from vllm.config.file import read_config
 
-            namespace = super().parse_known_args(config_words(self, result[0].config))[0]
-            result = super().parse_known_args(plain + rest, namespace)
+            if not result[0].config:
+                self.error("--config is empty. Name a file, or remove it")
+            if sum(word.partition("=")[0] == "--config" for word in plain) > 1:
+                self.error("--config is given twice. Put the flags in one file")
+            result = super().parse_known_args(plain + rest, read_config(self, result[0].config))
         return result
 
     def _set(self, target: dict[str, Any], keys: list[str], value: Any) -> None:

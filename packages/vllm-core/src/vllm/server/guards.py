@@ -9,9 +9,7 @@ from email.utils import formatdate
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from vllm.server import limits
-from vllm.server.errors import APIError, Unauthorized
-from vllm.server.options import ServiceOptions
+from vllm.server.errors import Unauthorized
 from vllm.server.responses import error_response, route_path
 
 
@@ -42,42 +40,8 @@ class RequireKey:
         headers = Headers(scope=scope)
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         keys = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-        given = [hashlib.sha256(key.strip().encode("latin-1")).digest() for key in keys]
+        given = [hashlib.sha256(key.encode("latin-1").strip()).digest() for key in keys]
         return sum(hmac.compare_digest(a, b) for a in given for b in self._digests) > 0
-
-
-class LimitBody:
-    """Reads a request's body, and passes it on only if it is within the limits."""
-
-    def __init__(self, app: ASGIApp, options: ServiceOptions) -> None:
-        self._app, self._options = app, options
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        try:
-            waiting = [await self._read(Headers(scope=scope), receive)]
-        except APIError as error:
-            return await error_response(error, scope)(scope, receive, send)
-
-        async def replay() -> Message:
-            return waiting.pop() if waiting else await receive()
-
-        await self._app(scope, replay, send)
-
-    async def _read(self, headers: Headers, receive: Receive) -> Message:
-        limits.check_size(int(headers.get("content-length", 0)), self._options)
-        parts, size, more = [], 0, True
-        while more:
-            if (message := await receive())["type"] != "http.request":
-                return message
-            parts.append(message.get("body", b""))
-            size, more = size + len(parts[-1]), message.get("more_body", False)
-            limits.check_size(size, self._options)
-        body = b"".join(parts)
-        if "json" in headers.get("content-type", "json").lower():
-            limits.check_json(body, self._options)
-        return {"type": "http.request", "body": body, "more_body": False}
 
 
 class AddHeaders:

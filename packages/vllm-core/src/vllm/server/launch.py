@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import ipaddress
 import logging
 import os
 import resource
@@ -12,6 +13,7 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -22,6 +24,7 @@ from vllm.config.args import EngineArgs
 from vllm.exceptions import EngineDeadError, VLLMValidationError
 from vllm.remote.async_llm import AsyncLLM
 from vllm.server.app import build_app, load_middleware
+from vllm.server.connection import Connection
 from vllm.server.options import ServerOptions
 from vllm.server.service import Service
 from vllm.startup import prepare_process
@@ -48,6 +51,7 @@ def serve(engine_args: EngineArgs, options: ServerOptions) -> int:
         server = _Server(build_app(service, options), service.engine, options)
         gc.freeze()
         gc.set_threshold(50_000)  # Above what one step's outputs allocate, which is soon freed.
+        sys.setswitchinterval(0.001)  # The loop waits this long for a busy thread's GIL.
         uvloop.run(server.serve([listener]))
     return server.status
 
@@ -56,7 +60,7 @@ class _Server(uvicorn.Server):
     def __init__(self, app: Any, engine: AsyncLLM, options: ServerOptions) -> None:
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=partial(Connection, options),  # type: ignore[arg-type]
             backlog=_BACKLOG,
             log_level=options.uvicorn_log_level,
             access_log=not options.disable_uvicorn_access_log,
@@ -64,7 +68,7 @@ class _Server(uvicorn.Server):
             ssl_keyfile=options.ssl_keyfile,
             ssl_certfile=options.ssl_certfile,
             ssl_ca_certs=options.ssl_ca_certs,
-            ssl_cert_reqs=options.ssl_cert_reqs,
+            ssl_cert_reqs=options.ssl_cert_reqs or ssl.CERT_NONE,
             **({"log_config": None} if _logging_is_the_users() else {}),  # type: ignore[arg-type]
         )
         super().__init__(config)
@@ -89,6 +93,7 @@ class _Server(uvicorn.Server):
             raise _cannot_listen(self._options, error) from error
         await super().startup(sockets)
         logger.info("Serving on %s", _url(sockets[0], self.config.is_ssl))
+        _log_who_can_connect(sockets[0], self._options)
 
     async def main_loop(self) -> None:
         """uvicorn's own wakes ten times a second."""
@@ -125,7 +130,7 @@ class _Server(uvicorn.Server):
 @contextmanager
 def _bind(options: ServerOptions) -> Iterator[socket.socket]:
     """Bound but not listening, so connections are refused until the model is ready."""
-    host, path = options.host or "0.0.0.0", options.uds
+    host, path = options.listen_host, options.uds
     family = socket.AF_UNIX if path else socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.socket(family) as listener:
         try:
@@ -153,7 +158,7 @@ def _remove_if_abandoned(path: str) -> None:
 
 
 def _cannot_listen(options: ServerOptions, error: OSError) -> VLLMValidationError:
-    place = options.uds or f"{options.host or '0.0.0.0'}:{options.port}"
+    place = options.uds or f"{options.listen_host}:{options.port}"
     flags = "--uds" if options.uds else "--host or --port"
     return VLLMValidationError(f"Can't listen on {place}: {error}. Choose another {flags}.")
 
@@ -163,6 +168,18 @@ def _url(listener: socket.socket, tls: bool) -> str:
         return f"unix:{listener.getsockname()}"
     host, port, *_ = listener.getsockname()
     return f"http{'s' * tls}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _log_who_can_connect(listener: socket.socket, options: ServerOptions) -> None:
+    if listener.family == socket.AF_UNIX or options.api_keys:
+        return
+    if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        logger.warning("Other machines can connect, and need no key. Set one with --api-key.")
+    elif not options.host:
+        logger.info(
+            "Only this machine can connect. To let others in, set --api-key, "
+            "or --host 0.0.0.0 to ask them for no key."
+        )
 
 
 def _check_tls(options: ServerOptions) -> None:

@@ -1,6 +1,6 @@
-"""Limits on a body, checked before it is parsed, since parsing holds up every other request."""
+"""Limits on a body, checked before it is parsed, since parsing takes time and memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from vllm.exceptions import VLLMValidationError
 from vllm.server.errors import APIError
 from vllm.server.options import ServiceOptions
+from vllm.sliced_json import SLICE
 
 CONTAINER_WEIGHT = 16  # What a list or an object counts for, in values.
 TOKEN_CHARS = 4  # So many characters count as one id, against --max-request-tokens.
@@ -26,20 +27,35 @@ def check_size(size: int, options: ServiceOptions) -> None:
 
 def check_json(body: bytes, options: ServiceOptions) -> None:
     most_depth, most_values = options.max_json_depth, options.max_json_values
-    brackets = body.count(b"[") + body.count(b"{")  # Those in strings too, as yet.
-    if brackets <= most_depth and len(body) + CONTAINER_WEIGHT * brackets <= most_values:
-        return
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(_CODES, _OTHER_BYTES), np.uint8)
-    marks = marks[~np.logical_xor.accumulate(marks == _QUOTE)]
-    opens = marks == _OPEN
-    values = np.count_nonzero(marks == _NEXT) + CONTAINER_WEIGHT * np.count_nonzero(opens)
+    if len(body) <= SLICE:
+        brackets = body.count(b"[") + body.count(b"{")  # Those in strings too, as yet.
+        if brackets <= most_depth and len(body) + CONTAINER_WEIGHT * brackets <= most_values:
+            return
+    values = depth = deepest = 0
+    for marks in _structure(body):
+        opens = marks == _OPEN
+        values += int(np.count_nonzero(marks == _NEXT) + CONTAINER_WEIGHT * np.count_nonzero(opens))
+        steps = opens.view(np.int8) - (marks == _CLOSE).view(np.int8)
+        deepest = max(deepest, depth + int(steps.cumsum(dtype=np.int32).max(initial=0)))
+        depth += int(steps.sum())
     if values > most_values:
         size = f"has {values} values (a list or an object counts as {CONTAINER_WEIGHT})"
         _refuse(size, most_values, "--max-json-values")
-    steps = opens.view(np.int8) - (marks == _CLOSE).view(np.int8)
-    if (depth := steps.cumsum(dtype=np.int32).max(initial=0)) > most_depth:
-        _refuse(f"nests {depth} deep", most_depth, "--max-json-depth")
+    if deepest > most_depth:
+        _refuse(f"nests {deepest} deep", most_depth, "--max-json-depth")
+
+
+def _structure(body: bytes) -> Iterator[np.ndarray]:
+    """The codes of the marks outside strings. In slices, so that other threads get their turns."""
+    escape, in_string = b"", False
+    for start in range(0, len(body), SLICE):
+        piece = (escape + body[start : start + SLICE]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" * piece.endswith(b"\\")
+        marks = np.frombuffer(piece.translate(_CODES, _OTHER_BYTES), np.uint8)
+        if marks.size:
+            quoted = np.logical_xor.accumulate(marks == _QUOTE) ^ in_string
+            in_string = quoted[-1]
+            yield marks[~quoted]
 
 
 def check_arguments(messages: Iterable[dict[str, Any]], options: ServiceOptions) -> None:

@@ -5,17 +5,21 @@
 import argparse
 import logging
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from vllm import checks
+from vllm.config.guard_flags import is_blank, is_guard
 from vllm.config.options import human_int, json_value
+from vllm.exceptions import VLLMValidationError
 from vllm.frontend.chat import CONTENT_FORMATS
 
 logger = logging.getLogger(__name__)
 
 _LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
+_PLACEHOLDER = re.compile(r"\$\{.+\}|\$\(\w+\)|\{\{.+\}\}")  # A shell's, Kubernetes', a template's.
 
 
 def _flag(default: Any, help: str, **how: Any) -> Any:
@@ -31,7 +35,11 @@ def _count(default: int | None, help: str, low: int = 1, high: int = checks.INT6
 
 
 def _names(default: tuple[str, ...], help: str) -> Any:
-    return _flag(default, help, type=json_value, metavar="JSON", strings=True)
+    return _flag(default, help, type=_json_list, metavar="JSON", strings=True)
+
+
+def _json_list(text: str) -> Any:
+    return [] if (value := json_value(text)) is None else value  # None would mean unset.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,13 +101,18 @@ class ServiceOptions:
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        for name, value in vars(args).items():  # The engine's allow-lists too.
+            if is_guard(flag := _spelled(name)) and is_blank(value):
+                raise VLLMValidationError(f"{flag} is empty. Give it a value, or remove it.")
         given = {each.name: getattr(args, each.name) for each in fields(cls)}
         return cls(**{name: value for name, value in given.items() if value is not None})
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions(ServiceOptions):
-    host: str | None = _flag(None, "The address to listen on. Default: every IPv4 one.")
+    host: str | None = _flag(
+        None, "The address to listen on. Default: 127.0.0.1, or with a key every IPv4 one."
+    )
     port: int = _count(8000, "0 takes any free port.", 0, 65535)
     uds: str | None = _flag(None, "A Unix socket to listen on instead.", metavar="PATH")
     root_path: str | None = _flag(None, "The prefix that a proxy puts on paths.", metavar="PATH")
@@ -109,7 +122,9 @@ class ServerOptions(ServiceOptions):
     ssl_keyfile: str | None = _flag(None, "For TLS.", metavar="FILE")
     ssl_certfile: str | None = _flag(None, "For TLS.", metavar="FILE")
     ssl_ca_certs: str | None = _flag(None, "Who signs clients' certificates.", metavar="FILE")
-    ssl_cert_reqs: int = _count(0, "Clients' certificates: 1 is optional, 2 required.", 0, 2)
+    ssl_cert_reqs: int | None = _count(
+        None, "Clients' certificates: 0 is unchecked, 1 optional, 2 required.", 0, 2
+    )
     allowed_origins: Sequence[str] = _names((), "Origins whose pages may call the server.")
     allowed_methods: Sequence[str] = _names(("*",), "The methods that they may use.")
     allowed_headers: Sequence[str] = _names(("*",), "The headers that they may send.")
@@ -118,6 +133,9 @@ class ServerOptions(ServiceOptions):
         (), "An ASGI class or an async function. May be repeated.", action="append", metavar="A.B"
     )
 
+    max_header_bytes: int = _count(2**16, "A request's first line and headers.", low=1024)
+    max_header_seconds: int = _count(60, "The time that a client has to send those.")
+    max_body_seconds: int = _count(300, "The time that it then has to send the body.")
     max_num_queued_reqs: int = _count(2**15, "Sequences open at once. More get a 503.")
     max_num_queued_tokens: int = _count(2**25, "Prompt tokens yet to be read. More get a 503.")
     sse_keep_alive_interval: float = _flag(
@@ -147,20 +165,38 @@ class ServerOptions(ServiceOptions):
         super().__post_init__()
         checks.number("--sse-keep-alive-interval", self.sse_keep_alive_interval, 0)
         checks.number("--shutdown-timeout", self.shutdown_timeout, 0)
-        if not all(key.strip() for key in self.api_key):
-            checks.refuse("--api-key", "", "a key that isn't empty")
+        for key in self.api_keys:
+            _check_key("--api-key" if self.api_key else "VLLM_API_KEY", key)
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
             checks.refuse("--ssl-certfile", None, "given along with the other --ssl flags")
+        if self.ssl_ca_certs and self.ssl_cert_reqs is None:
+            expected = "set along with --ssl-ca-certs: 2 requires clients' certificates, 0 doesn't"
+            checks.refuse("--ssl-cert-reqs", None, expected)
 
     @property
     def api_keys(self) -> list[str]:
-        keys = self.api_key or [os.environ.get("VLLM_API_KEY", "")]
-        return [key.strip() for key in keys if key.strip()]
+        keys = self.api_key or [os.environ.get("VLLM_API_KEY")]
+        return [key.strip() for key in keys if key is not None]
+
+    @property
+    def listen_host(self) -> str:
+        usual = "0.0.0.0" if self.api_keys else "127.0.0.1"
+        return self.host or os.environ.get("VLLM_DEFAULT_HOST", "").strip() or usual
 
     def warn_of_ignored(self) -> None:
         names = "otlp_traces_endpoint", "api_server_count", "disable_frontend_multiprocessing"
         if given := [_spelled(name) for name in names if getattr(self, name)]:
             logger.warning("These flags have no effect here: %s.", ", ".join(given))
+
+
+def _check_key(name: str, key: str) -> None:
+    """No message holds the key."""
+    if not key:
+        raise VLLMValidationError(f"{name} is empty. Give it a value, or remove it.")
+    if not key.isprintable():
+        raise VLLMValidationError(f"{name} has a line break or an invisible character. Remove it.")
+    if _PLACEHOLDER.fullmatch(key):
+        raise VLLMValidationError(f"{name} is a placeholder that was not filled in. Give the key.")
 
 
 def _spelled(name: str) -> str:
