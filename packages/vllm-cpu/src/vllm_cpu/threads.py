@@ -5,13 +5,13 @@ import math
 import os
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
 import torch
 
-_CGROUP = Path("/sys/fs/cgroup")
+from vllm_cpu import cgroups
+
 _OMP_PAUSE_SOFT = 1
 
 
@@ -51,15 +51,10 @@ def share_among(index: int, count: int) -> None:
     torch.set_num_threads(len(bound_cpus()) or max(1, thread_count() // count))
 
 
-def thread_count(cgroup: Path = _CGROUP) -> int:
+def thread_count(cgroup: Path = cgroups.ROOT) -> int:
     """PyTorch's, which follows the cores and OMP_NUM_THREADS, within this process's limits."""
-    count = min(torch.get_num_threads(), len(allowed_cpus()))
-    for names in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
-        with suppress(OSError, ValueError):  # No container, or its limit is "max".
-            quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
-            if quota > 0:
-                count = min(count, math.ceil(quota / period))
-    return count
+    quotas = map(math.ceil, cgroups.cpu_quotas(cgroup))
+    return min(torch.get_num_threads(), len(allowed_cpus()), *quotas)
 
 
 @cache
