@@ -24,17 +24,19 @@ LOOPBACK_UP = (
 
 
 @pytest.mark.parametrize(
-    ("cluster", "sizes"),
+    ("cluster", "sizes", "devices"),
     [
-        ("new", {"tensor_parallel_size": 2}),
+        ("new", {"tensor_parallel_size": 2}, ["3", "5"]),
+        pytest.param("new", {"tensor_parallel_size": 2}, [], marks=pytest.mark.thorough),
         pytest.param(
             "running",
             {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
+            [],
             marks=pytest.mark.slow,
         ),
     ],
 )
-def test_ranks_on_ray_match_transformers_and_end_together(cluster, sizes):
+def test_ranks_on_ray_match_transformers_and_end_together(cluster, sizes, devices):
     if not shutil.which("unshare") or subprocess.call([*ISOLATED, "true"]):
         pytest.skip("needs a network namespace")
     prompts, ranks = random_prompts(40, 5), 2 ** len(sizes)
@@ -43,7 +45,11 @@ def test_ranks_on_ray_match_transformers_and_end_together(cluster, sizes):
         variables = {name: x for name, x in os.environ.items() if not name.startswith("RAY_")}
         variables |= {"HOME": home, "RAY_TMPDIR": home, "GLOO_SOCKET_IFNAME": "lo"}
         variables |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        variables["RAY_OVERRIDE_RESOURCES"] = json.dumps({"CPU": 2})
+        variables["RAY_OVERRIDE_RESOURCES"] = json.dumps({"CPU": 2, "GPU": len(devices)})
+        variables.pop("CUDA_VISIBLE_DEVICES", None)
+        if devices:  # Ray then leaves each actor seeing them all.
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+            variables["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
         job = [
             sys.executable,
             "-P",
@@ -56,5 +62,6 @@ def test_ranks_on_ray_match_transformers_and_end_together(cluster, sizes):
     [report] = (json.loads(line) for line in result.stdout.splitlines() if line.startswith("{"))
     assert report["tokens"] == [oracle(checkpoint()).greedy(prompt, 6) for prompt in prompts]
     assert f"needs 8 devices, and Ray's cluster has {ranks}" in report["refusal"]
+    assert report["devices"] == devices
     assert "has died" in report["death"]
     assert (report["ranks"], report["left"]) == (ranks, 0)

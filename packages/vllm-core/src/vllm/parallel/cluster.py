@@ -33,9 +33,14 @@ class Actor:
     def __init__(self) -> None:
         self._failure: Exception | None = None
 
-    def place(self, variable: str | None) -> tuple[str, str]:
+    def place(self, resource: str, variable: str | None) -> tuple[str, str]:
         """Its machine's address, and the device that Ray gave it."""
-        return ray.util.get_node_ip_address(), os.environ[variable] if variable else ""
+        host = ray.util.get_node_ip_address()
+        if variable is None:
+            return host, ""
+        # Ray may have been told to leave the variable alone, so it's read only as a last resort.
+        given = ray.get_runtime_context().get_accelerator_ids().get(resource)
+        return host, given[0] if given else os.environ[variable]
 
     def open_store(self) -> int:
         """Where the ranks will meet. Returns the port."""
@@ -91,7 +96,7 @@ class Actors(Ranks):
         devices = PLATFORMS.load(config.device_config.platform).ray_devices
         resource, variable = devices or ("CPU", None)
         self._make_actors(config, resource)
-        places = ray.get([actor.place.remote(variable) for actor in self._all])
+        places = ray.get([actor.place.remote(resource, variable) for actor in self._all])
         # A stage's ranks talk the most, so they should share a machine.
         hosts = [host for host, _ in places]
         order = sorted(range(len(places)), key=lambda i: (hosts.index(hosts[i]), places[i][1]))
