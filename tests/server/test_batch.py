@@ -1,7 +1,9 @@
 import fcntl
 import json
 import os
+import shutil
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -96,6 +98,77 @@ def test_another_files_content_is_never_lost(vllm, files, held):
     status, _, errors = vllm(*command)
     assert status == 1 and "--overwrite" in errors and target.read_bytes() == held
     assert vllm(*command, "--overwrite")[0] == 0 and target.read_bytes() == b""
+
+
+@pytest.fixture
+def released(tmp_path, model, monkeypatch):
+    """A batch that release 0.35 finished, on a model in the folder `model`."""
+    shutil.copytree(Path(__file__).with_name("batch-0.35"), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "model").symlink_to(model)
+    monkeypatch.chdir(tmp_path)
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    return source, target, ["run-batch", "-i", source, "-o", target, "--model", "model", *ON_CPU]
+
+
+def test_a_released_file_resumes_and_edited_lines_are_redone(vllm, released):
+    source, target, command = released
+    before = target.read_bytes().splitlines()
+    source.write_text(source.read_text().replace('"two"', "2").replace("the dog", "the dog and"))
+    assert vllm(*command)[0] == 0
+    found = results(target)
+    assert target.read_bytes().splitlines()[:2] == before[:2]
+    assert [(each["custom_id"], each["error"]) for each in found] == [(x, None) for x in "abcd"]
+    sizes = [
+        x["response"]["body"]["usage"]["prompt_tokens"] for x in (json.loads(before[3]), found[3])
+    ]
+    assert sizes[0] < sizes[1]
+
+    # Neither a line that is gone, nor another batch with the same ids, costs a result.
+    kept, text = target.read_bytes(), source.read_text()
+    for edited, message in [
+        (text.replace('"d"', '"e"'), "custom_id 'd', which the input no longer has"),
+        (text.replace('"POST"', '"post"'), "not a result for this input"),
+    ]:
+        source.write_text(edited)
+        status, _, errors = vllm(*command)
+        assert (status, target.read_bytes()) == (1, kept) and message in errors
+
+
+def test_a_run_with_other_settings_is_refused(vllm, files, model):
+    source, target, command = files
+    source.write_bytes(line("a", prompt="a", max_tokens=1))
+    assert vllm(*command, "--revision", "v1")[0] == 0
+    kept = target.read_bytes()
+    assert str(model).encode() not in json.dumps(results(target)[0]["settings"]).encode()
+    for flags, named in [
+        ([], "--revision"),
+        (["--revision", "v2"], "--revision"),
+        (["--revision", "v1", "--tokenizer", "other", "--dtype", "half"], "--dtype, --tokenizer"),
+    ]:
+        status, _, errors = vllm(*command, *flags)
+        assert (status, target.read_bytes()) == (1, kept) and f"other settings: {named}." in errors
+    harmless = ["--max-num-seqs", "3", "--dtype", "float", "--chat-template", "{{ messages }}"]
+    assert vllm(*command, "--revision", "v1", *harmless)[0] == 0 and target.read_bytes() == kept
+
+
+def test_old_results_stay_until_new_ones_exist(vllm, released):
+    source, target, command = released
+    kept, beside = target.read_bytes(), target.with_name("out.jsonl.partial")
+    source.write_bytes(line("x", prompt="a", max_tokens=1, model="model"))
+    for flags, message in [
+        (["--model", "./modle"], "no folder"),
+        (["--served-model-name", "modle"], "Every request failed"),
+    ]:
+        status, _, errors = vllm(*command, "--overwrite", *flags)
+        assert (status, target.read_bytes()) == (1, kept) and message in errors
+        assert not beside.exists()
+    assert vllm(*command, "--overwrite")[0] == 0
+    assert [each["custom_id"] for each in results(target)] == ["x"] and not beside.exists()
+
+    # As a kill leaves them, just before the end. The next run goes on from the new results.
+    new = target.rename(beside).read_bytes()
+    target.write_bytes(kept)
+    assert vllm(*command)[0] == 0 and target.read_bytes() == new and not beside.exists()
 
 
 def test_files_that_cannot_be_used(vllm, files):

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-i", "--input-file", metavar="FILE", help="A request on each line, in OpenAI's format.")
     add("-o", "--output-file", metavar="FILE", help="Results. An unfinished one is continued.")
-    add("--overwrite", action="store_true", help="Start again, dropping what the output holds.")
+    add("--overwrite", action="store_true", help="Start again, and then replace the output.")
     add("--config", metavar="FILE", help="Flags in YAML. The command line wins.")
     ServiceOptions.add_cli_args(parser)
     AsyncEngineArgs.add_cli_args(parser)

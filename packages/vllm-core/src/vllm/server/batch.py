@@ -5,7 +5,7 @@ import json
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,9 @@ from vllm import checks
 from vllm.config.args import EngineArgs
 from vllm.exceptions import EngineDeadError, VLLMValidationError
 from vllm.server import limits
-from vllm.server.batch_files import Line, Results, read_lines
+from vllm.server.batch_files import Line, read_lines
+from vllm.server.batch_results import Batch, Results
+from vllm.server.batch_settings import Settings
 from vllm.server.errors import APIError, as_api_error, schema_error
 from vllm.server.options import ServiceOptions
 from vllm.server.pooling import BODIES, PoolingBody
@@ -49,7 +51,13 @@ def run_batch(
     lines = partial(read_lines, given, engine_args.model, options.max_body_bytes)
     try:
         ids = [line.id for line in lines()]
-        with closing(Results(output, ids, overwrite)) as results:
+        batch = Batch(
+            ids=ids,
+            custom_ids=lambda: _custom_ids(lines(), options),
+            model=engine_args.model,
+            settings=Settings(engine_args, options),
+        )
+        with closing(Results(output, batch, overwrite)) as results:
             if results:
                 logger.info("%s has %d of the %d results already.", target, len(results), len(ids))
             if len(results) < len(ids):
@@ -111,6 +119,14 @@ def _parse(data: bytes, options: ServiceOptions) -> Any:
     if not isinstance(request, dict):
         raise APIError(400, "The line must be a JSON object, with custom_id, url and body.")
     return request
+
+
+def _custom_ids(lines: Iterator[Line], options: ServiceOptions) -> set[str | int]:
+    found = set()
+    for line in lines:
+        with suppress(APIError, VLLMValidationError):
+            found.add(_custom_id(_parse(line.data, options).get("custom_id")))
+    return found
 
 
 def _custom_id(value: Any) -> str | int:
