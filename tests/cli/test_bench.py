@@ -41,6 +41,17 @@ def test_reference_workloads_with_a_profile(bench, tmp_path):
     assert 0 < report["seconds_to_ready"] < report["seconds_to_first_token"]
 
 
+def test_arrivals_are_streamed_and_timed(bench, monkeypatch):
+    half = [(len(x), n // 2) for x, n in workloads.reference("mixed").build(0)[:80]]
+    assert [(len(x), n) for x, n in workloads.reference("arrivals").build(0)] == half
+    monkeypatch.setitem(workloads.WORKLOADS, "arrivals", (4, (9, 9), (6, 6)))
+    result = bench("latency", "--workload", "arrivals")["workloads"]["arrivals"]
+    assert (result["requests"], result["output_tokens"]) == (4, 4 * 3)
+    assert result["seconds"] > workloads.arrivals(4, 10, 1)[-1]
+    for latency in result["first_token_ms"], result["gap_ms"]:
+        assert 0 < latency["p50"] <= latency["p99"] < 1e3 * result["seconds"]
+
+
 def test_a_seed_changes_tokens_but_not_lengths():
     first, second = map(workloads.reference("mixed").build, (0, 1))
     assert [(len(x), n) for x, n in first] == [(len(x), n) for x, n in second]

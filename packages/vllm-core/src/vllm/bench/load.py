@@ -1,12 +1,9 @@
 """Sends streamed requests on a schedule, and times their events."""
 
 import asyncio
-import math
-import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any
 
 from tqdm import tqdm
@@ -20,15 +17,6 @@ class Timing:
     events: list[float] = field(default_factory=list)  # When each one with tokens came.
     usage: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
-
-
-def arrivals(count: int, rate: float, burstiness: float) -> list[float]:
-    """Seconds from the start. Gaps follow a gamma distribution whose shape is `burstiness`."""
-    if math.inf in (rate, burstiness):
-        return [index / rate for index in range(count)]
-    rng = random.Random(0)
-    gaps = (rng.gammavariate(burstiness, 1 / (rate * burstiness)) for _ in range(count - 1))
-    return list(accumulate(gaps, initial=0.0))
 
 
 async def send_all(

@@ -1,4 +1,4 @@
-"""What the offline benchmarks share: their flags, one engine, and timed runs of `LLM.generate`."""
+"""What the offline benchmarks share: their flags, one engine, and timed runs on it."""
 
 import argparse
 import itertools
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm import __version__, checks
-from vllm.bench import profile, workloads
+from vllm.bench import arrivals, profile, workloads
 from vllm.bench.workloads import Workload
 from vllm.config.args import EngineArgs
 from vllm.exceptions import VLLMValidationError
@@ -20,6 +20,8 @@ from vllm.plugins.kinds import PLATFORMS
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 Result = dict[str, Any]
+
+_LATENCIES = {"first_token_ms": "first token", "gap_ms": "gap between tokens"}
 
 
 def count(least: int) -> Callable[[str], int]:
@@ -104,6 +106,12 @@ class _Bench:
             f"{result['steps']} steps, {result['preemptions']} preemptions",
             flush=True,
         )
+        for key, label in _LATENCIES.items():
+            if key in result:
+                result[key] = {
+                    p: statistics.median(x[key][p] for x in results) for p in result[key]
+                }
+                print(f"  {label}:", ", ".join(f"{p} {ms:.1f} ms" for p, ms in result[key].items()))
         timing = {"rate": rate, "rate_of": f"{counted}_tokens", "seconds": median, "runs": seconds}
         return timing | result
 
@@ -127,6 +135,7 @@ class _Bench:
         """Prompts from a new seed, none of which is in the prefix cache."""
         args, requests = self._args, workload.build(next(self._seeds))
         self._llm.reset_prefix_cache()
+        kind = RequestOutputKind.DELTA if workload.request_rate else RequestOutputKind.FINAL_ONLY
         return [prompt for prompt, _ in requests], [
             SamplingParams(
                 n=args.n,
@@ -136,7 +145,7 @@ class _Bench:
                 max_tokens=length,
                 ignore_eos=True,
                 detokenize=not args.disable_detokenize,
-                output_kind=RequestOutputKind.FINAL_ONLY,
+                output_kind=kind,
             )
             for _, length in requests
         ]
@@ -144,17 +153,22 @@ class _Bench:
     def _time(self, workload: Workload) -> Result:
         prompts, params = self._fresh(workload)
         before, start = self._llm.llm_engine.stats(), time.perf_counter()
-        outputs = self._llm.generate(prompts, params, use_tqdm=False)
+        if workload.request_rate:
+            delays = workloads.arrivals(len(prompts), workload.request_rate, burstiness=1)
+            outputs, latencies = arrivals.stream(self._llm.llm_engine, prompts, params, delays)
+        else:
+            outputs, latencies = self._llm.generate(prompts, params, use_tqdm=False), {}
         seconds, after = time.perf_counter() - start, self._llm.llm_engine.stats()
         if failure := next((output.error for output in outputs if output.error), None):
             raise failure
         completions = [completion for output in outputs for completion in output.outputs]
         return {
+            **latencies,
             "seconds": seconds,
-            "requests": len(outputs),
-            "sequences": len(completions),
+            "requests": len(prompts),
+            "sequences": len(prompts) * self._args.n,
             "prompt_tokens": sum(map(len, prompts)),
-            "cached_tokens": sum(output.num_cached_tokens or 0 for output in outputs),
+            "cached_tokens": sum(x.num_cached_tokens or 0 for x in outputs if x.finished),
             "output_tokens": sum(len(completion.token_ids) for completion in completions),
             "steps": after.steps - before.steps,
             "preemptions": after.preemptions - before.preemptions,

@@ -56,7 +56,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         shown = f" Default: {default}." if default else ""
         add(flag, type=int, default=default, metavar="N", help=about + shown)
     add("--random-range-ratio", type=float, default=0, metavar="X", help="How far lengths vary.")
-    add("--request-rate", type=float, default=math.inf, metavar="X", help="A second. Default: inf.")
+    add(
+        "--request-rate", type=float, metavar="X", help="A second. Default: inf, or the workload's."
+    )
     add("--burstiness", type=float, default=1, metavar="X", help="1 is Poisson. Less is burstier.")
     add("--ignore-eos", action="store_true", help="Always on, except for ShareGPT.")
     add("--temperature", type=float, metavar="X", help="Default: the server's, or the workload's.")
@@ -76,6 +78,8 @@ def run(args: argparse.Namespace) -> int:
     for flag, (_, least, _) in _COUNTS.items():
         if (value := getattr(args, flag[2:].replace("-", "_"))) is not None:
             checks.integer(flag, value, least)
+    if args.request_rate is None:
+        args.request_rate = workloads.REQUEST_RATES.get(args.workload, math.inf)
     for flag, value in ("--request-rate", args.request_rate), ("--burstiness", args.burstiness):
         if not value > 0:
             checks.refuse(flag, value, "above 0")
@@ -118,7 +122,7 @@ async def _measure(args: argparse.Namespace, summary: serve_report.Summary) -> d
         for timing in (await send(bodies(warm), [0] * len(warm), progress=False))[0]:
             if timing.error:
                 raise ServerError(f"A warm-up request failed. {timing.error}")
-        delays = load.arrivals(len(timed), args.request_rate, args.burstiness)
+        delays = workloads.arrivals(len(timed), args.request_rate, args.burstiness)
         timings, seconds = await send(bodies(timed), delays, progress=not args.disable_tqdm)
     settings = {
         "date": time.strftime("%Y%m%d-%H%M%S"),

@@ -1,10 +1,11 @@
 """What a benchmark runs: requests, as (prompt token ids, output length)."""
 
 import json
+import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,13 @@ WORKLOADS = {
     "batch": (32, (1024, 1024), (256, 256)),
     "long": (4, (30_000, 30_000), (256, 256)),
     "mixed": (256, (100, 1024), (100, 1024)),
+    "arrivals": (80, (100, 1024), (100, 1024)),  # With half of each output.
     "prefill": (32, (4096, 4096), (1, 1)),
     "cpu-single": (1, (32, 32), (128, 128)),
     "cpu-batch": (16, (128, 128), (128, 128)),
     "cpu-prefill": (1, (512, 512), (1, 1)),
 }
+REQUEST_RATES = {"arrivals": 10.0}  # A second. The others' requests all come at once.
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,25 @@ class Workload:
     name: str
     build: Callable[[int], Requests]  # From a seed.
     temperature: float = 1.0
+    request_rate: float | None = None  # If they arrive over time, and are streamed.
 
 
 def reference(name: str, vocab_size: int = 10_000) -> Workload:
-    return Workload(name, partial(synthetic, *WORKLOADS[name], vocab_size), TEMPERATURE)
+    def build(seed: int) -> Requests:
+        requests = synthetic(*WORKLOADS[name], vocab_size, seed)
+        return [(prompt, length // 2) for prompt, length in requests] if rate else requests
+
+    rate = REQUEST_RATES.get(name)
+    return Workload(name, build, TEMPERATURE, rate)
+
+
+def arrivals(count: int, rate: float, burstiness: float) -> list[float]:
+    """Seconds from the start. Gaps follow a gamma distribution whose shape is `burstiness`."""
+    if math.inf in (rate, burstiness):
+        return [index / rate for index in range(count)]
+    rng = random.Random(0)
+    gaps = (rng.gammavariate(burstiness, 1 / (rate * burstiness)) for _ in range(count - 1))
+    return list(accumulate(gaps, initial=0.0))
 
 
 def synthetic(
