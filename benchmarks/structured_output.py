@@ -9,6 +9,7 @@ model, which shows the host's time on masks in a step. That hides behind the dev
 """
 
 import json
+import math
 import statistics
 import time
 from pathlib import Path
@@ -18,7 +19,7 @@ import numpy as np
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.bench import workloads
 from vllm.config.parser import FlexibleArgumentParser
-from vllm.engine.constraint import fill_masks
+from vllm.engine.mask_workers import MaskWorkers, Task
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.structured.compiler import GrammarCompiler
 from vllm.structured.spec import SpecBuilder
@@ -62,22 +63,33 @@ def run(llm, args, schema, seed):
     return seconds, tokens
 
 
+class Replayed(Task):
+    def __init__(self, constraint, tokens, words):
+        self.constraint, self.tokens = constraint, iter(tokens)
+        self.mask = np.empty(words, np.int32)
+
+    def run(self):
+        self.constraint.fill_mask(self.mask)
+        self.constraint.advance(next(self.tokens))
+        return 1
+
+
 def replay(llm, schema, tokens):
     """Milliseconds in each step on building masks and taking tokens."""
     config, tokenizer = llm.llm_engine.vllm_config, llm.get_tokenizer()
     spec = SpecBuilder(config, tokenizer).build(StructuredOutputsParams(json=schema), [])
     compiler = GrammarCompiler(config, tokenizer)
-    rows = {row: compiler.constraint(spec) for row in range(len(tokens))}
-    masks = np.empty((len(rows), -(-config.model_config.vocab_size // 32)), np.int32)
-    spent = []
+    words = -(-config.model_config.vocab_size // 32)
+    tasks = [Replayed(compiler.constraint(spec), each, words) for each in tokens]
+    workers, spent = MaskWorkers(), []
     time.sleep(1)  # A backend may prepare in the background, as it does during the prompts' step.
-    for step in zip(*tokens, strict=True):
+    for _ in tokens[0]:
         start = time.perf_counter()
-        if errors := fill_masks(rows, masks):
-            raise next(iter(errors.values()))
-        for constraint, token in zip(rows.values(), step, strict=True):
-            constraint.advance(token)
+        workers.submit(tasks, urgent=True)
+        workers.wait(tasks, math.inf)
         spent.append((time.perf_counter() - start) * 1e3)
+        if error := next((task.error for task in tasks if task.error), None):
+            raise error
     compiler.close()
     return spent
 

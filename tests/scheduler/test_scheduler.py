@@ -96,6 +96,7 @@ def random_setup(rng, recurrent):
         max_num_batched_tokens=rng.choice([1, 5, 16, 64]),
         enable_chunked_prefill=rng.random() < 0.8,
         policy=rng.choice(["fcfs", "priority"]),
+        streaming_step_tokens=rng.choice([0, 1, 6]),
     )
     size, groups = rng.choice([1, 4, 16]), []
     for window in rng.choice([[None], [7], [None, 5], [3, 12]] + [[]] * recurrent):
@@ -114,6 +115,7 @@ def random_requests(rng):
             sampling=Sampling(stop_token_ids=frozenset([STOP] * rng.randrange(2))),
             priority=rng.randrange(3),
             cache_salt=rng.choice([None, None, "salt"]),
+            streamed=rng.random() < 0.5,
         )
         for number in range(10)
     ]
@@ -125,22 +127,41 @@ def simulate(seed, recurrent):
     scheduler, depth = Scheduler(config, layout, rng.random() < 0.8), rng.choice([1, 2])
     device = Device(config, layout, [request.cache_salt for request in requests])
     outputs, arriving = [[] for _ in requests], requests[::-1]
-    finished, aborted, in_flight = set(), set(), []
+    finished, aborted, held, in_flight = set(), set(), set(), []
+    lateness, drops = rng.choice([0, 0.1]), 0
+
+    def commit():
+        for output in scheduler.commit(*in_flight.pop(0)):
+            assert output.id not in finished | aborted
+            outputs[output.id] += output.token_ids
+            if output.finish_reason:
+                finished.add(output.id)
+
     for _ in range(5000):
         while arriving and rng.random() < 0.5:
             scheduler.add(arriving.pop())
         if rng.random() < 0.02 and (victim := rng.randrange(10)) < 10 - len(arriving):
             scheduler.abort(victim)
             aborted |= {victim} - finished
+        held -= finished | aborted
+        for number in sorted(held.difference(*(plan.ids for plan, *_ in in_flight))):
+            if rng.random() < 0.3:
+                scheduler.release(number)
+                held.remove(number)
         if plan := scheduler.schedule():
-            in_flight.append((plan, device.run(plan)))
-        assert in_flight or not scheduler.has_requests(), "the queue is stuck"
-        if in_flight and (plan is None or len(in_flight) == depth):
-            for output in scheduler.commit(*in_flight.pop(0)):
-                assert output.id not in finished | aborted
-                outputs[output.id] += output.token_ids
-                if output.finish_reason:
-                    finished.add(output.id)
+            assert held.isdisjoint(plan.ids)
+            in_flight.append((plan, device.run(plan), dropped := set()))
+        assert in_flight or held or not scheduler.has_requests(), "the queue is stuck"
+        if in_flight and (plan is None or len(in_flight) == 2):
+            commit()
+        for number in plan.sampled_ids() if plan else ():
+            if number not in finished and rng.random() < lateness:
+                scheduler.hold(number)
+                held.add(number)
+                dropped |= {number} if rng.random() < 0.7 else set()
+                drops += number in dropped
+        if in_flight and depth == 1:
+            commit()
         if not (arriving or in_flight or scheduler.has_requests()):
             break
     assert len(finished | aborted) == len(requests)
@@ -148,15 +169,17 @@ def simulate(seed, recurrent):
         assert output == expected_output(request)[: len(output) if request.id in aborted else None]
     stats = scheduler.stats()
     assert (stats.num_running, stats.num_waiting, stats.cache_usage) == (0, 0, 0)
-    return Counter(preemptions=stats.preemptions, hits=stats.prefix_hits, aborts=len(aborted))
+    return Counter(
+        preemptions=stats.preemptions, hits=stats.prefix_hits, aborts=len(aborted), drops=drops
+    )
 
 
 @pytest.mark.parametrize("recurrent", [False, True])
-@pytest.mark.parametrize("first_seed", range(0, 400, 100))
+@pytest.mark.parametrize("first_seed", range(0, 600, 150))
 def test_each_request_reads_its_own_keys_and_every_block_comes_back(first_seed, recurrent):
-    seeds = range(first_seed, first_seed + 100)
+    seeds = range(first_seed, first_seed + 150)
     seen = sum((simulate(seed, recurrent) for seed in seeds), Counter())
-    assert min(seen["preemptions"], seen["hits"], seen["aborts"]) > 20
+    assert min(seen["preemptions"], seen["hits"], seen["aborts"], seen["drops"]) > 20
 
 
 @pytest.mark.parametrize(("policy", "order"), [("fcfs", [0, 1, 2, 3]), ("priority", [2, 1, 3, 0])])
@@ -170,3 +193,59 @@ def test_queue_order(policy, order):
             )
         )
     assert scheduler.schedule().ids == order
+
+
+def steps_after(prompts, streams=2, streamed=True, **settings):
+    """The tokens in each step that works on `prompts`, which come while `streams` decode."""
+    settings = {"max_num_batched_tokens": 8192, "streaming_step_tokens": 448} | settings
+    config = SchedulerConfig(max_num_seqs=1024, policy="priority", **settings)
+    scheduler = Scheduler(config, CacheLayout((CacheGroup(Retention(), 9999),), 64, 40_000), True)
+
+    def add(number, prompt, **values):
+        scheduler.add(EngineRequest(id=number, prompt=prompt, sampling=Sampling(), **values))
+
+    def step():
+        plan = scheduler.schedule()
+        scheduler.commit(plan, StepResult([0] * sum(plan.samples)))
+        return plan
+
+    add(-1, [-1] * 30_000, max_tokens=1)  # A prefix to find in the cache.
+    while scheduler.has_requests():
+        step()
+    for number in range(streams):
+        add(number, [number], max_tokens=999, streamed=streamed)
+    step()
+    for number, prompt in enumerate(prompts, streams):
+        tokens = prompt if isinstance(prompt, list) else [number] * prompt
+        add(number, tokens, max_tokens=1, streamed=True, priority=-1)
+    sizes = []
+    while len((plan := step()).ids) > streams:
+        assert set(range(streams)) <= set(plan.ids)
+        sizes.append(sum(plan.counts))
+    return sizes
+
+
+def test_a_prompt_comes_in_short_steps_while_a_stream_decodes():
+    assert steps_after([1000]) == [448, 448, 1000 - 2 * 446 + 2]
+    assert steps_after([300, 300]) == [448, 600 - 446 + 2]
+
+
+@pytest.mark.parametrize(
+    "case", [{"streamed": False}, {"streaming_step_tokens": 0}, {"enable_chunked_prefill": False}]
+)
+def test_a_prompt_comes_whole_otherwise(case):
+    assert steps_after([1000], **case) == [1002]
+
+
+def test_a_backlog_lengthens_steps_by_whole_tiles():
+    sizes = steps_after([1000] * 16)
+    assert sizes[0] == 2048 and sizes == sorted(sizes, reverse=True) and sizes[-2] == 448
+    assert all(size == 448 or size % 128 == 0 for size in sizes[:-1])
+
+
+def test_a_cached_prefix_is_no_backlog():
+    assert steps_after([[-1] * 30_000 + [5] * 1000])[0] == 448
+
+
+def test_many_streams_leave_room_for_prompts():
+    assert steps_after([1000], streams=500)[0] == 768

@@ -24,6 +24,7 @@ class PlatformDefaults:
     block_size: int = 16
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 2048
+    streaming_step_tokens: int = 0
     async_scheduling: bool = False
 
 

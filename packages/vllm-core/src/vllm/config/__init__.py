@@ -74,6 +74,7 @@ class CacheConfig:
 class SchedulerConfig:
     max_num_seqs: int
     max_num_batched_tokens: int
+    streaming_step_tokens: int = 0  # A tighter limit while a stream decodes, or 0 for none.
     enable_chunked_prefill: bool = True
     policy: str = "fcfs"
     async_scheduling: bool = False  # Plan each step while the device runs the one before.

@@ -80,6 +80,9 @@ class EngineArgs:
     # Scheduling.
     max_num_seqs: int | None = option(None, "The most sequences that run at once.")
     max_num_batched_tokens: int | None = option(None, "The most tokens in one step.")
+    streaming_step_tokens: int | None = option(
+        None, "A step's tokens while a stream decodes, unless prompts pile up. 0: no limit.", low=0
+    )
     enable_chunked_prefill: bool = option(True, "Spread long prompts over several steps.")
     scheduling_policy: str = option("fcfs", "The queue's order.", choices=("fcfs", "priority"))
     async_scheduling: bool | None = option(None, "Plan each step while the last one runs.")

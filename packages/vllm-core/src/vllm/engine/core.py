@@ -1,5 +1,6 @@
 """The loop: schedule, execute, commit."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -9,18 +10,18 @@ from vllm.config import EngineConfig
 from vllm.engine.beams import Beams
 from vllm.engine.constraint import TokenConstraint, fork
 from vllm.engine.executor import Executor
-from vllm.engine.masks import Constraints, fail_ruled_out
+from vllm.engine.masks import Constraints, MaskedStep
 from vllm.engine.messages import AdapterSource, EngineInfo, EngineOutput, EngineRequest, EngineStats
 from vllm.engine.stats import combined
 from vllm.exceptions import EngineAsleepError, EngineDeadError, PluginError, VLLMValidationError
 from vllm.lora.adapter import Adapter
 from vllm.plugins.kinds import EXECUTORS
 from vllm.scheduler.pipeline import PipelineScheduler
-from vllm.scheduler.plan import StepPlan, StepResult, TokenMasks
+from vllm.scheduler.plan import StepPlan, StepResult
 from vllm.scheduler.scheduler import Scheduler
 from vllm.speculation.scheduler import SpeculativeScheduler
 
-_Started = tuple[StepPlan, TokenMasks | None, Callable[[], StepResult]]
+_Started = tuple[StepPlan, MaskedStep | None, Callable[[], StepResult]]
 
 
 class Engine:
@@ -31,6 +32,7 @@ class Engine:
         self.asleep = False
         self._stages = config.parallel_config.pipeline_parallel_size
         self._in_flight: deque[_Started] = deque()
+        self._stalled = False  # Whether the scheduler last found nothing to run.
         self._failure: BaseException | None = None
         self._before_sleep: EngineStats | None = None
         self._adapters = None
@@ -72,7 +74,7 @@ class Engine:
             return self._beams.add(request, adapter)
         self._scheduler.add(request, adapter)
         if constraint is not None:
-            self._constraints[request.id] = constraint
+            self._constraints.add(request, constraint)
             if isinstance(self._scheduler, SpeculativeScheduler) and not fork(constraint):
                 self._scheduler.exclude(request.id)
 
@@ -81,7 +83,7 @@ class Engine:
         for request_id in ids:
             self._scheduler.abort(request_id)
             self._beams.abort(request_id)
-            self._constraints.pop(request_id, None)
+            self._constraints.remove(request_id)
 
     def read_adapter(self, source: AdapterSource) -> Adapter:
         """Safe in any thread. Raises `VLLMValidationError` if the adapter can't be used."""
@@ -98,11 +100,19 @@ class Engine:
     def has_work(self) -> bool:
         return self._scheduler.has_requests() or bool(self._in_flight)
 
-    def step(self) -> list[EngineOutput]:
-        """Start one step and finish one. With overlap, the one finished is the one before."""
+    def step(self, wait_for_masks: bool = False) -> list[EngineOutput]:
+        """Start one step and finish one. With overlap, the one finished is the one before.
+
+        A request whose grammar is slow sits steps out. With `wait_for_masks` none does, so what
+        each step holds depends on no clock.
+        """
         executor = self._live_executor()
+        self._constraints.patient = wait_for_masks
         try:
-            return self._step(executor) if self._stages == 1 else self._pipeline_step(executor)
+            outputs = self._step(executor)
+            if self._stalled and not (outputs or self._in_flight):
+                self._constraints.wait_for_any()
+            return outputs
         except BaseException as error:
             # The scheduler counts on each planned step having run, so there is no going on.
             self._failure = error
@@ -148,6 +158,7 @@ class Engine:
         """Give back the device's memory."""
         executor, self._executor = self._executor, None
         self._in_flight.clear()
+        self._constraints.clear()
         self._failure = self._adapters = None
         self.asleep = False
         if executor is not None:
@@ -163,11 +174,18 @@ class Engine:
         return self._executor
 
     def _step(self, executor: Executor) -> list[EngineOutput]:
+        in_flight = self._in_flight
+        outputs: list[EngineOutput] = []
+        if self._constraints:
+            self._constraints.release(outputs)
+        if self._stages > 1:  # A step is in flight for each. No request waits on two for tokens.
+            while len(in_flight) < self._stages and (plan := self._forward(executor)):
+                self._sample(executor, plan, outputs)
+            return outputs + self._commit()
         # Where a request goes on from depends on how many of its guesses were right.
-        outputs = self._commit() if self._in_flight and self._in_flight[0][0].drafts else []
-        plan = self._scheduler.schedule()
-        if plan is not None:
-            executor.forward(plan)
+        if in_flight and in_flight[0][0].drafts:
+            outputs += self._commit()
+        plan = self._forward(executor)
         # The device is busy with `plan` now. Committing the step before it first means that
         # whatever limits a token knows all the tokens before it.
         outputs += self._commit()
@@ -177,27 +195,29 @@ class Engine:
             outputs += self._commit()
         return outputs
 
-    def _pipeline_step(self, executor: Executor) -> list[EngineOutput]:
-        """Keeps a step in flight for each stage. No request waits on two of them for tokens."""
-        outputs: list[EngineOutput] = []
-        while len(self._in_flight) < self._stages and (plan := self._scheduler.schedule()):
+    def _forward(self, executor: Executor) -> StepPlan | None:
+        plan = self._scheduler.schedule()
+        self._stalled = plan is None
+        if plan is not None:
+            if self._constraints and plan.admissions:
+                self._constraints.start(plan)
             executor.forward(plan)
-            self._sample(executor, plan, outputs)
-        return outputs + self._commit()
+        return plan
 
     def _sample(self, executor: Executor, plan: StepPlan, outputs: list[EngineOutput]) -> None:
-        masks = self._constraints.masks(plan, executor, outputs) if self._constraints else None
-        self._in_flight.append((plan, masks, executor.sample(masks)))
+        masked = self._constraints.masks(plan, executor, outputs) if self._constraints else None
+        self._in_flight.append((plan, masked, executor.sample(masked.masks if masked else None)))
 
     def _commit(self) -> list[EngineOutput]:
         if not self._in_flight:
             return []
-        plan, masks, wait = self._in_flight.popleft()
-        result = wait()
-        if masks:
-            fail_ruled_out(result, masks)
-        outputs = self._scheduler.commit(plan, result)
-        if self._constraints:
+        plan, masked, wait = self._in_flight.popleft()
+        if masked is None:
+            outputs = self._scheduler.commit(plan, wait())
+        else:
+            began, result = time.perf_counter(), wait()
+            self._constraints.check(masked, result, blocked=time.perf_counter() - began)
+            outputs = self._scheduler.commit(plan, result, masked.late)
             self._constraints.advance(outputs)
         return self._beams.take(outputs) if self._beams.steps else outputs
 

@@ -1,58 +1,191 @@
-"""Holds requests to their constraints: a mask before each draw, and the token after it."""
+"""Holds requests to their constraints: a mask before each draw, and the token after it.
+
+Masks are computed on other threads while the device runs the step that needs them. If one is late,
+the step goes on: that draw is dropped, and the request sits out until its mask is ready. For a
+while after that, the request joins a step only with its mask in hand.
+"""
+
+import math
+import time
+from typing import NamedTuple
 
 import numpy as np
 
-from vllm.engine.constraint import TokenConstraint, fill_masks
+from vllm.engine.constraint import TokenConstraint
 from vllm.engine.executor import Executor
-from vllm.engine.messages import EngineOutput
+from vllm.engine.mask_workers import SLOW_SECONDS, MaskWorkers, Task
+from vllm.engine.messages import EngineOutput, EngineRequest
 from vllm.scheduler.plan import StepPlan, StepResult, TokenMasks
 from vllm.scheduler.scheduler import Scheduler
-from vllm.speculation.masks import fill_later_masks
+from vllm.speculation.masks import draft_masks
+
+GRACE_SECONDS = 0.002  # How long the device may be left idle for a step's masks.
+IDLE_SECONDS = 0.005  # With nothing to run, the longest wait for a mask before the caller's turn.
+_BLOCKED_SECONDS = 0.0002  # A longer wait for a result shows that the device was still at work.
 
 
-class Constraints(dict[int, TokenConstraint]):
-    """By the id of each unfinished request that has one. One that raises ends its request."""
+class _Sequence(Task):
+    def __init__(self, request: EngineRequest, constraint: TokenConstraint) -> None:
+        self.id, self.constraint = request.id, constraint
+        # A caller's functions may keep state, so none of their draws may be dropped.
+        self.may_be_late = not request.sampling.logits_processors
+        self.masks = np.empty(
+            (0, 0), np.int32
+        )  # For its next draw, then one after each draft token.
+        self.tokens: list[int] = []  # Committed, and not yet given to the constraint.
+        self.drafts: list[int] = []
+        self.times_late = 0
+        self.probation = 0  # Quick masks that it owes before it may join a step without one.
+
+    def run(self) -> int:
+        if drafts := self.drafts:
+            self.drafts = []
+            later = draft_masks(self.constraint, self.masks[0], drafts)
+            self.masks = np.concatenate([self.masks[:1], later])
+            return len(drafts)
+        for token in self.tokens:
+            self.constraint.advance(token)
+        self.constraint.fill_mask(self.masks[0])
+        return 1
+
+
+class MaskedStep(NamedTuple):
+    masks: TokenMasks | None
+    late: set[int]  # Requests whose draws have no mask, and must be dropped.
+    held: list[_Sequence]  # Those and the others that sit out the following steps.
+    waited: float  # For its masks, in seconds.
+
+
+class Constraints:
+    """Those of the unfinished requests. One that raises ends its request."""
 
     def __init__(self, scheduler: Scheduler, vocab_size: int) -> None:
+        self.patient = False  # Whether steps wait for every mask.
         self._scheduler, self._words = scheduler, -(-vocab_size // 32)
+        self._workers = MaskWorkers()
+        self._sequences: dict[int, _Sequence] = {}
+        self._held: dict[int, _Sequence] = {}  # Those that wait for nothing but their masks.
+        self._hidden_seconds = 0.0  # A wait this long lately cost the device nothing.
 
-    def masks(
-        self, plan: StepPlan, executor: Executor, outputs: list[EngineOutput]
-    ) -> TokenMasks | None:
+    def __bool__(self) -> bool:
+        return bool(self._sequences)
+
+    def add(self, request: EngineRequest, constraint: TokenConstraint) -> None:
+        self._sequences[request.id] = _Sequence(request, constraint)
+
+    def remove(self, request_id: int) -> None:
+        if (sequence := self._sequences.pop(request_id, None)) is not None:
+            sequence.cancelled = True
+            self._held.pop(request_id, None)
+
+    def clear(self) -> None:
+        for request_id in list(self._sequences):
+            self.remove(request_id)
+
+    def release(self, outputs: list[EngineOutput]) -> None:
+        """Before a step is planned: let in the requests whose masks are ready by now."""
+        if not self._held:
+            return
+        self._workers.wait(self._held.values(), seconds=0)
+        for sequence in [each for each in self._held.values() if not each.busy]:
+            del self._held[sequence.id]
+            if sequence.error is not None:
+                outputs.append(self._fail(sequence))
+                continue
+            sequence.probation -= sequence.cost < SLOW_SECONDS
+            self._scheduler.release(sequence.id, may_draft=not sequence.probation)
+
+    def wait_for_any(self) -> None:
+        """For when no request can run."""
+        self._workers.wait(self._held.values(), IDLE_SECONDS, first=True)
+
+    def start(self, plan: StepPlan) -> None:
+        """Begin on the first masks of the requests that `plan` admits."""
+        sequences = filter(None, map(self._sequences.get, plan.ids))
+        if new := [sequence for sequence in sequences if not sequence.masks.size]:
+            for sequence in new:
+                sequence.masks = np.empty((1, self._words), np.int32)
+            self._workers.submit(new, urgent=self.patient)
+
+    def masks(self, plan: StepPlan, executor: Executor, outputs: list[EngineOutput]) -> MaskedStep:
         """For the constrained draws of `plan`, which is running. Failures join `outputs`."""
-        ids = plan.sampled_ids()
-        index = [i for i, request_id in enumerate(ids) if request_id in self]
-        masks = np.empty((len(index), self._words), np.int32)
-        firsts = {row: ids[i] for row, i in enumerate(index) if not i or ids[i - 1] != ids[i]}
-        rows = {row: self[request_id] for row, request_id in firsts.items()}
-        errors = fill_masks(rows, masks)
-        if len(rows) < len(index):  # Some requests have a draw after each of their guesses too.
-            made = executor.guesses()
-            by_id = {plan.ids[place]: plan.guesses(place, made) for place in plan.drafts}
-            fill_later_masks(rows, {row: by_id.get(i, []) for row, i in firsts.items()}, masks)
-        for row, error in errors.items():
-            self._abort(firsts[row])
-            outputs.append(EngineOutput(firsts[row], [], "error", error=error))
-        return TokenMasks(np.array(index, np.int32), masks) if index else None
+        draws: dict[_Sequence, list[int]] = {}
+        for place, request_id in enumerate(plan.sampled_ids()):
+            if (sequence := self._sequences.get(request_id)) is not None:
+                draws.setdefault(sequence, []).append(place)
+        began = time.perf_counter()
+        late = self._wait(list(draws), began + self._hidden_seconds + GRACE_SECONDS)
+        drafted = {
+            place: sequence
+            for place in plan.drafts
+            if (sequence := self._sequences.get(plan.ids[place])) is not None
+            and sequence.id not in late
+            and sequence.error is None
+        }
+        if drafted:
+            made_on_device = executor.guesses()
+            for place, sequence in drafted.items():
+                sequence.drafts = plan.guesses(place, made_on_device)
+            self._workers.submit(drafted.values(), urgent=self.patient)
+            deadline = max(time.perf_counter(), began + self._hidden_seconds) + GRACE_SECONDS
+            late |= self._wait(list(drafted.values()), deadline)
+        waited = time.perf_counter() - began
+
+        places, rows, held = [], [], []
+        for sequence, own in draws.items():
+            if sequence.id in late:
+                sequence.probation = 4**sequence.times_late
+                sequence.times_late += 1
+            elif sequence.error is not None:
+                outputs.append(self._fail(sequence))
+                continue
+            else:
+                places += own
+                rows.append(sequence.masks[: len(own)])
+            if sequence.probation:
+                self._scheduler.hold(sequence.id)
+                held.append(sequence)
+        masks = TokenMasks(np.array(places, np.int32), np.concatenate(rows)) if rows else None
+        return MaskedStep(masks, late, held, waited)
+
+    def check(self, step: MaskedStep, result: StepResult, blocked: float) -> None:
+        """Before the step's commit. `blocked` is how long its result was waited for."""
+        if blocked > _BLOCKED_SECONDS:
+            self._hidden_seconds = step.waited + blocked
+        else:
+            self._hidden_seconds /= 2
+        if step.masks is not None:
+            _fail_ruled_out(result, step.masks)
+        self._held |= {each.id: each for each in step.held if not each.cancelled}
 
     def advance(self, outputs: list[EngineOutput]) -> None:
+        """Take a step's tokens, and begin on the masks that follow them."""
+        tokens: dict[_Sequence, list[int]] = {}
         for output in outputs:
             if output.finish_reason is not None:
-                self.pop(output.id, None)
-            elif (constraint := self.get(output.id)) is not None:
-                try:
-                    for token in output.token_ids:
-                        constraint.advance(token)
-                except Exception as error:
-                    self._abort(output.id)
-                    output.finish_reason, output.error = "error", error
+                self.remove(output.id)
+            elif (sequence := self._sequences.get(output.id)) is not None:
+                tokens.setdefault(sequence, []).extend(output.token_ids)
+        for sequence, own in tokens.items():
+            sequence.tokens = own
+        if going := [sequence for sequence in tokens if not sequence.cancelled]:
+            self._workers.submit(going, urgent=self.patient)
 
-    def _abort(self, request_id: int) -> None:
-        self._scheduler.abort(request_id)
-        self.pop(request_id, None)
+    def _wait(self, sequences: list[_Sequence], deadline: float) -> set[int]:
+        """Returns the ids of those that are late."""
+        if not self.patient:
+            self._workers.wait(sequences, deadline - time.perf_counter())
+        if needed := [each for each in sequences if self.patient or not each.may_be_late]:
+            self._workers.wait(needed, math.inf)
+        return {sequence.id for sequence in sequences if sequence.busy}
+
+    def _fail(self, sequence: _Sequence) -> EngineOutput:
+        self._scheduler.abort(sequence.id)
+        self.remove(sequence.id)
+        return EngineOutput(sequence.id, [], "error", error=sequence.error)
 
 
-def fail_ruled_out(result: StepResult, masks: TokenMasks) -> None:
+def _fail_ruled_out(result: StepResult, masks: TokenMasks) -> None:
     """A token is drawn even if none is left. Make an error of each that breaks its mask."""
     drawn = np.array(result.tokens)[masks.places]
     words = masks.bits[np.arange(len(drawn)), drawn >> 5]

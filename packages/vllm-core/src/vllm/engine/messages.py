@@ -76,6 +76,7 @@ class EngineRequest:
     images: tuple[Image, ...] = ()  # In order.
     search: BeamSearch | None = None
     adapter: AdapterSource | None = None
+    streamed: bool = False  # Whether someone sees each token as it comes.
 
 
 class TokenLogprobs(NamedTuple):

@@ -18,7 +18,7 @@ from vllm.inputs import PromptType
 from vllm.lora.request import adapter_source
 from vllm.outputs import RequestMetrics
 from vllm.pooling_params import PoolingParams
-from vllm.sampling_params import SamplingParams
+from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.structured.spec import SpecBuilder
 
 _NO_TEXT = SamplingParams(max_tokens=1, detokenize=False)  # What a request that pools runs under.
@@ -123,6 +123,7 @@ class Preparer:
         )
         if params.use_beam_search:
             search = BeamSearch(sequences, width, params.length_penalty, params.early_stopping)
+        streamed = params.output_kind is not RequestOutputKind.FINAL_ONLY and width == params.n
         engine_requests = [
             EngineRequest(
                 id=sequence,
@@ -134,6 +135,7 @@ class Preparer:
                 images=images,
                 search=search,
                 adapter=adapter,
+                streamed=streamed,
             )
             for index, sequence in enumerate(sequences)
         ]

@@ -280,7 +280,8 @@ class LLM(PoolingMethods):
                     engine._submit(request)
                 while waiting:
                     interrupt.deliver()
-                    for output in engine._step():
+                    # No result is seen before the last, and a run should repeat exactly.
+                    for output in engine._step(wait_for_masks=True):
                         if output.request_id in waiting:
                             waiting.remove(output.request_id)
                             done[output.request_id] = output

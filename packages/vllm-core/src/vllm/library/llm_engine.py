@@ -195,8 +195,8 @@ class LLMEngine:
         for sequence in request.engine_requests:
             self._engine.add(sequence, next(constraints, None), adapter)
 
-    def _step(self) -> list[RequestOutput]:
-        outputs, unwanted = self._tracker.process(self._engine.step())
+    def _step(self, wait_for_masks: bool = False) -> list[RequestOutput]:
+        outputs, unwanted = self._tracker.process(self._engine.step(wait_for_masks))
         if unwanted:
             self._engine.abort(unwanted)
         for output in outputs:

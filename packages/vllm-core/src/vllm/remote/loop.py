@@ -12,7 +12,7 @@ import zmq
 
 from vllm.engine.constraint import TokenConstraint
 from vllm.engine.core import Engine
-from vllm.engine.messages import EngineOutput, EngineRequest
+from vllm.engine.messages import EngineOutput, EngineRequest, EngineStats
 from vllm.exceptions import VLLMValidationError
 from vllm.frontend import load_tokenizer
 from vllm.library.profiler import Profiler
@@ -37,6 +37,7 @@ class EngineLoop:
         self._compiling: dict[int, Future[_Compiled]] = {}  # By `Add.key`.
         self._compiled: deque[tuple[Add, Future[_Compiled]]] = deque()
         self._alarm, self._ring = os.pipe()  # A byte for each of `_compiled`.
+        self._stats: EngineStats | None = None  # As last reported.
         profiler = Profiler()
         self._methods: dict[str, Any] = {
             "start_profile": profiler.start,
@@ -74,7 +75,9 @@ class EngineLoop:
         self._workers.shutdown(wait=False, cancel_futures=True)
 
     def _report(self, outputs: list[EngineOutput]) -> None:
-        self._channel.send(Step(time.monotonic(), outputs, self._engine.stats(), self._replica))
+        before, self._stats = self._stats, self._engine.stats()
+        if outputs or self._stats != before:
+            self._channel.send(Step(time.monotonic(), outputs, self._stats, self._replica))
 
     def _add(self, message: Add) -> None:
         slow = any(prompt.constraint or prompt.first.adapter for prompt in message.prompts)

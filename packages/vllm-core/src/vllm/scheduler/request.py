@@ -14,11 +14,13 @@ class Request:
         "adapter",
         "cached_tokens",
         "computed",
+        "held",
         "id",
         "images",
         "is_beam",
         "lease",
         "max_len",
+        "may_draft",
         "names",
         "order",
         "pending",
@@ -27,6 +29,7 @@ class Request:
         "retried",
         "sampling",
         "scheduled_time",
+        "streamed",
         "tokens",
     )
 
@@ -39,7 +42,7 @@ class Request:
     ) -> None:
         self.id = request.id
         self.order = order  # Lowest is served first and preempted last.
-        self.sampling = request.sampling
+        self.sampling, self.streamed = request.sampling, request.streamed
         self.tokens = list(request.prompt)
         self.prompt_len = len(self.tokens)
         # The last token is never computed, so a prompt that fills the context still gets one.
@@ -52,6 +55,8 @@ class Request:
         self.lease: Lease | None = None  # None while it waits.
         self.computed = 0  # Steps in flight count.
         self.pending = 0  # Tokens that steps in flight will add.
+        self.held = False  # Whether it sits out, neither in steps nor in the queue.
+        self.may_draft = True
         self.scheduled_time: float | None = None
         self.cached_tokens = 0
         self.retried = False  # Whether its output was once not finite.

@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from bisect import insort
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from operator import attrgetter
 
 from vllm.cache.manager import CacheManager
@@ -14,6 +14,7 @@ from vllm.engine.messages import EngineOutput, EngineRequest, EngineStats
 from vllm.exceptions import NumericalError
 from vllm.lora.adapter import Adapter
 from vllm.lora.queue import AdapterQueue
+from vllm.scheduler.pacing import Pacer
 from vllm.scheduler.plan import Admission, StepPlan, StepResult
 from vllm.scheduler.policy import POLICIES, WaitingQueue
 from vllm.scheduler.request import Request
@@ -35,6 +36,7 @@ class Scheduler:
         self._layout = layout
         self._budget = config.step_tokens(layout.max_model_len)
         self._chunking = config.enable_chunked_prefill
+        self._pacer = Pacer(config.streaming_step_tokens if self._chunking else 0)
         self._order = POLICIES[config.policy]
         self._arrivals = itertools.count()
         self._cache = CacheManager(layout, prefix_caching)
@@ -45,6 +47,7 @@ class Scheduler:
         self._free_rows = list(reversed(range(config.max_num_seqs)))
         self._overruled: set[int] = set()  # Their last token is not the one that their row sampled.
         self._void: set[int] = set()  # Those to retry, whose tokens in flight are of no use.
+        self._rewound: set[int] = set()  # Their rows have counted a draw that was dropped.
         self._prefix_queries = self._prefix_hits = self._preemptions = 0
         self._steps = self._computed_tokens = 0
 
@@ -62,7 +65,7 @@ class Scheduler:
         arrival = next(self._arrivals)
         order = (*beside, arrival) if beside else self._order(request, arrival)
         self._requests[request.id] = queued = Request(request, order, self._layout, adapter)
-        self._waiting.add(queued)
+        self._enqueue(queued)
         return order
 
     def resume(self, request_id: int, token: int) -> None:
@@ -74,13 +77,26 @@ class Scheduler:
         if request.lease is not None:
             self._cache.publish(request.lease, request.computed)
 
+    def hold(self, request_id: int) -> None:
+        """Leave a request out of every plan until `release`. It can still be preempted."""
+        request = self._requests[request_id]
+        if request.lease is None:
+            self._dequeue(request)
+        request.held = True
+
+    def release(self, request_id: int, may_draft: bool = True) -> None:
+        request = self._requests[request_id]
+        request.held, request.may_draft = False, may_draft
+        if request.lease is None:
+            self._enqueue(request)
+
     def abort(self, request_id: int) -> None:
         if (request := self._requests.pop(request_id, None)) is None:
             return
         self._overruled.discard(request_id)
         self._void.discard(request_id)
         if request.lease is None:
-            self._waiting.remove(request)
+            self._dequeue(request)
         else:
             self._evict(request)
 
@@ -90,19 +106,26 @@ class Scheduler:
     def schedule(self) -> StepPlan | None:
         plan = StepPlan([], [[] for _ in self._layout.groups], [], [], [], [], [], [])
         budget, preemptions = self._budget, self._preemptions
+        self._pacer.begin_step(len(self._running))
         for request in self._running:  # Preemption shortens the list from its far end.
             length = len(request.tokens) + request.pending
-            if length < request.max_len:  # Else its last token is on the way.
+            if length >= request.max_len or request.held:  # At `max_len`, its last is on the way.
+                continue
+            if length - request.computed == 1:
                 budget -= self._advance(request, length, budget, plan)
-                if not budget:
-                    break
+            elif self._pacer.room:
+                budget -= self._prefill(request, budget, plan)
+            if not budget:
+                break
         while budget and self._waiting and self._free_rows and preemptions == self._preemptions:
-            first = self._waiting.first()
+            first = self._waiting.first() if self._pacer.room else None
             if first is None or not self._admit(first, budget, plan):
                 break
-            budget -= self._advance(first, len(first.tokens), budget, plan)
+            budget -= self._prefill(first, budget, plan)
         if not plan.ids:
             return None
+        if self._rewound:
+            self._readmit(plan)
         if self._overruled:
             self._give_tokens(plan)
         self._cache.finish_step(plan.state_moves)
@@ -110,9 +133,16 @@ class Scheduler:
         self._computed_tokens += self._budget - budget
         return plan
 
-    def commit(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:
-        """Take in a step's tokens. Those of requests that have ended since are dropped."""
+    def commit(
+        self, plan: StepPlan, result: StepResult, dropped: Collection[int] = ()
+    ) -> list[EngineOutput]:
+        """Take in a step's tokens. Those of requests that have ended since are dropped.
+
+        So are those of `dropped`, which have been held since the plan was made. They draw again.
+        """
         requests, outputs = self._requests, []
+        for rewound in filter(None, map(requests.get, dropped)):
+            self._rewind(rewound)
         for place, scores in result.prompt_logprobs.items():
             scored = requests.get(plan.ids[place])
             if scored is not None and scored.prompt_logprobs is not None:
@@ -121,7 +151,7 @@ class Scheduler:
                     self._discard_blocks(scored)
                     self.abort(scored.id)
                     outputs.append(EngineOutput(scored.id, [], "error", error=NumericalError()))
-        takers = self._takers(plan, result)
+        takers = self._takers(plan, result, dropped)
         if result.errors or self._void:
             takers = self._retry_non_finite(takers, result)
         for place, request_id in enumerate(takers):
@@ -167,9 +197,42 @@ class Scheduler:
             self._cache.forget_prefixes()
         return not self._running
 
-    def _takers(self, plan: StepPlan, result: StepResult) -> Sequence[int | None]:
+    def _takers(
+        self, plan: StepPlan, result: StepResult, dropped: Collection[int]
+    ) -> Sequence[int | None]:
         """The request that takes each of a step's draws, if any does."""
-        return plan.sampled_ids()
+        ids = plan.sampled_ids()
+        return [None if each in dropped else each for each in ids] if dropped else ids
+
+    def _enqueue(self, request: Request) -> None:
+        if not request.held:
+            self._waiting.add(request)
+            self._pacer.enqueued(request)
+
+    def _dequeue(self, request: Request) -> None:
+        if not request.held:
+            self._waiting.remove(request)
+            self._pacer.dequeued(request)
+
+    def _rewind(self, request: Request) -> None:
+        """Have a request compute its last token again, for another draw."""
+        request.pending -= 1
+        if request.lease is None:
+            return
+        if self._layout.state_slots:  # A recurrent state can only go back to a snapshot.
+            self._evict(request)
+        else:
+            request.computed -= 1
+            self._rewound.add(request.id)
+
+    def _readmit(self, plan: StepPlan) -> None:
+        """Set up the rows of rewound requests anew. They keep their blocks."""
+        for request_id in [each for each in plan.ids if each in self._rewound]:
+            self._rewound.remove(request_id)
+            request = self._requests[request_id]
+            self._add_admission(request, plan)
+            if request.adapter is not None:  # It had taken its slot already.
+                self._adapters.release_slot(request.adapter)
 
     def _retry_non_finite(
         self, takers: Sequence[int | None], result: StepResult
@@ -199,7 +262,7 @@ class Scheduler:
         """Send a request back to wait, and let no later one reuse what it has computed or read."""
         if request.lease is not None:
             self._evict(request)
-            self._waiting.add(request)
+            self._enqueue(request)
         self._cache.forget(request.names, len(request.tokens))
 
     def _admit(self, request: Request, budget: int, plan: StepPlan) -> bool:
@@ -223,15 +286,25 @@ class Scheduler:
             self._prefix_queries += length
             self._prefix_hits += cached
         self._free_rows.pop()
-        self._waiting.remove(request)
+        self._dequeue(request)
         insort(self._running, request, key=attrgetter("order"))
-        tokens, slot = request.tokens.copy(), None
+        self._pacer.admitted(request)
+        self._add_admission(request, plan)
+        return True
+
+    def _add_admission(self, request: Request, plan: StepPlan) -> None:
+        assert request.lease is not None
+        row, tokens, slot = request.lease.row, request.tokens.copy(), None
         if request.adapter is not None:
             slot = self._adapters.take_slot(request.adapter)
         plan.admissions.append(
             Admission(row, tokens, request.prompt_len, request.sampling, request.images, slot)
         )
-        return True
+
+    def _prefill(self, request: Request, budget: int, plan: StepPlan) -> int:
+        count = self._advance(request, len(request.tokens), min(budget, self._pacer.room), plan)
+        self._pacer.room -= count
+        return count
 
     def _advance(self, request: Request, length: int, budget: int, plan: StepPlan) -> int:
         """Put a running request's next tokens in the plan, and return how many."""
@@ -263,7 +336,7 @@ class Scheduler:
         """Send the last running request back to wait. It is not in the plan being made."""
         request = self._running[-1]
         self._evict(request)
-        self._waiting.add(request)
+        self._enqueue(request)
         self._preemptions += 1
         return request
 
@@ -274,5 +347,7 @@ class Scheduler:
         self._cache.close(lease)
         if request.adapter is not None:
             self._adapters.release_slot(request.adapter)
+        self._pacer.evicted(request)
+        self._rewound.discard(request.id)
         self._free_rows.append(lease.row)
         self._running.remove(request)

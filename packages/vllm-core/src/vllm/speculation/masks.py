@@ -1,32 +1,29 @@
-"""Constraints' masks for the draws that follow guesses."""
+"""A constraint's masks for the draws that follow draft tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
-from vllm.engine.constraint import TokenConstraint, fill_masks, fork
+from vllm.engine.constraint import TokenConstraint, fork
 
 
-def fill_later_masks(
-    rows: Mapping[int, TokenConstraint], guesses: Mapping[int, Sequence[int]], masks: np.ndarray
-) -> None:
-    """After each of `rows`, which are filled, fill a row for each of its guesses.
+def draft_masks(constraint: TokenConstraint, mask: np.ndarray, drafts: Sequence[int]) -> np.ndarray:
+    """A row after each of `drafts`. `mask` is the constraint's own, which comes before them.
 
-    A row past a guess that is ruled out allows nothing, and its draw is never used.
+    A row past a draft token that is ruled out allows nothing, and its draw is never used.
     """
-    for row, tokens in guesses.items():
-        masks[row + 1 : row + 1 + len(tokens)] = 0
-    going, depth = dict(rows), 0
-    while going:
-        advanced = {}
-        for row, constraint in going.items():
-            tokens = guesses[row - depth]
-            if depth < len(tokens) and masks[row, tokens[depth] >> 5] >> (tokens[depth] & 31) & 1:
-                with suppress(Exception):  # If the guess is kept, the original fails alike.
-                    if copy := constraint if depth else fork(constraint):
-                        copy.advance(tokens[depth])
-                        advanced[row + 1] = copy
-        for row in fill_masks(advanced, masks):
-            masks[row] = 0
-        going, depth = advanced, depth + 1
+    masks = np.zeros((len(drafts), len(mask)), np.int32)
+    filled = 0
+    with suppress(Exception):  # If the token is accepted, the original fails alike.
+        copy = None
+        for token in drafts:
+            if not mask[token >> 5] >> (token & 31) & 1:
+                break
+            if (copy := copy or fork(constraint)) is None:
+                break
+            copy.advance(token)
+            copy.fill_mask(mask := masks[filled])
+            filled += 1
+    masks[filled : filled + 1] = 0
+    return masks

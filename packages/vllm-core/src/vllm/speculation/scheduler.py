@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 
@@ -66,27 +66,31 @@ class SpeculativeScheduler(Scheduler):
             self._add_drafts(plan, price)
         return plan
 
-    def commit(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:
+    def commit(
+        self, plan: StepPlan, result: StepResult, dropped: Collection[int] = ()
+    ) -> list[EngineOutput]:
         self._in_flight -= 1
         before, self._since = self._since, time.perf_counter()
         guesses = sum(draft.count for draft in plan.drafts.values())
         if sum(plan.counts) == len(plan.ids) + guesses and not plan.admissions:
             self._prices.observe(len(plan.ids), guesses, self._since - before)
-        return super().commit(plan, result)
+        return super().commit(plan, result, dropped)
 
     def stats(self) -> EngineStats:
         drafts = DraftStats(self._drafts, self._guesses, self._kept.copy())
         return replace(super().stats(), drafts=drafts)
 
     def _add_drafts(self, plan: StepPlan, price: float) -> None:
-        room = min(self._budget - sum(plan.counts), MOST_GUESSES)
+        room = min(min(self._budget, self._pacer.limit) - sum(plan.counts), MOST_GUESSES)
         deepest = min(self._config.num_speculative_tokens, max(1, room // len(plan.ids)))
-        running = len(plan.ids) - len(plan.admissions)  # Those just admitted come last.
-        for place, request_id in enumerate(plan.ids[:running]):
+        admitted = {admission.row for admission in plan.admissions}
+        for place, request_id in enumerate(plan.ids):
             request, start = self._requests[request_id], plan.starts[place]
             most = min(deepest, room, request.max_len - start - 2)
             decoding = plan.samples[place] and plan.counts[place] == 1
             if most <= 0 or not decoding or start < request.prompt_len:
+                continue
+            if not request.may_draft or plan.rows[place] in admitted:
                 continue
             guesser = self._guesser(request)
             if guesser and (guesses := self._guess(request, guesser, start, most, price)):
@@ -134,13 +138,18 @@ class SpeculativeScheduler(Scheduler):
             self._computed_tokens += count
         return count
 
-    def _takers(self, plan: StepPlan, result: StepResult) -> Sequence[int | None]:
+    def _takers(
+        self, plan: StepPlan, result: StepResult, dropped: Collection[int]
+    ) -> Sequence[int | None]:
         """Each draw counts, up to the first that differs from the guess made for it."""
         if not plan.drafts:
-            return plan.sampled_ids()
+            return super()._takers(plan, result, dropped)
         takers: list[int | None] = []
         for place, request_id in compress(enumerate(plan.ids), plan.samples):
             guesses = plan.guesses(place, result.guesses)
+            if request_id in dropped:
+                takers += [None] * (1 + len(guesses))
+                continue
             kept, first = 0, len(takers)
             while kept < len(guesses) and result.tokens[first + kept] == guesses[kept]:
                 kept += 1
