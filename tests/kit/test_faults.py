@@ -1,6 +1,9 @@
 """Each suite fails on a plugin with a planted fault. Elsewhere, each passes without one."""
 
+import copy
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,9 +20,11 @@ from vllm.api import (
     Platform,
     Retention,
     SampleOp,
+    SelectiveScan,
     StepShape,
 )
 from vllm.plugins import kinds
+from vllm_models import baichuan_m1
 from vllm_models.llama import AttentionStyle, Mistral
 from vllm_quant import awq
 
@@ -156,6 +161,25 @@ def test_a_platform(plant, tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(AssertionError):
         patch.setattr(AttentionBackend, "recordable", True)
         suite.test_a_model({}, tmp_path)
+
+
+@pytest.mark.parametrize("claims", [{}, {"recordable": True}], ids=["silent", "wrong"])
+def test_a_recurrent_layer_in_plain_pytorch(monkeypatch, claims):
+    """It reads the host's copy of the spans, so it is right only if it isn't replayed."""
+
+    def bind(self, context, name):
+        context = copy.copy(context)
+        context.ops = SimpleNamespace(bind=lambda op: op)  # The engine never hears of its op.
+        base.bind(self, context, name)
+
+    base = baichuan_m1.PairConvolution
+    members = {"bind": bind, "forward": lambda *given: base.forward(*given), **claims}
+    assert base.recordable and SelectiveScan.recordable
+    monkeypatch.setattr(baichuan_m1, "PairConvolution", type("Plain", (base,), members))
+    folder = checkpoint("baichuan-m1")
+    case = testing.ModelCase(folder, oracle(folder), new_tokens=3, arguments={"device": "cpu"})
+    with case.start() as llm, pytest.raises(AssertionError) if claims else nullcontext():
+        testing.ModelSuite().test_replayed(case, llm, monkeypatch)
 
 
 class DropsMasks(LocalExecutor):

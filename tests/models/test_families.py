@@ -31,6 +31,10 @@ class TestFamily(ModelSuite):
         ids = AutoTokenizer.from_pretrained(name).encode(TEXT)
         return ModelCase(name, Oracle(name), [ids[:45], ids[45:60], ids[60:61]], 6, 64, **on_cpu)
 
+    @pytest.mark.thorough
+    def test_replayed(self, case, llm, monkeypatch):
+        super().test_replayed(case, llm, monkeypatch)
+
     @pytest.mark.parametrize("overlap", [True, pytest.param(False, marks=pytest.mark.slow)])
     def test_chunked_and_under_preemption(self, case, overlap):
         super().test_chunked_and_under_preemption(case, overlap)

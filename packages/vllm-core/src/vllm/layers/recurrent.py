@@ -1,6 +1,6 @@
 """Layers that keep a state of fixed size for each sequence."""
 
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,10 +22,18 @@ class StateSpec(NamedTuple):
 class Recurrent(Layer):
     """Sets `spec` in `bind`, and moves through `state` as `batch.states` says."""
 
+    # Whether a step with it may be recorded and replayed, as a CUDA graph is. Its `forward` must
+    # then read only the shape and the tensors of `batch.states`, and never wait for the device.
+    recordable: ClassVar[bool] = False
     spec: StateSpec
     state: Tensor  # [slots, *spec.shape], set by the runner. A new slot may hold anything.
     channels: int  # If it is `featurewise`. They are one rank's once `share` is set.
     share: Share | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "forward" in vars(cls) and "recordable" not in vars(cls):
+            cls.recordable = False  # What its base said was about another `forward`.
 
     def split_features(self, split: Split) -> None:
         self.share = split.share()
@@ -36,6 +44,7 @@ class Convolution(Recurrent):
     """Mixes each channel with its last `width - 1` values. Stored as a depthwise `nn.Conv1d`."""
 
     featurewise: ClassVar[tuple[int, ...]] = (0,)
+    recordable = True  # If its op is.
 
     def __init__(
         self, channels: int, width: int, bias: bool = False, activation: str | None = None
@@ -68,6 +77,7 @@ class SelectiveScan(Recurrent):
     """See `ScanOp`. It takes its parent's `A_log`, `D` and `dt_proj.bias`, as Mamba stores them."""
 
     featurewise = 0, 1, 4
+    recordable = True  # If its op is.
 
     def __init__(self, channels: int, size: int) -> None:
         super().__init__()

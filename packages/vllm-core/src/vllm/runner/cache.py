@@ -49,6 +49,7 @@ class DeviceCache:
         recurrent = [each for each in model.modules() if isinstance(each, Recurrent)]
         if not self._layers and not recurrent:
             raise PluginError("A model must have a vllm.api.Attention or Recurrent layer.")
+        self._recurrent_recordable = all(layer.recordable for layer in recurrent)
         rows = config.scheduler_config.max_num_seqs
         self.states = DeviceStates(recurrent, rows, platform) if recurrent else None
         self.slot_bytes = self.states.slot_bytes if self.states else 0
@@ -73,7 +74,8 @@ class DeviceCache:
             self.draft_table = table._replace(backends=[*dict.fromkeys(x.backend for x in guests)])
 
     def recordable(self, prompts: bool = False) -> bool:
-        return all(x.recordable and (x.records_prompts or not prompts) for x in self.backends)
+        backends = (x.recordable and (x.records_prompts or not prompts) for x in self.backends)
+        return self._recurrent_recordable and all(backends)
 
     def allocate(self, layout: CacheLayout) -> None:
         self.layout = layout

@@ -1,14 +1,17 @@
 """A model gives its oracle's tokens and logprobs, however its requests are scheduled."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import pytest
 import torch
+from torch import Tensor
 
 from vllm.layers.model import construct_model
 from vllm.layers.recurrent import Recurrent
 from vllm.library.llm import LLM
+from vllm.platform import Platform
+from vllm.plugins.kinds import PLATFORMS
 from vllm.testing.case import ModelCase
 
 _BLOCK = 16
@@ -56,6 +59,21 @@ class ModelSuite:
             whole_blocks[1] = 0  # No state was kept from the middle of the prompt.
         assert first.num_cached_tokens == 0
         assert [output.num_cached_tokens for output in outputs] == whole_blocks
+
+    def test_replayed(self, case: ModelCase, llm: LLM, monkeypatch: pytest.MonkeyPatch) -> None:
+        """A step that this platform can't record is run again on the batch that it was given.
+
+        As in a CUDA graph, the tensors of that batch then hold new values and nothing else does.
+        """
+        kind = PLATFORMS.load(llm.llm_engine.vllm_config.device_config.platform)
+        capture = kind.capture
+
+        def record(platform: Platform, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+            return capture(platform, step) or step
+
+        monkeypatch.setattr(kind, "capture", record)
+        with case.start(max_cudagraph_capture_size=32, max_num_batched_tokens=30) as replaying:
+            case.check(replaying, case.prompts[1:] or case.prompts)
 
     @pytest.mark.parametrize("overlap", [False, True])
     def test_chunked_and_under_preemption(self, case: ModelCase, overlap: bool) -> None:
