@@ -35,6 +35,7 @@ def test_it_can_be_ruled_out():
         ("gpt_oss", {"num_local_experts": 4, "intermediate_size": 32}, "takes s_aux"),
         ("llama4_text", {"num_local_experts": 2}, "neither causal nor"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "depends on others"),
+        ("roberta", {"is_decoder": True}, "its own forward pass"),  # Positions start at 2.
     ],
 )
 def test_a_model_that_would_give_wrong_answers_is_refused(tmp_path, model_type, values, message):

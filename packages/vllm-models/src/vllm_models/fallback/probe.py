@@ -71,10 +71,46 @@ def probe(halves: Halves) -> tuple[list[Attention], bool]:
         model.config._attn_implementation = IMPLEMENTATION
         with _Watch() as watch:
             hidden = halves.hidden(*others, _each_alone)
-        shuffled = halves.logits(hidden)[1:].flip(0)
-    if not (whole - shuffled).abs().max() <= 1e-3 * whole.abs().max():
-        raise UnsuitableError("a token depends on others, or on its index, outside attention")
+        if not _agree(whole, halves.logits(hidden)[1:].flip(0)):
+            raise UnsuitableError("a token depends on others, or on its index, outside attention")
+        _check_against_own_forward(halves, layers, ids)
     return layers, not watch.needs_host
+
+
+def _check_against_own_forward(halves: Halves, layers: list[Attention], ids: Tensor) -> None:
+    """Left to itself, the model numbers the positions, builds the masks and attends."""
+    model, remaining = halves.model, iter(layers)
+
+    def attend(
+        module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any
+    ) -> Tensor:
+        return _attend_as(next(remaining), query, key, value)
+
+    ours = halves.logits(halves.hidden(ids, torch.arange(len(ids)), attend))
+    model.config._attn_implementation = "eager"
+    own = model(input_ids=ids[None], use_cache=False).logits[0]
+    model.config._attn_implementation = IMPLEMENTATION
+    if not _agree(own, ours):
+        raise UnsuitableError(
+            "its own forward pass gives other logits than positions from 0 and plain attention do"
+        )
+
+
+def _agree(expected: Tensor, found: Tensor) -> bool:
+    return bool((expected - found).abs().max() <= 1e-3 * expected.abs().max())
+
+
+def _attend_as(layer: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """What `layer` will compute for one whole sequence."""
+    group = layer.num_heads // layer.num_kv_heads
+    scores = query @ key.repeat_interleave(group, 1).mT * layer.scale
+    if layer.soft_cap:
+        scores = (scores / layer.soft_cap).tanh() * layer.soft_cap
+    positions = torch.arange(query.shape[2])
+    back = positions[:, None] - positions
+    unseen = (back < 0) | (back >= (layer.window or len(positions)))
+    weights = scores.masked_fill(unseen, -torch.inf).softmax(-1)
+    return (weights @ value.repeat_interleave(group, 1)).transpose(1, 2).contiguous()
 
 
 def _layer_for(
