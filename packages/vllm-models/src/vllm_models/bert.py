@@ -61,7 +61,7 @@ class Bert(CausalLM):
         r"^classifier\.dense\.": "pooler.dense.",  # RoBERTa's head is BERT's, by other names.
         r"^classifier\.out_proj\.": "classifier.",
     }
-    ignored = (r"^(cls|lm_head|pooler|classifier|unused)\.", r"\.(position|token_type)_ids$")
+    ignored: tuple[str, ...] = (r"^(cls|lm_head|unused)\.", r"\.(position|token_type)_ids$")
     fixed_options: ClassVar = {"position_embedding_type": "absolute", "is_decoder": False}
 
     def __init__(self, config: Any) -> None:
@@ -75,6 +75,8 @@ class Bert(CausalLM):
         if labels:
             self.pooler = nn.ModuleDict({"dense": nn.Linear(self._size, self._size)})
             self.classifier = nn.Linear(self._size, labels)
+        else:
+            self.ignored += (r"^(pooler|classifier)\.",)
 
     def classify(self, pooled: Tensor) -> Tensor:
         return self.classifier(self.pooler["dense"](pooled).tanh())

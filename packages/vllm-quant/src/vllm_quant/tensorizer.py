@@ -3,6 +3,7 @@
 import argparse
 import shutil
 import sys
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
@@ -23,6 +24,9 @@ _AS_BYTES = {":e4m3": torch.float8_e4m3fn}
 class TensorizerLoader(WeightLoader):
     def catalog(self) -> dict[str, Tensor]:
         return {name: tensor.to("meta") for name, tensor in self._tensors.items()}
+
+    def peek(self, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self._tensors.items() if wanted(name)}
 
     def fill(self, slots: Slots) -> None:
         tensors = self._tensors

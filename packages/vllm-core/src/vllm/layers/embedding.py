@@ -29,6 +29,7 @@ class Embedding(Layer):
         self.rows, self._group = split.share(), split.group
 
     def bind(self, context: BuildContext, name: str) -> None:
+        self._name = name
         table = LinearOp(self.size, self.count, False, context.dtype)
         product = Product(context, [{name: self.count}], table, "embedding", self.packable)
         if self.rows:
@@ -94,7 +95,10 @@ class PositionEmbedding(Embedding):
 
 
 class LMHead(Linear):
-    """Logits from hidden states. If `tied`, it shares the embedding's weight."""
+    """Logits from hidden states. If `tied`, it shares the embedding's weight.
+
+    As in Transformers, a different weight in the checkpoint overrules `tied`.
+    """
 
     role = "head"
 
@@ -107,13 +111,14 @@ class LMHead(Linear):
         return self._tied_to[0] if self._tied_to else None
 
     def bind(self, context: BuildContext, name: str) -> None:
+        if self.tied_to and not context.slots.tie(f"{name}.weight", f"{self.tied_to._name}.weight"):
+            self._tied_to = []
         if not self._tied_to:
             return super().bind(context, name)
         (embedding,) = self._tied_to
         count = self.rows.kept if self.rows else embedding.count
         plain = LinearOp(embedding.size, count, False, context.dtype)
         self.op = embedding.packed or context.ops.bind(plain)
-        context.slots.ignore(f"{name}.weight")
 
     def prepare(self) -> None:
         if self._tied_to and self._tied_to[0].packed:

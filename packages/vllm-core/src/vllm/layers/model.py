@@ -65,7 +65,8 @@ class CausalLM(nn.Module):
         """Before loading a model that pools: drop its head, and add any that classifies."""
         if labels:
             self.score = nn.Linear(cast(Linear, self.lm_head).in_features, labels, bias=False)
-        self.lm_head, self.ignored = nn.Identity(), (*self.ignored, r"^(lm_head|score)\.")
+        unused = r"^lm_head\." if labels else r"^(lm_head|score)\."
+        self.lm_head, self.ignored = nn.Identity(), (*self.ignored, unused)
 
     def classify(self, pooled: Tensor) -> Tensor:
         """The labels' logits, from a prompt's pooled hidden state."""
@@ -113,7 +114,7 @@ def load_model(model: M, config: EngineConfig, platform: Platform, ops: OpBinder
     started, model_config = time.monotonic(), config.model_config
     model.eval().requires_grad_(False)
     loader = WEIGHT_LOADERS.load(model_config.load_format)(model_config)
-    slots = Slots(model.renames, model.ignored, loader.catalog)
+    slots = Slots(model.renames, model.ignored, loader.catalog, loader.peek)
     context = BuildContext(config, platform, ops, slots)
     layers = begin_binding(model, context)
     for name, layer in layers.items():

@@ -6,12 +6,14 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from vllm.exceptions import CheckpointError
 from vllm.weights.sliced import Target
 
 _NAMES_SHOWN = 5
+_ROWS_COMPARED = 4096  # At a time.
 
 
 class Slot(NamedTuple):
@@ -28,12 +30,13 @@ class Slots:
         renames: Mapping[str, str],
         ignored: Sequence[str],
         catalog: Callable[[], Mapping[str, Tensor] | None] = lambda: None,
+        peek: Callable[[Callable[[str], bool]], Mapping[str, Tensor]] = lambda wanted: {},
     ) -> None:
         self.by_name: dict[str, Slot] = {}
         self._renames = renames
         self._ignored = list(ignored)
         self._passed: set[str] = set()  # Names of tensors and of whole modules.
-        self._catalog = catalog
+        self._catalog, self._peek = catalog, peek
 
     def add(self, name: str, target: Target, is_gain: bool = False) -> None:
         self.by_name[name] = Slot(target, is_gain)
@@ -60,6 +63,22 @@ class Slots:
     def ignore(self, name: str) -> None:
         """Pass over a tensor, or all of a module's, unless a layer expects it."""
         self._passed.add(name)
+
+    def peek(self, name: str) -> Tensor | None:
+        """The stored tensor that would fill `name`, if there is one."""
+        found = self._peek(lambda source: self.renamed(source) == name)
+        return next(iter(found.values()), None)
+
+    def tie(self, name: str, original: str) -> bool:
+        """Whether `name` may share the tensor `original`: it isn't stored, or only as a copy."""
+        if (own := self.peek(name)) is not None:
+            other = self.peek(original)
+            if other is None or not is_copy(own, other):
+                return False
+            if own.dtype != other.dtype and not is_copy(other, own):
+                return False
+        self.ignore(name)
+        return True
 
     def match(self, stored: Iterable[tuple[str, Sequence[int]]]) -> dict[str, Target]:
         """From each stored tensor's name and shape to where it goes. All slots must be filled."""
@@ -94,6 +113,14 @@ class Slots:
     def _is_ignored(self, name: str) -> bool:
         owners = accumulate(name.split("."), "{}.{}".format)
         return not self._passed.isdisjoint(owners) or any(re.search(p, name) for p in self._ignored)
+
+
+def is_copy(tensor: Tensor, original: Tensor) -> bool:
+    """Whether `original` has the same values, once it has the same type."""
+    if tensor.shape != original.shape:
+        return False
+    parts = (torch.atleast_1d(each).split(_ROWS_COMPARED) for each in (tensor, original))
+    return all(own.equal(other.to(own.dtype)) for own, other in zip(*parts, strict=True))
 
 
 def _some(names: Collection[str]) -> str:

@@ -106,14 +106,15 @@ class Remainder(Layer):
     def bind(self, context: BuildContext, name: str) -> None:
         (model,) = self._model
         wide = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-        made: dict[int, nn.Parameter] = {}
+        firsts: dict[int, tuple[str, nn.Parameter]] = {}  # Of the parameters that are tied.
         for path, module, kind, meta in list(unreplaced(model)):
-            if id(meta) in made:  # A tied weight.
+            if (first := firsts.get(id(meta))) and context.slots.tie(path, first[0]):
                 del context.slots.by_name[path]
-                context.slots.ignore(path)
+                parameter = first[1]
             else:
                 dtype = torch.float32 if any(re.search(each, path) for each in wide) else None
                 room = context.allocate(tuple(meta.shape), dtype)
                 context.expect(path, room, is_gain=meta.ndim == 1 and kind == "weight")
-                made[id(meta)] = nn.Parameter(room, requires_grad=False)
-            setattr(module, kind, made[id(meta)])
+                parameter = nn.Parameter(room, requires_grad=False)
+                firsts.setdefault(id(meta), (path, parameter))
+            setattr(module, kind, parameter)
