@@ -15,8 +15,11 @@ from vllm.lora.request import LoRARequest
 _IDS = itertools.count(1)
 
 
-def adapter(family="llama", max_model_len=None, **options):
-    """A `LoRARequest` and its `Oracle`. `options` are `LoraConfig`'s."""
+def adapter(family="llama", max_model_len=None, unfrozen=(), **options):
+    """A `LoRARequest` and its `Oracle`. `options` are `LoraConfig`'s.
+
+    The base's tensors whose names end as in `unfrozen` are trained too, and PEFT saves them.
+    """
     from peft import LoraConfig, get_peft_model
 
     number, reference = next(_IDS), Oracle(checkpoint(family), max_model_len)
@@ -29,5 +32,7 @@ def adapter(family="llama", max_model_len=None, **options):
         for name, tensor in reference.model.named_parameters():
             if "lora_" in name:
                 tensor.data.normal_(0, 0.06, generator=generator)
-        reference.model.save_pretrained(folder)
+            elif tensor.requires_grad or name.endswith(unfrozen):
+                tensor.data += 0.1 * torch.randn(tensor.shape, generator=generator)
+        reference.model.save_pretrained(folder, save_embedding_layers=bool(unfrozen) or "auto")
     return LoRARequest(f"adapter-{number}", number, folder), reference

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -15,6 +15,17 @@ class AdapterTargets(NamedTuple):
 
     sizes: dict[str, tuple[int, int]]  # Inputs and outputs. An embedding's inputs are its rows.
     renames: Mapping[str, str]  # As in `CausalLM`.
+    # Those that it may replace whole, with the shape of each of their tensors.
+    replaceable: Mapping[str, Mapping[str, tuple[int, ...]]] = {}
+    tied: Mapping[str, str] = {}  # From a head to the embedding whose weight it shares.
+
+
+class Replacement(NamedTuple):
+    """An adapter's own tensors for a module, in place of the base's."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    token_ids: Tensor | None = None  # If set, `weight` has only these tokens' rows.
 
 
 @dataclass(eq=False, frozen=True)
@@ -23,6 +34,7 @@ class Adapter:
     identity: bytes  # A hash of its contents.
     # For each module, [rank, inputs] and then [outputs, rank] times the scale.
     factors: dict[str, tuple[Tensor, Tensor]]
+    replacements: dict[str, Replacement] = field(default_factory=dict)
 
 
 class AdapterUse(NamedTuple):

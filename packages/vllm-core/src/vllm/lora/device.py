@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from vllm.config import EngineConfig
+from vllm.layers.embedding import LMHead
 from vllm.layers.model import CausalLM
+from vllm.layers.norm import RMSNorm
 from vllm.lora.adapter import AdapterTargets
-from vllm.lora.layers import AdaptedLayer, Current, adaptable
+from vllm.lora.layers import AdaptedLayer, Current, adapt_norm, adaptable
+from vllm.lora.replacements import Replacements, replaceable_tensors
 from vllm.ops.base import OpBinder
 from vllm.ops.lora import LORA_TILE, LoraRouting
 from vllm.platform import Platform
@@ -28,29 +31,51 @@ class DeviceAdapters:
         self._slots = np.full(config.scheduler_config.max_num_seqs, -1, np.int32)  # By row.
         self._current = Current()
         self._layers: list[AdaptedLayer] = []
+        self._replacements: list[Replacements] = []
+        self._heads: set[str] = set()  # They run after a step, and not as part of its recording.
+        self._unrecorded: set[int] = set()  # The slots whose adapters replace any other module.
 
     def staging_words(self, max_tokens: int) -> int:
         return max_tokens + 3 * self._most_tiles(max_tokens)
 
     def attach(self, model: CausalLM, probe: Callable[[], None]) -> AdapterTargets:
         """Give slots to the layers that `probe`, a step of `PROBE_TOKENS`, goes through."""
-        self._layers = [
-            AdaptedLayer(name, layer, self._config, self.ops, self._like, self._current)
-            for name, layer in adaptable(model, probe, PROBE_TOKENS)
-        ]
+        names = {layer: name for name, layer in adaptable(model, probe, PROBE_TOKENS)}
+        replaceable, tied = {}, {}
+        for layer, name in names.items():
+            own = Replacements(name, self._platform)
+            if shapes := replaceable_tensors(layer):
+                replaceable[name] = shapes
+                self._replacements.append(own)
+            if isinstance(layer, RMSNorm):
+                adapt_norm(layer, own, self._current)
+                continue
+            shared = self._config, self.ops, self._like, self._current
+            self._layers.append(AdaptedLayer(name, layer, own, *shared))
+            if getattr(layer, "role", None) == "head":
+                self._heads.add(name)
+            if isinstance(layer, LMHead) and layer.tied_to in names:
+                tied[name] = names[layer.tied_to]
         sizes = {
             source: (layer.inputs, outputs)
             for layer in self._layers
             for source, outputs in layer.sources.items()
         }
-        return AdapterTargets(sizes, dict(model.renames))
+        return AdapterTargets(sizes, dict(model.renames), replaceable, tied)
 
     def admit(self, admission: Admission) -> None:
         slot, adapter = admission.adapter or (-1, None)
         self._slots[admission.row] = slot
         if adapter is not None:
-            for layer in self._layers:
+            for layer in *self._layers, *self._replacements:
                 layer.load(slot, adapter)
+            self._unrecorded.discard(slot)
+            if any(x.name not in self._heads and slot in x.by_slot for x in self._replacements):
+                self._unrecorded.add(slot)
+
+    def may_replay(self, rows: np.ndarray) -> bool:
+        """A recorded step holds the adapters' factors, but none of their replacements."""
+        return not self._unrecorded or self._unrecorded.isdisjoint(self._slots[rows].tolist())
 
     def used_by(self, rows: np.ndarray) -> bool:
         return bool(self._slots[rows].max() >= 0)

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from vllm.config import LoRAConfig
 from vllm.layers.embedding import Embedding, PositionEmbedding
 from vllm.layers.linear import Linear, moves_rows
+from vllm.layers.norm import RMSNorm
 from vllm.lora.adapter import Adapter
+from vllm.lora.replacements import Replacements
 from vllm.ops.base import OpBinder
 from vllm.ops.dense import ActivatedLinearOp
 from vllm.ops.lora import LoraOp, LoraRouting, LoraWeights
@@ -36,12 +38,13 @@ class AdaptedLayer:
         self,
         name: str,
         layer: Linear | Embedding,
+        replacements: Replacements,
         config: LoRAConfig,
         ops: OpBinder,
         like: Tensor,
         current: Current,
     ) -> None:
-        self._current, activation = current, None
+        self._current, self._replacements, activation = current, replacements, None
         self._transform: Callable[[Tensor], Tensor] | None
         self._columns: Share | None = None
         rows = None
@@ -52,7 +55,7 @@ class AdaptedLayer:
         else:
             self.inputs, self.sources = layer.in_features, layer.sources(name)
             self._transform, self._whole, self._product = layer.transform, layer.op, layer.op
-            rows, self._columns = layer.rows, layer.columns
+            self._linear, rows, self._columns = layer, layer.rows, layer.columns
             if isinstance(layer.op, ActivatedLinearOp):
                 self._product, activation = layer.op.linear, layer.op.activation
             layer.op = self._multiply  # type: ignore[assignment]
@@ -91,17 +94,29 @@ class AdaptedLayer:
         if (routing := self._current.routing) is None:
             return self._whole(x, weights)
         rows = x.reshape(-1, x.shape[-1]).contiguous()
-        out = self._op(rows, self._product(rows, weights).contiguous(), self._weights, routing)
+        out = self._product(rows, weights).contiguous()
+        self._replacements.multiply(self._linear, rows, out, routing)
+        out = self._op(rows, out, self._weights, routing)
         return out.view(*x.shape[:-1], -1)
 
-    def _after_lookup(self, layer: nn.Module, inputs: tuple[Tensor], rows: Tensor) -> Tensor:
-        routing = self._current.routing
-        return rows if routing is None else self._op(inputs[0], rows, self._weights, routing)
+    def _after_lookup(self, layer: Embedding, inputs: tuple[Tensor], rows: Tensor) -> Tensor:
+        if (routing := self._current.routing) is None:
+            return rows
+        self._replacements.look_up(layer, inputs[0], rows, routing)
+        return self._op(inputs[0], rows, self._weights, routing)
+
+
+def adapt_norm(norm: RMSNorm, replacements: Replacements, current: Current) -> None:
+    def after(norm: RMSNorm, inputs: object, outputs: tuple[Tensor, Tensor]) -> None:
+        if current.routing is not None:
+            replacements.normalize(norm, outputs[1], outputs[0], current.routing)
+
+    norm.register_forward_hook(after)
 
 
 def adaptable(
     model: nn.Module, step: Callable[[], None], tokens: int
-) -> Iterator[tuple[str, Linear | Embedding]]:
+) -> Iterator[tuple[str, Linear | Embedding | RMSNorm]]:
     """The layers to which `step` gives a row for each of its `tokens`.
 
     That leaves out an image encoder's, and any whose weight another layer has absorbed.
@@ -109,11 +124,13 @@ def adaptable(
     layers = {
         name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, Linear | Embedding) and not isinstance(layer, PositionEmbedding)
+        if isinstance(layer, Linear | Embedding | RMSNorm)
+        and not isinstance(layer, PositionEmbedding)
     }
     rows: dict[nn.Module, set[int]] = {}
 
-    def note(layer: nn.Module, inputs: object, output: Tensor) -> None:
+    def note(layer: nn.Module, inputs: object, output: Any) -> None:
+        output = output[0] if isinstance(layer, RMSNorm) else output
         rows.setdefault(layer, set()).add(output.shape[:-1].numel())
 
     hooks = [layer.register_forward_hook(note) for layer in layers.values()]
@@ -121,7 +138,7 @@ def adaptable(
     for hook in hooks:
         hook.remove()
     for name, layer in layers.items():
-        if rows.get(layer) == {tokens} and (isinstance(layer, Embedding) or _is_additive(layer)):
+        if rows.get(layer) == {tokens} and (not isinstance(layer, Linear) or _is_additive(layer)):
             yield name, layer
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterable
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from vllm.config import EngineConfig
 from vllm.config.hub import ModelFiles
 from vllm.exceptions import CheckpointError
 from vllm.lora.adapter import Adapter, AdapterTargets
+from vllm.lora.saved_modules import read_replacements
 from vllm.weights.files import PickleLoader, SafetensorsLoader
 from vllm.weights.slots import Slots
 
@@ -28,6 +30,7 @@ _KNOWN = {
     *("auto_mapping", "base_model_name_or_path", "task_type", "inference_mode", "peft_version"),
     *("lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config"),
     *("init_lora_weights", "eva_config", "loftq_config", "merge_weights"),
+    *("modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
 }
 # The others rewrite the base's weights as the adapter is loaded.
 _PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal"
@@ -50,6 +53,8 @@ def read_adapter(
     assert config.lora_config is not None
     settings, dtype = _settings(files[0]), config.model_config.dtype
     stored = _LOADERS[files[1].name](config.model_config).map_file(files[1])
+    if not stored:
+        raise CheckpointError("It holds no weights.")
     rename, identity, factors = Slots(targets.renames, ()).renamed, sha256(), {}
     for spelling, (down, up) in sorted(_pairs(stored).items()):
         module = rename(f"{spelling}.weight").removesuffix(".weight")
@@ -73,11 +78,24 @@ def read_adapter(
         scale /= math.sqrt(rank) if settings.get("use_rslora") else rank
         factors[module] = down.to(dtype, copy=True), (up.float() * scale).to(dtype)
         identity.update(f"{module} {rank}".encode())
-        for factor in factors[module]:
-            if not factor.isfinite().all():
-                raise CheckpointError(f"Its {spelling} has values that aren't finite in {dtype}.")
-            identity.update(factor.contiguous().view(torch.uint8).numpy().data)
-    return Adapter(name, identity.digest(), factors)
+        identity.update(_digest(spelling, factors[module]))
+    others = {key: tensor for key, tensor in stored.items() if not _FACTOR.fullmatch(key)}
+    replacements = read_replacements(others, settings, targets, config.model_config)
+    for module, own in sorted(replacements.items()):
+        weight, bias = (x if x is None else x.to(dtype, copy=True) for x in (own.weight, own.bias))
+        replacements[module] = own._replace(weight=weight, bias=bias)
+        identity.update(f"{module} whole".encode() + _digest(module, replacements[module]))
+    return Adapter(name, identity.digest(), factors, replacements)
+
+
+def _digest(module: str, tensors: Iterable[Tensor | None]) -> bytes:
+    """A hash of tensors, which must be finite."""
+    digest = sha256()
+    for tensor in (each for each in tensors if each is not None):
+        if not tensor.isfinite().all():
+            raise CheckpointError(f"Its {module} has values that aren't finite in {tensor.dtype}.")
+        digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
+    return digest.digest()
 
 
 def _settings(path: Path) -> dict[str, Any]:
@@ -98,12 +116,8 @@ def _pairs(stored: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
     for key, tensor in stored.items():
         if match := _FACTOR.fullmatch(key):
             halves.setdefault(match[1], {})[match[2] or match[3]] = tensor
-        elif not key.endswith((".base_layer.weight", ".base_layer.bias")):  # A copy of the base's.
-            raise CheckpointError(f"It holds {key:.200}, which is no LoRA factor.")
     if lone := [module for module, pair in halves.items() if len(pair) < 2]:
         raise CheckpointError(f"It has only one of the two factors of {lone[0]:.200}.")
-    if not halves:
-        raise CheckpointError("It holds no weights.")
     return {module: (pair["A"], pair["B"]) for module, pair in halves.items()}
 
 

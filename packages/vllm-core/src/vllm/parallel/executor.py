@@ -102,8 +102,12 @@ class RanksExecutor(Executor):
         self.cache_layout = parts[0].layout
         self.kernels = list(dict.fromkeys(line for part in parts for line in part.kernels))
         if targets := [part.adapter_targets for part in parts if part.adapter_targets]:
-            sizes = {name: size for each in targets for name, size in each.sizes.items()}
-            self.adapter_targets = AdapterTargets(sizes, targets[0].renames)
+            self.adapter_targets = AdapterTargets(
+                sizes={name: x for each in targets for name, x in each.sizes.items()},
+                renames=targets[0].renames,
+                replaceable={name: x for each in targets for name, x in each.replaceable.items()},
+                tied=targets[-1].tied,
+            )
 
     def forward(self, plan: StepPlan) -> None:
         self.check()

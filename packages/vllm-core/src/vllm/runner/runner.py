@@ -84,6 +84,8 @@ class Runner:
         shape = recordings.fit(StepShape(tokens, tokens == len(plan.rows), bool(plan.drafts)))
         batch = self._build(plan, spans, shape, adapted)
         replay, hidden = None if batch.features else recordings.replays.get(shape), None
+        if adapted and self._adapters is not None and not self._adapters.may_replay(spans.rows):
+            replay = None
         if self._pooler is not None:
             self._staging.flush()
             hidden = replay() if replay else self._run_model(batch)
