@@ -3,7 +3,8 @@
     python benchmarks/soak.py --minutes 20
 
 The status is 0 if every request ended in an answer or a clear error, a sample of the answers equals
-a quiet server's, all of the cache came back, and memory was flat. Other flags go to `vllm serve`.
+a quiet server's, all of the cache came back, memory was flat, and streams did not pause beside
+costly neighbours. `--minutes 0` checks only the last. Other flags go to `vllm serve`.
 """
 
 import asyncio
@@ -27,6 +28,7 @@ import uvloop
 from local_server import local_server
 from lora import save_adapter
 from prometheus_client.parser import text_string_to_metric_families
+from soak_neighbours import isolation
 from soak_traffic import MODELS, Clients, Failure, job
 
 from vllm.utils import FlexibleArgumentParser
@@ -39,6 +41,11 @@ FLAGS = f"""
     --served-model-name base --dtype float32 --max-model-len 768 --max-num-seqs 32
     --max-num-queued-reqs {QUEUE} --block-size 16 --num-gpu-blocks-override 192
     --enable-lora --max-loras 2 --disable-log-stats
+"""
+# With room for all, so that a pause is never a wait for the cache.
+ROOMY_FLAGS = """
+    --served-model-name base --max-model-len 768 --max-num-seqs 64 --block-size 16
+    --num-gpu-blocks-override 3072 --disable-log-stats
 """
 
 
@@ -183,9 +190,15 @@ def main():
     parser.add_argument("--load", type=float, default=2, help="As a multiple of the capacity.")
     parser.add_argument("--sample", type=int, default=300, help="Answers to compare.")
     parser.add_argument("--growth", type=float, default=16, help="MiB that still count as flat.")
+    parser.add_argument("--neighbour-seconds", type=float, default=20, help="For each kind, or 0.")
+    parser.add_argument(
+        "--pause", type=float, default=200, help="The ms that they may add to a gap."
+    )
     args, others = parser.parse_known_args()
-    if args.minutes < 0.25 or args.load <= 0:
-        parser.error("--minutes must be at least 0.25, and --load above 0")
+    if (args.minutes and args.minutes < 0.25) or args.load <= 0:
+        parser.error("--minutes must be 0 or at least 0.25, and --load above 0")
+    if args.neighbour_seconds < 0 or not (args.minutes or args.neighbour_seconds):
+        parser.error("--neighbour-seconds must be above 0, or 0 if --minutes is not")
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as name, tempfile.TemporaryFile("w+") as log:
         model = args.model or small_model(Path(name, "model"))
@@ -193,19 +206,25 @@ def main():
         adapters = {each: save_adapter(Path(name, each), config, 16) for each in MODELS[1:]}
         flags = [model, *FLAGS.split(), "--lora-modules", *map("=".join, adapters.items()), *others]
         env = os.environ | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+        report, problems = {}, []
         try:
-            with local_server(flags, env, log) as (port, pid):
-                run, report = uvloop.run(soak(port, pid, args, adapters))
-            with local_server(flags, env, log) as (port, _):
-                run.problems += uvloop.run(differences(port, run.sample))
+            if args.neighbour_seconds:
+                with local_server([model, *ROOMY_FLAGS.split(), *others], env, log) as (port, _):
+                    checked = isolation(port, args.neighbour_seconds, args.pause)
+                    report["streams"], problems = uvloop.run(checked)
+            if args.minutes:
+                with local_server(flags, env, log) as (port, pid):
+                    run, figures = uvloop.run(soak(port, pid, args, adapters))
+                with local_server(flags, env, log) as (port, _):
+                    problems += run.problems + uvloop.run(differences(port, run.sample))
+                report |= figures | {"compared": len(run.sample)}
         finally:
             log.seek(0)
             print((text := log.read())[-5000:], file=sys.stderr)
     if "Traceback" in text:
-        run.problems.append(f"The server logged {text[text.index('Traceback') :][:3000]}")
-    report |= {"compared": len(run.sample), "problems": len(run.problems)}
-    print(json.dumps(report, indent=2), *run.problems[:20], sep="\n")
-    return int(bool(run.problems))
+        problems.append(f"The server logged {text[text.index('Traceback') :][:3000]}")
+    print(json.dumps(report | {"problems": len(problems)}, indent=2), *problems[:20], sep="\n")
+    return int(bool(problems))
 
 
 if __name__ == "__main__":
