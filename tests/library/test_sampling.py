@@ -1,6 +1,7 @@
 """Each way of picking tokens, against Transformers' logits and its own logits processors."""
 
 import math
+import random
 from collections import Counter
 
 import pytest
@@ -8,8 +9,9 @@ import torch
 import transformers
 
 from support.checkpoints import EOS, VOCAB_SIZE, random_prompts
-from support.engines import complete, encode, greedy, start
+from support.engines import complete, encode, greedy, scripted, start
 from vllm import SamplingParams
+from vllm.sampling_params import RepetitionDetectionParams
 
 (PROMPT,) = random_prompts(12)
 
@@ -222,3 +224,39 @@ def test_a_failing_processor_ends_only_its_own_request(llm, reference, fault):
     assert isinstance(failed.error, ZeroDivisionError | ValueError)
     assert other.error is None and len(other.outputs[0].token_ids) == 8
     reference.check(other)
+
+
+def test_repetition_ends_an_output_where_a_plain_search_finds_it(llm):
+    rng = random.Random(0)
+    prompts, params, expected = [], [], []
+    for _ in range(40):
+        script, least = rng.choices([10, 11, 12][: rng.randint(2, 3)], k=20), rng.choice([0, 7])
+        low, high = sorted(rng.choices(range(5), k=2))
+        count = rng.randint(2, 3)
+        ends = [
+            end
+            for end in range(max(least, 1), len(script))
+            for size in range(max(low, 1), high + 1)
+            if script[:end][-size * count :] == script[:end][-size:] * count and size <= end
+        ]
+        expected.append((script[: ends[0]], "repetition") if ends else (script, "length"))
+        rule = RepetitionDetectionParams(high, low, count)
+        prompts.append(PROMPT)
+        params.append(scripted(script, repetition_detection=rule, min_tokens=least))
+    outputs = [output.outputs[0] for output in llm.generate(prompts, params, use_tqdm=False)]
+    assert [(output.token_ids, output.finish_reason) for output in outputs] == expected
+    assert {reason for _, reason in expected} == {"repetition", "length"}
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"max_pattern_size": 2},
+        {"min_pattern_size": 1},
+        {"size": 1},
+        {"max_pattern_size": 1025, "min_count": 2},
+    ],
+)
+def test_a_bad_rule_for_repetition(llm, rule):
+    with pytest.raises(ValueError, match="repetition_detection"):
+        complete(llm, PROMPT, SamplingParams(repetition_detection=rule))

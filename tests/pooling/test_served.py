@@ -8,6 +8,7 @@ import numpy as np
 import openai
 import pytest
 import torch.nn.functional as F
+from transformers import AutoTokenizer
 
 from support.pooling import TEXTS, pair_logits, pooling_model, states
 from support.servers import CHAT, COMPLETIONS, HELLO, Server, wait_for
@@ -60,6 +61,30 @@ def test_other_forms_of_input_and_output(embedder):
     assert item["score"] == pytest.approx(vector @ expected(embedder, "dog"), abs=2e-5)
 
 
+def test_queries_and_documents_are_cut_to_their_limits(embedder):
+    def length(text):
+        return embedder.json("/tokenize", prompt=text, add_special_tokens=False)["count"]
+
+    query, document = "hello there", "the dog" + " jumps over the fox" * 300
+    cuts = {"max_tokens_per_query": length("hello"), "max_tokens_per_doc": length("the dog")}
+    score = pytest.approx(expected(embedder, "hello") @ expected(embedder, "the dog"), abs=2e-5)
+    [result] = embedder.json("/rerank", query=query, documents=[document], **cuts)["results"]
+    assert (result["relevance_score"], result["document"]["text"]) == (score, document)
+    assert (
+        embedder.json("/score", text_1=query, text_2=document, **cuts)["data"][0]["score"] == score
+    )
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_either_side_is_truncated_as_transformers_does(embedder, side):
+    folder, model = pooling_model()
+    tokenizer, text = AutoTokenizer.from_pretrained(folder, truncation_side=side), "hello dog " * 9
+    ids = tokenizer(text, truncation=True, max_length=7)["input_ids"]
+    reply = embedder.json(EMBEDDINGS, input=text, truncate_prompt_tokens=7, truncation_side=side)
+    vector = F.normalize(states(model, ids)[0], dim=0).numpy()
+    assert reply["data"][0]["embedding"] == pytest.approx(vector, abs=2e-5)
+
+
 @pytest.mark.parametrize(
     ("path", "body", "status", "message"),
     [
@@ -79,6 +104,9 @@ def test_other_forms_of_input_and_output(embedder):
         ("/score", {"text_1": ["a", "b"], "text_2": "c"}, 400, "as many as text_2"),
         ("/rerank", {"query": "a", "documents": []}, 400, "documents"),
         ("/rerank", {"query": "a", "documents": ["b"], "top_n": -1}, 400, "top_n"),
+        ("/rerank", {"query": "a", "documents": ["b"], "instruction": "c"}, 400, "instruction"),
+        ("/score", {"text_1": "a", "text_2": "b", "max_tokens_per_doc": -1}, 400, "per_doc"),
+        (EMBEDDINGS, {"input": "a", "padding": "max_length"}, 400, "padding"),
     ],
 )
 def test_a_bad_request(embedder, path, body, status, message):

@@ -1,7 +1,9 @@
 import asyncio
 import copy
 import pickle
+import threading
 
+import httpx2
 import psutil
 import pytest
 from hypothesis import given, settings
@@ -19,7 +21,8 @@ from vllm.frontend import Tracker
 from vllm.plugins.kinds import EXECUTORS
 from vllm.remote.generation import Generation
 from vllm.sampling_params import RequestOutputKind
-from vllm.server.options import ServiceOptions
+from vllm.server.app import build_app
+from vllm.server.options import ServerOptions, ServiceOptions
 
 ENDLESS = SamplingParams(max_tokens=130_000, ignore_eos=True)
 
@@ -211,3 +214,47 @@ def service(engine):
 
 def scores(token):
     return TokenLogprobs([token, 7], [-1 - token / 1000, -0.5], [2, 1])
+
+
+LONG = "a " * 2**19
+CUT = {"truncate_prompt_tokens": 8, "max_tokens": 1}
+BODIES = {
+    "/v1/completions": lambda text: {"prompt": text, **CUT},
+    "/v1/chat/completions": lambda text: {"messages": [{"role": "user", "content": text}], **CUT},
+    "/tokenize": lambda text: {"prompt": text},
+    "/v1/responses/input_tokens": lambda text: {"input": text},
+    "/v1/messages/count_tokens": lambda text: {"messages": [{"role": "user", "content": text}]},
+}
+
+
+def test_a_small_request_doesnt_wait_for_large_ones(engine, monkeypatch):
+    """Here, tokenizing a long text lasts until every small request has its answer."""
+    release, encode = threading.Event(), engine.tokenizer.encode
+
+    def slow(text, **options):
+        assert len(text) < len(LONG) or release.wait(60)
+        return encode(text[:99], **options)
+
+    monkeypatch.setattr(engine.tokenizer, "encode", slow)
+    monkeypatch.setattr(engine.meter, "sinks", [])
+    options = ServerOptions()
+    transport = httpx2.ASGITransport(build_app(Service(engine, options), options))
+    params = SamplingParams(**CUT)
+
+    async def run(client):
+        def ask(text, number):
+            posts = [client.post(path, json=body(text)) for path, body in BODIES.items()]
+            return asyncio.gather(*posts, collect(engine.generate(text, params, f"lane {number}")))
+
+        large = [ask(LONG, number) for number in range(14)]  # More than either usual pool holds.
+        try:
+            await asyncio.sleep(0.5)
+            small = await asyncio.wait_for(ask("hello", 14), 30)
+            assert not any(each.done() for each in large)
+        finally:
+            release.set()
+        for *responses, outputs in small, *await asyncio.gather(*large):
+            assert {response.status_code for response in responses} == {200}
+            assert outputs[-1].finished
+
+    asyncio.run(run(httpx2.AsyncClient(transport=transport, base_url="http://localhost")))

@@ -29,7 +29,7 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None  # Only if logprobs were asked for.
     logprobs: list[dict[int, Logprob]] | None  # A dict for each token, which is its first key.
-    finish_reason: str | None = None  # "stop", "length", "abort" or "error".
+    finish_reason: str | None = None  # "stop", "length", "repetition", "abort" or "error".
     stop_reason: int | str | None = None  # The stop string or token id. None for end-of-sequence.
     lora_request: LoRARequest | None = None
 

@@ -17,6 +17,7 @@ class PoolingParams:
     activation: bool | None = None
     softmax: bool | None = None
     truncate_prompt_tokens: int | None = None  # Keep the first so many. -1 is as many as fit.
+    truncation_side: str | None = None  # "left" keeps the last so many instead.
     # Which of the model's saved prompts goes before a text. None is its default, and "" is none.
     prompt_name: str | None = None
     task: str | None = None  # If set, a model that is made for another is refused.
@@ -28,6 +29,8 @@ class PoolingParams:
             self.truncate_prompt_tokens = checks.integer("truncate_prompt_tokens", keep, -1)
             if keep == 0:
                 checks.refuse("truncate_prompt_tokens", 0, "at least 1, or -1")
+        if self.truncation_side is not None:
+            checks.choice("truncation_side", self.truncation_side, ("left", "right"))
         if self.prompt_name is not None:
             checks.text("prompt_name", self.prompt_name)
         for name in _ACTIVATION_NAMES:

@@ -16,6 +16,7 @@ _NOT_FOR_BEAMS = (
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "bad_words"),
     *("allowed_token_ids", "logits_processors", "structured_outputs", "guided_decoding"),
     "logprob_token_ids",
+    "repetition_detection",
 )
 
 
@@ -23,6 +24,21 @@ class RequestOutputKind(Enum):
     CUMULATIVE = 0  # Each output holds everything so far.
     DELTA = 1  # Each holds what is new.
     FINAL_ONLY = 2  # There is one, at the end.
+
+
+@dataclass(frozen=True)
+class RepetitionDetectionParams:
+    """End an output once it ends in one pattern of tokens, `min_count` times over."""
+
+    max_pattern_size: int = 0  # 0 is off.
+    min_pattern_size: int = 0
+    min_count: int = 0
+
+    def __post_init__(self) -> None:
+        name = "repetition_detection"
+        most = checks.integer(f"{name}.max_pattern_size", self.max_pattern_size, 0)
+        checks.integer(f"{name}.min_pattern_size", self.min_pattern_size, 0, most)
+        checks.integer(f"{name}.min_count", self.min_count, 2 if most else 0)
 
 
 @dataclass
@@ -69,6 +85,7 @@ class SamplingParams:
     use_beam_search: bool = False  # With `best_of` beams, or else `n`.
     length_penalty: float = 1.0  # A beam's score is its logprob over its length to this power.
     early_stopping: bool | str = False  # Or "never".
+    repetition_detection: RepetitionDetectionParams | None = None
 
     def __post_init__(self) -> None:
         for name, default in _DEFAULTS.items():
@@ -81,6 +98,7 @@ class SamplingParams:
         self._check_counts()
         self._check_lists()
         self._check_constraint()
+        self._check_repetition()
         self._check_search()
         if not isinstance(self.output_kind, RequestOutputKind):
             checks.refuse("output_kind", self.output_kind, "a RequestOutputKind")
@@ -146,6 +164,14 @@ class SamplingParams:
                 and not self.use_beam_search
             ):
                 checks.refuse(name, getattr(self, name), "1 when sampling is greedy")
+
+    def _check_repetition(self) -> None:
+        name, given = "repetition_detection", self.repetition_detection
+        if given is not None and not isinstance(given, RepetitionDetectionParams):
+            known = [field.name for field in fields(RepetitionDetectionParams)]
+            items = checks.mapping(name, given).items()
+            values = {checks.choice(name, key, known): x for key, x in items if x is not None}
+            self.repetition_detection = RepetitionDetectionParams(**values)
 
     def _check_search(self) -> None:
         self.length_penalty = checks.number("length_penalty", self.length_penalty, -10, 10)

@@ -1,8 +1,10 @@
 """From another API's request to a chat."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, StrictInt
@@ -13,6 +15,9 @@ T = TypeVar("T")
 
 Json = dict[str, Any]
 List = Annotated[list[T], Field(fail_fast=True)]  # One error, however many items are wrong.
+
+# Templates have no place for these, so they follow a tool's description.
+_TOOL_NOTES = {"input_examples": "Examples of input", "output_schema": "Schema of the result"}
 
 
 class ChatFields(BaseModel):
@@ -40,6 +45,16 @@ class ChatFields(BaseModel):
     mm_processor_kwargs: Json | None = None
     priority: int | None = None
     cache_salt: str | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    thinking_token_budget: int | None = None
+    repetition_detection: Json | None = None
+    watermarking: bool | None = None
+    vllm_xargs: Json | None = None
+    media_io_kwargs: Json | None = None
+    kv_transfer_params: Json | None = None
+    ec_transfer_params: Json | None = None
+    moderation: Json | None = None
 
     def as_chat(self, **translated: Any) -> ChatCompletionRequest:
         fields = {name: getattr(self, name) for name in ChatFields.model_fields}
@@ -68,8 +83,17 @@ def function_tool(name: str, tool: Mapping[str, Any], schema_key: str) -> Json:
     function: Json = {"name": text_of(name, tool, "name")}
     if not function["name"]:
         checks.refuse(f"{name}.name", "", "a name")
-    if tool.get("description") is not None:
-        function["description"] = text_of(name, tool, "description")
+    if "direct" not in checks.items(
+        f"{name}.allowed_callers", tool.get("allowed_callers") or ["direct"]
+    ):
+        expected = 'a list with "direct", as the server runs no code'
+        checks.refuse(f"{name}.allowed_callers", tool["allowed_callers"], expected)
+    lines = [] if tool.get("description") is None else [text_of(name, tool, "description")]
+    for key, heading in _TOOL_NOTES.items():
+        if tool.get(key):
+            lines.append(f"{heading}: {json.dumps(tool[key], ensure_ascii=False)}")
+    if lines:
+        function["description"] = "\n".join(lines)
     if tool.get(schema_key) is not None:
         function["parameters"] = checks.mapping(f"{name}.{schema_key}", tool[schema_key])
     return {"type": "function", "function": function}
@@ -81,16 +105,15 @@ def function_call(id: str, name: str, arguments: Any) -> Json:
 
 def with_one_system_message(messages: list[Json]) -> list[Json]:
     """Many templates allow only one, so those at the start are joined."""
-    count = next((i for i, x in enumerate(messages) if x["role"] != "system"), len(messages))
-    parts = [part for message in messages[:count] for part in message["content"]]
-    return [{"role": "system", "content": parts}, *messages[count:]] if parts else messages[count:]
+    opening = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+    said, rest = [message for message in opening if message["content"]], messages[len(opening) :]
+    parts = [part for message in said for part in message["content"]]
+    return [{"role": said[0]["role"], "content": parts}, *rest] if said else rest
 
 
 def count_tokens(service: Service, chat: ChatCompletionRequest) -> int:
     """The length of the chat's prompt, which need not fit the context."""
     fields = {name: getattr(chat, name, None) for name in TokenizeRequest.model_fields}
-    if chat.tool_choice == "none" and service.options.exclude_tools_when_tool_choice_none:
-        fields["tools"] = None
     return service.tokenize(TokenizeRequest.model_construct(**fields))["count"]
 
 

@@ -87,7 +87,7 @@ class Template(NamedTuple):
 
 def fit(chat: Chat, template: Template, variables: Mapping[str, Any]) -> Chat:
     """`chat`, in a form of which the template shows everything. Or an error names what is lost."""
-    if not _knows_developer(template.text):
+    if any(x["role"] == "developer" for x in chat.messages) and not _knows_developer(template.text):
         chat = rewrites.developer_as_system(chat)
     outline = _Outline(chat)
     shape = json.dumps(

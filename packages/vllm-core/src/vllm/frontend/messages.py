@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from vllm import checks
+from vllm import checks, sliced_json
 
 Message = dict[str, Any]
 
@@ -133,8 +133,8 @@ def _function(name: str, given: Any) -> Message:
 def _parsed(arguments: str) -> Any:
     """Templates need an object, but a model may have been cut off, or have written anything."""
     try:
-        value = json.loads(arguments.strip() or "null")
-        if "\\u" in arguments:  # An escape may spell half of a character.
+        value = sliced_json.loads(arguments.strip() or "null")
+        if "\\ud" in arguments.lower():  # An escape may spell half of a character.
             json.dumps(value, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
         value = arguments

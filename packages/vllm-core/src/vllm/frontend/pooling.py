@@ -63,16 +63,21 @@ class PoolingReader:
             given = dict(prompt)
         else:
             given = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        from_left = keep is not None and params.truncation_side == "left"
         if given.get("prompt_token_ids") is None:
             wrapped = self._wrap(given, params.prompt_name, add_special_tokens, keep)
-            ids, types = self._encode(wrapped, add_special_tokens, keep)
+            if from_left and (wrapped.templated or wrapped.pool_start):
+                expected = '"right", as this model needs the prompt that goes before a text'
+                checks.refuse("truncation_side", "left", expected)
+            ids, types = self._encode(wrapped, add_special_tokens, keep, from_left)
             pool_start = min(wrapped.pool_start, len(ids) - 1)
         else:
             if params.prompt_name:
                 checks.refuse("prompt_name", params.prompt_name, "unset with token ids")
             pool_start = 0
-            ids = checks.items("prompt", given["prompt_token_ids"])[:keep]
-            types = checks.items("token_type_ids", given.get("token_type_ids") or ())[:keep]
+            kept = slice(-keep, None) if keep and from_left else slice(keep)
+            ids = checks.items("prompt", given["prompt_token_ids"])[kept]
+            types = checks.items("token_type_ids", given.get("token_type_ids") or ())[kept]
         activation = config.activation if params.activated(config.use_activation) else "identity"
         shape = (len(ids), -1) if by_token else (-1,)
         cut_by_model = config.task == "embed" and not (by_token or params.dimensions)
@@ -103,7 +108,7 @@ class PoolingReader:
         return Wrapped(texts)
 
     def _encode(
-        self, wrapped: Wrapped, add_special_tokens: bool, keep: int | None
+        self, wrapped: Wrapped, add_special_tokens: bool, keep: int | None, from_left: bool
     ) -> tuple[list[int], list[int]]:
         # The tokenizer's own truncation is a setting that all threads would share. And given as a
         # batch, a second text that is empty still counts as one.
@@ -119,7 +124,10 @@ class PoolingReader:
         if keep is None or len(ids) <= keep:
             return ids, types
         owners = encoded.sequence_ids()[: len(ids) - wrapped.suffix] + [None] * wrapped.suffix
-        places = _kept_places(owners, keep)
+        if from_left:
+            places = [len(ids) - 1 - x for x in reversed(_kept_places(owners[::-1], keep))]
+        else:
+            places = _kept_places(owners, keep)
         return [ids[i] for i in places], [types[i] for i in places]
 
     def _check_dimensions(self, dimensions: int | None) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from vllm.engine.messages import EngineOutput, EngineRequest, FirstOutput
 from vllm.frontend.detokenizer import TokenBytes, logprob_dict
+from vllm.frontend.repetition import RepetitionDetector
 from vllm.frontend.stops import StopScanner
 from vllm.lora.request import LoRARequest
 from vllm.outputs import CompletionOutput, Logprob, RequestMetrics
@@ -58,6 +59,7 @@ class Sequence:
     __slots__ = (
         "_length",
         "_partial",
+        "_repetition",
         "_scanner",
         "_text",
         "cumulative_logprob",
@@ -81,8 +83,12 @@ class Sequence:
         self.logprobs: list[dict[int, Logprob]] | None = [] if shown else None
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
+        self._repetition = None
+        if params.repetition_detection and params.repetition_detection.max_pattern_size:
+            self._repetition = RepetitionDetector(params.repetition_detection)
         # Until the end, there is nothing to do but to collect its tokens.
-        self.quiet = request.kind is RequestOutputKind.FINAL_ONLY and not (params.stop or scored)
+        watched = params.stop or scored or self._repetition
+        self.quiet = request.kind is RequestOutputKind.FINAL_ONLY and not watched
         self._text: list[str] = []
         self._partial = b""  # The start of a character.
         self._length = 0  # Tokens read as text.
@@ -97,6 +103,8 @@ class Sequence:
             if reason is not None:
                 self.finish(reason)
             return
+        if self._repetition is not None:
+            tokens, reason = self._until_repetition(self._repetition, tokens, reason)
         kept = self._read(tokens, reason == "stop")
         if kept < len(tokens):
             tokens = tokens[:kept]
@@ -119,6 +127,8 @@ class Sequence:
         if scanner is not None:
             self._text.append(scanner.held)
             self.stop_reason = scanner.match
+        if reason == "repetition":
+            self.stop_reason = "repetition_detected"
         by_token = reason == "stop" and self.stop_reason is None
         if by_token and self.token_ids[-1] in (request.params.stop_token_ids or ()):
             self.stop_reason = self.token_ids[-1]
@@ -143,6 +153,15 @@ class Sequence:
             self.stop_reason,
             self.request.lora_request,
         )
+
+    def _until_repetition(
+        self, detector: RepetitionDetector, tokens: list[int], reason: str | None
+    ) -> tuple[list[int], str | None]:
+        """The engine's own reason to end comes first, if it is for the same token."""
+        for count, token in enumerate(tokens[:-1] if reason else tokens, 1):
+            if detector.feed(token) and self._length + count >= self.request.params.min_tokens:
+                return tokens[:count], "repetition"
+        return tokens, reason
 
     def _read(self, tokens: list[int], stopped: bool) -> int:
         """Add `tokens` to the text. Returns how many of them count: a stop string ends them."""

@@ -72,6 +72,9 @@ class SamplingRules:
             self._within(name, longest, "max_stop_string_len", "has a string of {} characters")
             if words and self._tokenizer is None:
                 checks.refuse(name, words, "unset with skip_tokenizer_init")
+        if (repetition := params.repetition_detection) is not None:
+            size, phrase = repetition.max_pattern_size, "has patterns of {} tokens"
+            self._within("repetition_detection", size, "max_stop_string_len", phrase)
         most = max(self._max_logprobs, _MOST_LOGPROB_TOKEN_IDS)
         if len(params.logprob_token_ids or ()) > most:
             checks.refuse("logprob_token_ids", params.logprob_token_ids, f"at most {most} ids")

@@ -9,6 +9,7 @@ import numpy as np
 from vllm import checks
 from vllm.config import ModelConfig
 from vllm.frontend.pooling import refuse_task
+from vllm.frontend.prompts import in_turn
 from vllm.outputs import RequestOutput
 
 Similarity = Callable[[np.ndarray, np.ndarray], Any]
@@ -54,6 +55,14 @@ class Scoring:
         if self._crossed:
             return list(outputs)
         return [_compared(outputs[i], outputs[j], self._similarity) for i, j in self._pairs]
+
+
+def first_tokens(tokenizer: Any, text: str, count: int) -> str:
+    """The start of `text` that its first `count` tokens spell."""
+    how = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
+    spans = in_turn(tokenizer, text, **how)["offset_mapping"]
+    # Two tokens may share a character, which then goes with the later.
+    return text if len(spans) <= count else text[: min(spans[count - 1][1], spans[count][0])]
 
 
 def _compared(first: RequestOutput, second: RequestOutput, similarity: Similarity) -> RequestOutput:

@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any, Self
 
@@ -22,6 +23,7 @@ from vllm.outputs import PoolingRequestOutput, RequestOutput
 from vllm.plugins.hooks import load_hooks
 from vllm.pooling_params import PoolingParams
 from vllm.remote.generation import Generation
+from vllm.remote.lanes import Lanes, size_of
 from vllm.remote.meter import Meter
 from vllm.remote.process import EngineProcess
 from vllm.remote.replicas import Replicas
@@ -52,6 +54,7 @@ class AsyncLLM:
         self.model_config = replace(config.model_config, max_model_len=self.info.max_model_len)
         self.vllm_config = replace(config, model_config=self.model_config)
         self.preparer = Preparer(config, self.tokenizer, self.info.max_model_len)
+        self.lanes = Lanes()
         self.meter = Meter(replicas)
         self.meter.sinks += chain.from_iterable(load_hooks().vllm_stats_sinks(engine=self))
         self.log_requests = False
@@ -100,15 +103,16 @@ class AsyncLLM:
         if checks.text("request_id", request_id) in self._preparing:
             checks.refuse("request_id", request_id, "unlike that of any unfinished request")
         self._preparing[request_id] = False
+        prepare = partial(
+            self.preparer.prepare,
+            request_id,
+            given,
+            sampling_params,
+            priority=priority,
+            lora_request=lora_request,
+        )
         try:
-            request = await asyncio.to_thread(
-                self.preparer.prepare,
-                request_id,
-                given,
-                sampling_params,
-                priority=priority,
-                lora_request=lora_request,
-            )
+            request = await self.lanes.run(size_of(given), prepare)
         finally:
             aborted = self._preparing.pop(request_id)
         async with self.submit([request]) as generation:
@@ -258,6 +262,7 @@ class AsyncLLM:
     def shutdown(self, *, reason: str = _CLOSED) -> None:
         """Fail every open request, and end the engine's process."""
         self._process.close(reason)
+        self.lanes.close()
 
     close = shutdown
 

@@ -13,9 +13,12 @@ from vllm.parsers import Delta, ToolCallDelta
 from vllm.server import limits, logprobs
 from vllm.server.protocol import ChatCompletionRequest
 from vllm.server.reply import Json, Reply
+from vllm.server.tools import with_plain_tools
 
 if TYPE_CHECKING:
     from vllm.server.service import Service
+
+_UNBUILT = {"audio": "audio", "moderation": "moderation", "web_search_options": "web search"}
 
 
 class ChatReply(Reply):
@@ -30,8 +33,14 @@ class ChatReply(Reply):
         super().__init__(service, body, request_id)
         if body.top_logprobs and not body.logprobs:
             checks.refuse("top_logprobs", body.top_logprobs, "unset unless logprobs is true")
-        hidden = body.tool_choice == "none" and service.options.exclude_tools_when_tool_choice_none
-        prompt = service.render(body.model_copy(update={"tools": None}) if hidden else body)
+        for name, feature in _UNBUILT.items():
+            if getattr(body, name) is not None:
+                checks.unsupported(name, feature)
+        for modality in body.modalities or ():
+            checks.choice("modalities", modality, ("text",))
+        self._older_calls = bool(body.functions)  # Then a call comes back as `function_call`.
+        body = with_plain_tools(body)
+        prompt = service.render(body)
         plan = service.parsers.plan(vars(body), prompt)
         try:
             params = self._params(
@@ -72,7 +81,7 @@ class ChatReply(Reply):
             self._chunk({"index": index, "delta": delta, "logprobs": None, "finish_reason": None})
             for index in range(self._n)
         ]
-        chunks[0] |= self._prompt_ids()
+        chunks[0] |= self._prompt()
         return chunks
 
     def chunks(self, news: Mapping[int, RequestOutput]) -> list[Json]:
@@ -82,7 +91,7 @@ class ChatReply(Reply):
         return chunks
 
     def whole(self, outputs: Mapping[int, RequestOutput]) -> Json:
-        return super().whole(outputs) | self._prompt_ids() | self._prompt_scores()
+        return super().whole(outputs) | self._prompt() | self._prompt_scores()
 
     def read(self, completion: CompletionOutput) -> tuple[Delta, str | None]:
         """What is new in a completion, and its finish reason. Each is to be read once."""
@@ -100,6 +109,8 @@ class ChatReply(Reply):
         else:
             delta, reason = self.read(completion)
             fields = self._fields(delta)
+            if self._older_calls and reason == "tool_calls":
+                reason = "function_call"
         choice: Json = {"index": completion.index, "logprobs": None, "finish_reason": reason}
         if reason is not None:
             choice["stop_reason"] = completion.stop_reason
@@ -121,7 +132,9 @@ class ChatReply(Reply):
             fields["content"] = delta.content
         if delta.reasoning and self._body.include_reasoning is not False:
             fields["reasoning"] = fields["reasoning_content"] = delta.reasoning
-        if delta.tool_calls:
+        if delta.tool_calls and self._older_calls:
+            fields["function_call"] = self._call(delta.tool_calls[0])["function"]
+        elif delta.tool_calls:
             fields["tool_calls"] = [self._call(call) for call in delta.tool_calls]
         return fields
 
@@ -134,14 +147,15 @@ class ChatReply(Reply):
 
     def _message(self, fields: Json) -> Json:
         content = self._echo + fields.get("content", "")
-        instead = "tool_calls" in fields or "reasoning" in fields
+        instead = not fields.keys().isdisjoint(("tool_calls", "function_call", "reasoning"))
         empty = dict.fromkeys(["refusal", "reasoning", "reasoning_content"])
         content = content or (None if instead else "")
         return {"role": self._role, **empty, "tool_calls": [], **fields, "content": content}
 
-    def _prompt_ids(self) -> Json:
-        ids = self.requests[0].prompt_token_ids
-        return {"prompt_token_ids": ids} if self._body.return_token_ids else {}
+    def _prompt(self) -> Json:
+        body, request = self._body, self.requests[0]
+        ids = {"prompt_token_ids": request.prompt_token_ids} if body.return_token_ids else {}
+        return ids | ({"prompt_text": request.prompt} if body.return_prompt_text else {})
 
     def _prompt_scores(self) -> Json:
         if (count := self._body.prompt_logprobs) is None:

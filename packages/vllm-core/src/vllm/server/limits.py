@@ -31,18 +31,26 @@ def check_json(body: bytes, options: ServiceOptions) -> None:
         brackets = body.count(b"[") + body.count(b"{")  # Those in strings too, as yet.
         if brackets <= most_depth and len(body) + CONTAINER_WEIGHT * brackets <= most_values:
             return
-    values = depth = deepest = 0
-    for marks in _structure(body):
-        opens = marks == _OPEN
-        values += int(np.count_nonzero(marks == _NEXT) + CONTAINER_WEIGHT * np.count_nonzero(opens))
-        steps = opens.view(np.int8) - (marks == _CLOSE).view(np.int8)
-        deepest = max(deepest, depth + int(steps.cumsum(dtype=np.int32).max(initial=0)))
-        depth += int(steps.sum())
-    if values > most_values:
+    _check_measures([body], options)
+
+
+def _check_measures(texts: Iterable[bytes], options: ServiceOptions) -> None:
+    """Values add up over the texts. Depth doesn't, and any text may stop short."""
+    values = deepest = 0
+    for text in texts:
+        depth = 0
+        for marks in _structure(text):
+            opens = marks == _OPEN
+            nexts = np.count_nonzero(marks == _NEXT)
+            values += int(nexts + CONTAINER_WEIGHT * np.count_nonzero(opens))
+            steps = opens.view(np.int8) - (marks == _CLOSE).view(np.int8)
+            deepest = max(deepest, depth + int(steps.cumsum(dtype=np.int32).max(initial=0)))
+            depth += int(steps.sum())
+    if values > options.max_json_values:
         size = f"has {values} values (a list or an object counts as {CONTAINER_WEIGHT})"
-        _refuse(size, most_values, "--max-json-values")
-    if deepest > most_depth:
-        _refuse(f"nests {deepest} deep", most_depth, "--max-json-depth")
+        _refuse(size, options.max_json_values, "--max-json-values")
+    if deepest > options.max_json_depth:
+        _refuse(f"nests {deepest} deep", options.max_json_depth, "--max-json-depth")
 
 
 def _structure(body: bytes) -> Iterator[np.ndarray]:
@@ -61,12 +69,20 @@ def _structure(body: bytes) -> Iterator[np.ndarray]:
 def check_arguments(messages: Iterable[dict[str, Any]], options: ServiceOptions) -> None:
     """Tool calls' arguments are JSON within a string, which the body's check passed over."""
     texts = []
-    for calls in (message.get("tool_calls") for message in messages):
-        for call in calls if isinstance(calls, list) else ():
+    for message in messages:
+        calls = message.get("tool_calls")
+        older = {"function": message.get("function_call")}
+        for call in [*calls, older] if isinstance(calls, list) else [older]:
             match call:
                 case {"function": {"arguments": str(text)}}:
                     texts.append(text)
-    check_json("".join(texts).encode(errors="replace"), options)
+    size = sum(map(len, texts))
+    if size <= options.max_json_values:
+        brackets = [text.count("[") + text.count("{") for text in texts]
+        few = size + CONTAINER_WEIGHT * sum(brackets) <= options.max_json_values
+        if few and max(brackets, default=0) <= options.max_json_depth:
+            return
+    _check_measures((text.encode(errors="replace") for text in texts), options)
 
 
 def check_text(name: str, texts: Iterable[str], options: ServiceOptions) -> None:

@@ -14,18 +14,29 @@ from pydantic import AliasChoices, Field
 
 from vllm import checks
 from vllm.frontend import Request
-from vllm.frontend.scoring import Scoring
+from vllm.frontend.scoring import Scoring, first_tokens
 from vllm.outputs import RequestOutput
 from vllm.pooling_params import PoolingParams
 from vllm.server import limits
 from vllm.server.errors import APIError
-from vllm.server.protocol import Body, CacheSalt, Conversation, List, TokenIds
+from vllm.server.protocol import Body, CacheSalt, Conversation, List, Object, TokenIds
 from vllm.server.reply import Json
 
 if TYPE_CHECKING:
     from vllm.server.service import Service
 
 Texts = str | List[str]
+
+_CUTS = "max_tokens_per_query", "max_tokens_per_doc"
+_UNBUILT_FOR_PAIRS = {
+    "instruction": "instructions for scoring but those that prompt_name picks",
+    "chat_template_kwargs": "template variables for scoring",
+    "max_chunks_per_doc": "splitting of documents",
+}
+
+
+def _listed(texts: Texts) -> list[str]:
+    return [texts] if isinstance(texts, str) else texts
 
 
 class PoolingBody(Body):
@@ -36,12 +47,18 @@ class PoolingBody(Body):
     activation: bool | None = None
     softmax: bool | None = None
     truncate_prompt_tokens: int | None = None
+    truncation_side: str | None = None
     prompt_name: str | None = None
     add_special_tokens: bool | None = None
     priority: int | None = None
     request_id: str | None = None
     cache_salt: CacheSalt | None = None
     user: str | None = None
+    padding: str | None = None
+
+    def repeated_chars(self) -> int:
+        """How much text its prompts hold, beyond what the body does."""
+        return 0
 
 
 class ClassificationRequest(PoolingBody, Conversation):
@@ -59,12 +76,29 @@ class PoolingRequest(EmbeddingRequest):
     task: str | None = None
 
 
-class ScoreRequest(PoolingBody):
+class PairsBody(PoolingBody):
+    """Queries, and documents to score against them."""
+
+    names: ClassVar[tuple[str, str]]
+    max_tokens_per_query: int | None = None  # 0 is no limit.
+    max_tokens_per_doc: int | None = None
+    instruction: str | None = None
+    chat_template_kwargs: Object | None = None
+    max_chunks_per_doc: int | None = None
+
+    def repeated_chars(self) -> int:
+        queries, documents = (_listed(getattr(self, name)) for name in self.names)
+        return len(queries[0]) * len(documents) if len(queries) == 1 else 0
+
+
+class ScoreRequest(PairsBody):
+    names = "text_1", "text_2"
     text_1: Texts = Field(validation_alias=AliasChoices("text_1", "queries", "data_1"))
     text_2: Texts = Field(validation_alias=AliasChoices("text_2", "documents", "items", "data_2"))
 
 
-class RerankRequest(PoolingBody):
+class RerankRequest(PairsBody):
+    names = "query", "documents"
     query: str
     documents: List[str]
     top_n: int | None = None
@@ -89,6 +123,7 @@ class PoolingReply:
             "created": int(arrival_time),
             "model": service.resolve_model(body.model),
         }
+        checks.choice("padding", body.padding or "do_not_pad", ("do_not_pad",))
         given: Any = {x.name: getattr(body, x.name, None) for x in fields(PoolingParams)}
         params = PoolingParams(**given | ({"task": self.task} if self.task else {}))
         prompts, name = self._prompts(), self._parameter
@@ -168,12 +203,26 @@ class ClassificationReply(PoolingReply):
 
 class ScoreReply(PoolingReply):
     id_prefix, _parameter = "score", "text_2"
-    _names = "text_1", "text_2"
 
     def _prompts(self) -> list[dict[str, Any]]:
-        first, second = (getattr(self._body, name) for name in self._names)
-        self._scoring = Scoring(self._service.engine.model_config, first, second, self._names)
+        body = self._body
+        for name, feature in _UNBUILT_FOR_PAIRS.items():
+            if getattr(body, name):
+                checks.unsupported(name, feature)
+        first, second = map(self._cut, body.names, _CUTS)
+        self._scoring = Scoring(self._service.engine.model_config, first, second, body.names)
         return self._scoring.prompts
+
+    def _cut(self, name: str, limit: str) -> list[str]:
+        texts, service = _listed(getattr(self._body, name)), self._service
+        if not (most := checks.integer(limit, getattr(self._body, limit) or 0, 0)):
+            return texts
+        if not service.tokenizer().is_fast:
+            checks.refuse(limit, most, "unset, as this tokenizer can't tell where its tokens are")
+        allowed = service.max_completion_prompts
+        limits.check_count(name, len(texts), allowed, "prompts", "--max-completion-prompts")
+        limits.check_text(name, texts, service.options)
+        return [first_tokens(service.tokenizer(), checks.text(name, x), most) for x in texts]
 
     def _results(self, outputs: list[RequestOutput]) -> Json:
         return super()._results(self._scoring.combine(outputs))
@@ -184,7 +233,6 @@ class ScoreReply(PoolingReply):
 
 class RerankReply(ScoreReply):
     id_prefix, _parameter = "rerank", "documents"
-    _names = "query", "documents"
 
     def _prompts(self) -> list[dict[str, Any]]:
         checks.integer("top_n", self._body.top_n or 0, 0)

@@ -45,6 +45,7 @@ _OLDER_NAMES = {
     "prefix_cache_hits": "gpu_prefix_cache_hits",
     "inter_token_latency_seconds": "time_per_output_token_seconds",
 }
+_COMPLETED = "stop", "length", "repetition"
 _RATE_SECONDS = 5
 
 _Sample = tuple[str, dict[str, str], float]  # A suffix for the name, labels and a value.
@@ -94,7 +95,7 @@ class _Totals:
             histograms["inter_token_latency_seconds"].observe(seconds, count)
         for request in report.finished:
             self.reasons.update(request.finish_reasons)
-            if request.finish_reasons[0] in ("stop", "length") and request.metrics.first_token_ts:
+            if request.finish_reasons[0] in _COMPLETED and request.metrics.first_token_ts:
                 for name, value in _measures(request):
                     histograms[name].observe(value)
 

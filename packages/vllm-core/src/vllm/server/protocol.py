@@ -1,6 +1,7 @@
 """The bodies of requests. These fix only the types: the front end checks the values.
 
-Null is the same as unset, and unknown fields are ignored.
+Null is the same as unset, and unknown fields are ignored. So a field that would change a result is
+declared here even if it isn't built, and is then refused.
 """
 
 from hashlib import sha512
@@ -94,6 +95,7 @@ class GenerationRequest(Body):
     length_penalty: float | None = None
     early_stopping: bool | str | None = None
     thinking_token_budget: int | None = None
+    repetition_detection: Object | None = None
 
     response_format: ResponseFormat | None = None
     structured_outputs: Object | None = None
@@ -116,7 +118,12 @@ class GenerationRequest(Body):
     user: str | None = None
     vllm_xargs: Object | None = None
     kv_transfer_params: Object | None = None
+    ec_transfer_params: Object | None = None
     logits_processors: List[Any] | None = None
+    watermarking: bool | None = None
+    prompt_logprob_token_ids: Any = None
+    prompt_logprob_start: int | None = None
+    trace_decode_token_ids: Any = None
 
 
 class CompletionRequest(GenerationRequest):
@@ -132,13 +139,18 @@ class Conversation(BaseModel):
 
     messages: List[Message] | None = None
     tools: List[Tool] | None = None
+    tool_choice: str | Object | None = None
+    functions: List[Object] | None = None  # These two are the older form of those two.
+    function_call: str | Object | None = None
     documents: List[Object] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template: str | None = None
     chat_template_kwargs: Object | None = None
     reasoning_effort: str | None = None
+    verbosity: str | None = None
     mm_processor_kwargs: Object | None = None
+    media_io_kwargs: Object | None = None
 
 
 class ChatCompletionRequest(GenerationRequest, Conversation):
@@ -146,9 +158,13 @@ class ChatCompletionRequest(GenerationRequest, Conversation):
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tool_choice: str | Object | None = None
     parallel_tool_calls: bool | None = None
     include_reasoning: bool | None = None
+    return_prompt_text: bool | None = None
+    modalities: List[str] | None = None
+    audio: Object | None = None
+    moderation: Object | None = None
+    web_search_options: Object | None = None
 
 
 class TokenizeRequest(Body, Conversation):

@@ -26,7 +26,15 @@ Json = dict[str, Any]
 
 _SAMPLING_FIELDS = GenerationRequest.model_fields.keys() & {x.name for x in fields(SamplingParams)}
 _LOGPROB_WEIGHT = 4  # In token ids, against --max-request-tokens.
-_UNBUILT = {"kv_transfer_params": "cache transfer", "logits_processors": "processors over HTTP"}
+_UNBUILT = {
+    "kv_transfer_params": "cache transfer",
+    "ec_transfer_params": "cache transfer",
+    "logits_processors": "processors over HTTP",
+    "watermarking": "watermarks",
+    "prompt_logprob_token_ids": "scores of chosen tokens within a prompt",
+    "prompt_logprob_start": "scores of only part of a prompt",
+    "trace_decode_token_ids": "replay of given tokens",
+}
 
 
 class Reply(ABC):

@@ -81,16 +81,15 @@ def pooling_routes(service: Service, options: ServerOptions) -> APIRouter:
 
 
 def tokenizer_routes(service: Service, options: ServerOptions) -> APIRouter:
-    """None is a coroutine, so FastAPI runs each on a thread."""
     router = APIRouter()
 
     @router.post("/tokenize")
-    def tokenize(body: TokenizeRequest) -> Response:
-        return JsonResponse(service.tokenize(body))
+    async def tokenize(body: TokenizeRequest) -> Response:
+        return await service.offload(body, lambda: JsonResponse(service.tokenize(body)))
 
     @router.post("/detokenize")
-    def detokenize(body: DetokenizeRequest) -> Response:
-        return JsonResponse(service.detokenize(body))
+    async def detokenize(body: DetokenizeRequest) -> Response:
+        return await service.offload(body, lambda: JsonResponse(service.detokenize(body)))
 
     def tokenizer_info() -> Response:
         tokenizer = service.tokenizer()

@@ -4,20 +4,23 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel
 
 from vllm import checks
 from vllm.config.args import EngineArgs
 from vllm.exceptions import VLLMValidationError
-from vllm.frontend import chat_images, load_chat_template, render_chat
+from vllm.frontend import chat_images, load_chat_template, render_chat, resolve_chat_template
 from vllm.frontend.prompts import in_turn
 from vllm.outputs import RequestOutput
 from vllm.parsers import Parsers, load_plugin_file
+from vllm.parsers.base import ReasoningParser
 from vllm.plugins.kinds import TOOL_PARSERS
 from vllm.remote.async_llm import AsyncLLM
 from vllm.remote.generation import Generation
+from vllm.remote.lanes import VALUE_CHARS, Size, size_of
 from vllm.server import limits
 from vllm.server.adapters import ServedAdapters, parse_modules
 from vllm.server.chat import ChatReply
@@ -32,6 +35,9 @@ from vllm.server.protocol import (
     TokenizeRequest,
 )
 from vllm.server.reply import Json, Reply
+from vllm.server.tools import with_plain_tools
+
+T = TypeVar("T")
 
 
 class Service:
@@ -100,9 +106,16 @@ class Service:
             self.engine.preparer.check_generates()
         self._preparing += 1
         try:
-            return await asyncio.to_thread(kind or usual, self, body, request_id)
+            return await self.offload(body, partial(kind or usual, self, body, request_id))
         finally:
             self._preparing -= 1
+
+    async def offload(self, body: BaseModel, job: Callable[[], T]) -> T:
+        """Work on `body` in a thread, where it waits only for bodies of about its size."""
+        size = size_of(vars(body))
+        if isinstance(body, PoolingBody):
+            size = size._replace(chars=size.chars + body.repeated_chars())
+        return await self.engine.lanes.run(size, job)
 
     def submit(self, reply: Reply | PoolingReply) -> AbstractAsyncContextManager[Generation]:
         """Pass each item of the generation to `reply.chunks`. Leaving aborts what is left."""
@@ -114,9 +127,10 @@ class Service:
         async with self.submit(reply) as generation:
             async for news in generation:
                 outputs |= news
-        scored = any(x.prompt_logprobs or x.outputs[0].logprobs for x in outputs.values())
-        if scored or (isinstance(reply, PoolingReply) and len(outputs) > 1):
-            return await asyncio.to_thread(reply.whole, outputs)  # There may be very many.
+        if numbers := sum(map(_numbers, outputs.values())):
+            size = Size(numbers * VALUE_CHARS)
+            if len(outputs) > 1 or not isinstance(reply, PoolingReply):
+                return await self.engine.lanes.run(size, partial(reply.whole, outputs))
         return reply.whole(outputs)
 
     def resolve_model(self, name: str | None) -> str:
@@ -152,21 +166,29 @@ class Service:
                 "--trust-request-chat-template.",
                 parameter="chat_template",
             )
-        if chat.reasoning_effort is not None:
-            variables = {"reasoning_effort": chat.reasoning_effort, **variables}
+        if chat.media_io_kwargs:
+            checks.unsupported("media_io_kwargs", "options for decoding media")
+        chat, template = with_plain_tools(chat), chat.chat_template or self.chat_template
+        variables = self._style(chat, template) | variables
+        hidden = chat.tool_choice == "none" and options.exclude_tools_when_tool_choice_none
         limits.check_arguments(chat.messages or (), options)
-        return render_chat(
+        prompt = render_chat(
             self.engine.tokenizer,
             chat.messages,
-            chat_template=chat.chat_template or self.chat_template,
+            chat_template=template,
             content_format=options.chat_template_content_format,
             add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,
-            tools=chat.tools,
+            tools=None if hidden else chat.tools,
             documents=chat.documents,
             chat_template_kwargs=(options.default_chat_template_kwargs or {}) | variables,
             image_placeholder=self.engine.preparer.image_placeholder,
         )
+        if chat.reasoning_effort == "none" and not variables["enable_thinking"]:
+            tags = self.parsers.reasoning_parser or ReasoningParser
+            if prompt.rstrip().endswith(tags.start):  # The template has no switch for it.
+                return f"{prompt.rstrip()}\n\n{tags.end}\n\n"
+        return prompt
 
     def tokenize(self, body: TokenizeRequest) -> Json:
         self.resolve_model(body.model)
@@ -200,6 +222,20 @@ class Service:
             raise VLLMValidationError("There is no tokenizer, because of --skip-tokenizer-init.")
         return self.engine.tokenizer
 
+    def _style(self, chat: Conversation, template: str | None) -> Json:
+        """The template's variables for `reasoning_effort` and `verbosity`."""
+        variables: Json = {}
+        if (effort := chat.reasoning_effort) is not None:
+            variables = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+            variables["reasoning_effort"] = effort
+        if chat.verbosity is not None:
+            text = resolve_chat_template(self.engine.tokenizer, template, chat.tools) or ""
+            if chat.verbosity != "medium" and "verbosity" not in text:
+                expected = '"medium", as the chat template has no such setting'
+                checks.refuse("verbosity", chat.verbosity, expected)
+            variables["verbosity"] = chat.verbosity
+        return variables
+
     def _check_room(self, sequences: int, ahead: int = 0) -> None:
         options, meter = self.options, self.engine.meter
         if not isinstance(options, ServerOptions):  # A batch paces itself.
@@ -214,6 +250,13 @@ class Service:
         else:
             return
         raise APIError(503, f"The queue is full: {full}. Try again shortly.")
+
+
+def _numbers(output: RequestOutput) -> int:
+    """About how many scores, or values of an embedding, there are to write."""
+    scored = [output.prompt_logprobs, *(completion.logprobs for completion in output.outputs)]
+    scores = sum(len(places) * len(places[-1] or "1") for places in scored if places)
+    return scores if output.pooled is None else output.pooled.size
 
 
 _PERMISSION = {

@@ -22,10 +22,13 @@ def routes(service: Service) -> APIRouter:
         return NamedEvents(service, partial(service.prepare, body, request_id, MessageReply))
 
     @router.post(f"{PATH}/count_tokens")
-    def count_message_tokens(body: CountRequest) -> dict[str, int]:
+    async def count_message_tokens(body: CountRequest) -> dict[str, int]:
+        return {"input_tokens": await service.offload(body, partial(count, body))}
+
+    def count(body: CountRequest) -> int:
         chat = body.translate()
         with renaming(NAMES):
-            return {"input_tokens": count_tokens(service, chat)}
+            return count_tokens(service, chat)
 
     service.error_bodies |= dict.fromkeys([PATH, f"{PATH}/count_tokens"], error_body)
     return router

@@ -36,6 +36,7 @@ class MessageReply(BlockReply):
         with renaming(NAMES):
             super().__init__(service, chat, request_id or suffix)
         self._id, self._max_tokens = f"msg_{suffix}", body.max_tokens
+        self._omits_thinking = (body.thinking or {}).get("display") == "omitted"
 
     def opening(self) -> list[Json]:
         return [{"type": "message_start", "message": self.result()}]
@@ -45,7 +46,10 @@ class MessageReply(BlockReply):
 
     def extended(self, block: Block, piece: str) -> None:
         kind, key = _DELTAS[block.kind]
-        self._emit("content_block_delta", block, delta={"type": kind, key: piece})
+        if block.kind == "reasoning" and self._omits_thinking:
+            block.pieces.clear()
+        else:
+            self._emit("content_block_delta", block, delta={"type": kind, key: piece})
 
     def closed(self, block: Block) -> None:
         self._emit("content_block_stop", block)
@@ -77,6 +81,7 @@ class MessageReply(BlockReply):
         full = len(self.token_ids) < self._max_tokens
         length = "model_context_window_exceeded" if full else "max_tokens"
         reasons = {"stop": "end_turn", "tool_calls": "tool_use", "length": length}
+        reasons["repetition"] = "max_tokens"  # The API's nearest word for being cut short.
         return {"stop_reason": reasons.get(self.finish_reason or ""), "stop_sequence": None}
 
     def _counted(self) -> Json:
@@ -100,6 +105,7 @@ def _content(block: Block) -> Json:
 def _input(call: Block) -> Json:
     """Of a call that was cut off, the values that are whole, as the client finds in a stream."""
     try:
-        return from_json(call.text.strip() or "{}", allow_partial=True, allow_inf_nan=False)
+        value = from_json(call.text.strip() or "{}", allow_partial=True, allow_inf_nan=False)
     except ValueError:
-        return {"INVALID_JSON": call.text}
+        value = None
+    return value if isinstance(value, dict) else {"INVALID_JSON": call.text}

@@ -20,6 +20,7 @@ from vllm_routes.requests import (
 # This API's names for a chat's fields.
 NAMES = {"messages": "messages", "stop": "stop_sequences", "response_format": "output_config"}
 
+_BLOCKS = "text", "image", "document", "search_result", "tool_reference"
 _CHOICES = {"auto": "auto", "any": "required", "none": "none", "tool": None}
 
 
@@ -50,7 +51,14 @@ class CountRequest(ChatFields):
         if prefilled and not any(part.get("text") for part in last["content"]):
             del messages[-1]
             prefilled = False
-        effort = config.get("effort")
+        variables: Json = {}
+        if effort := config.get("effort"):  # Unlike a chat's, it doesn't turn thinking on.
+            variables["reasoning_effort"] = checks.text("output_config.effort", effort)
+        silent = (
+            self.thinking is not None and text_of("thinking", self.thinking, "type") == "disabled"
+        )
+        if self.thinking is not None:
+            variables |= dict.fromkeys(("enable_thinking", "thinking"), not silent)
         return self.as_chat(
             messages=with_one_system_message(messages),
             add_generation_prompt=not prefilled,
@@ -59,8 +67,8 @@ class CountRequest(ChatFields):
             stop=self.stop_sequences or self.stop,
             tools=[_tool(*each) for each in objects("tools", self.tools or [])] or None,
             response_format=_format(config.get("format") or self.output_format),
-            reasoning_effort=effort and checks.text("output_config.effort", effort),
-            chat_template_kwargs=_thinking(self.thinking) | (self.chat_template_kwargs or {}),
+            reasoning_effort="none" if silent else None,
+            chat_template_kwargs=variables | (self.chat_template_kwargs or {}),
             **_choice(self.tool_choice),
         )
 
@@ -79,8 +87,10 @@ def _turns(name: str, message: Mapping[str, Any]) -> list[Json]:
         match role, block.get("type"):
             case "user", "tool_result":
                 result = _parts(f"{place}.content", block.get("content") or [])
-                if block.get("is_error"):
+                if block.get("is_error") or block.get("status") == "failed":
                     result.insert(0, text_part("Error:"))
+                elif block.get("status") == "running":
+                    result.insert(0, text_part("Still running:"))
                 id = text_of(place, block, "tool_use_id")
                 turns.append({"role": "tool", "tool_call_id": id, "content": result})
             case "assistant", "tool_use":
@@ -92,7 +102,7 @@ def _turns(name: str, message: Mapping[str, Any]) -> list[Json]:
             case "assistant", "redacted_thinking":
                 pass  # Only its maker can read it.
             case _:
-                parts.append(_part(place, block))
+                parts += _block_parts(place, block)
     if parts or not turns:
         own = {"reasoning": "\n".join(thoughts) or None, "tool_calls": calls}
         turns.append({"role": role, "content": parts, **own})
@@ -104,22 +114,40 @@ def _listed(name: str, content: Any) -> Any:
 
 
 def _parts(name: str, content: Any) -> list[Json]:
-    return [_part(*each) for each in objects(name, _listed(name, content))]
+    return [x for each in objects(name, _listed(name, content)) for x in _block_parts(*each)]
 
 
-def _part(name: str, block: Mapping[str, Any]) -> Json:
-    kind = checks.choice(f"{name}.type", block.get("type"), ("text", "image", "document"))
+def _block_parts(name: str, block: Mapping[str, Any]) -> list[Json]:
+    kind = checks.choice(f"{name}.type", block.get("type"), _BLOCKS)
     if kind == "text":
-        return text_part(text_of(name, block, "text"))
+        return [text_part(text_of(name, block, "text"))]
+    if kind == "tool_reference":
+        return [text_part(f"Tool: {text_of(name, block, 'tool_name')}")]
+    if kind == "image":
+        return [_image(name, block)]
+    if checks.mapping(f"{name}.citations", block.get("citations") or {}).get("enabled"):
+        checks.unsupported(f"{name}.citations", "citations")
+    keys = ("title", "context") if kind == "document" else ("title", "source")
+    head = [text_part(f"{k.title()}: {text_of(name, block, k)}") for k in keys if block.get(k)]
+    if kind == "document":
+        name, block = f"{name}.source", checks.mapping(f"{name}.source", block.get("source"))
+        if checks.choice(f"{name}.type", block.get("type"), ("text", "content")) == "text":
+            return [*head, text_part(text_of(name, block, "data"))]
+    return head + _parts(f"{name}.content", block.get("content"))
+
+
+def _image(name: str, block: Mapping[str, Any]) -> Json:
+    changes = checks.mapping(f"{name}.transformations", block.get("transformations") or {})
+    if changes.get("oversized_image") not in (None, "downsize"):
+        expected = '"downsize", as each image is fitted to the model'
+        checks.refuse(
+            f"{name}.transformations.oversized_image", changes["oversized_image"], expected
+        )
     name = f"{name}.source"
     source = checks.mapping(name, block.get("source"))
-    forms = ("base64", "url") if kind == "image" else ("text",)
-    form = checks.choice(f"{name}.type", source.get("type"), forms)
-    if form == "url":
+    if checks.choice(f"{name}.type", source.get("type"), ("base64", "url")) == "url":
         return image_part(text_of(name, source, "url"))
     data = text_of(name, source, "data")
-    if form == "text":
-        return text_part(data)
     return image_part(f"data:{text_of(name, source, 'media_type')};base64,{data}")
 
 
@@ -137,12 +165,6 @@ def _choice(choice: Json | None) -> Json:
     single = choice.get("disable_parallel_tool_use") or False
     single = checks.boolean("tool_choice.disable_parallel_tool_use", single)
     return {"tool_choice": chosen, "parallel_tool_calls": not single}
-
-
-def _thinking(thinking: Json | None) -> Json:
-    if thinking is None:
-        return {}
-    return {"enable_thinking": text_of("thinking", thinking, "type") != "disabled"}
 
 
 def _format(format: Any) -> Json | None:

@@ -25,7 +25,10 @@ def routes(service: Service) -> APIRouter:
         return NamedEvents(service, partial(service.prepare, body, request_id, kind))
 
     @router.post(f"{PATH}/input_tokens")
-    def count_response_tokens(body: ResponsesRequest) -> Json:
+    async def count_response_tokens(body: ResponsesRequest) -> Json:
+        return await service.offload(body, partial(count, body))
+
+    def count(body: ResponsesRequest) -> Json:
         chat = body.translate(store.history(body.previous_response_id) + body.turns())
         with renaming(NAMES):
             return {"object": "response.input_tokens", "input_tokens": count_tokens(service, chat)}

@@ -124,7 +124,7 @@ class ResponseReply(BlockReply):
         super()._choice(place, completion)
 
     def _status(self) -> str:
-        return "incomplete" if self.finish_reason == "length" else "completed"
+        return "incomplete" if self.finish_reason in ("length", "repetition") else "completed"
 
     def _response(self, status: str) -> Json:
         cut = {"reason": "max_output_tokens"} if status == "incomplete" else None

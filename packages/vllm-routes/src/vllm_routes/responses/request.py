@@ -18,16 +18,31 @@ from vllm_routes.requests import (
 )
 
 # This API's names for a chat's fields.
-NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
+NAMES = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "response_format": "text.format",
+    "verbosity": "text.verbosity",
+}
 
 _LOGPROBS = "message.output_text.logprobs"
-_ITEMS = "message", "function_call", "function_call_output", "reasoning"
-_ROLES = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
+_ITEMS = (
+    "message",
+    "function_call",
+    "function_call_output",
+    "reasoning",
+    "custom_tool_call",
+    "custom_tool_call_output",
+)
+_ROLES = "user", "assistant", "system", "developer"
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 _UNBUILT = {
     "background": "background responses",
     "conversation": "stored conversations",
     "prompt": "stored prompts",
+    "context_management": "compaction",
+    "personality": "personalities",
+    "previous_input_messages": "Harmony messages",
 }
 
 
@@ -50,6 +65,10 @@ class ResponsesRequest(ChatFields):
     background: bool | None = None
     conversation: Any = None
     prompt: Any = None
+    context_management: Any = None
+    personality: Any = None
+    previous_input_messages: Any = None
+    prompt_cache_options: Json | None = None
 
     def turns(self) -> list[Json]:
         """`input`, as a chat's messages."""
@@ -70,8 +89,19 @@ class ResponsesRequest(ChatFields):
             name = "top_logprobs" if self.top_logprobs else "include"
             checks.refuse(name, getattr(self, name), "without logprobs if a tool may be called")
         system = {"role": "system", "content": _parts("instructions", self.instructions or [])}
-        effort = (self.reasoning or {}).get("effort")
-        switch = {"enable_thinking": effort != "none"} if effort else {}
+        reasoning, verbosity = self.reasoning or {}, (self.text or {}).get("verbosity")
+        effort = reasoning.get("effort")
+        checks.choice("reasoning.mode", reasoning.get("mode") or "standard", ("standard",))
+        if reasoning.get("experimental"):
+            checks.unsupported("reasoning.experimental", "persistent reasoning")
+        if (self.prompt_cache_options or {}).get("prewarm"):
+            checks.unsupported(
+                "prompt_cache_options.prewarm", "way to fill the cache with no output"
+            )
+        context = reasoning.get("context") or "auto"
+        if checks.choice("reasoning.context", context, ("auto", "current_turn")) != "auto":
+            last = max((i for i, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+            turns = [turn | {"reasoning": None} for turn in turns[:last]] + turns[last:]
         return self.as_chat(
             messages=with_one_system_message([system, *turns]),
             max_tokens=self.max_output_tokens,
@@ -80,7 +110,7 @@ class ResponsesRequest(ChatFields):
             parallel_tool_calls=self.parallel_tool_calls,
             response_format=_format((self.text or {}).get("format")),
             reasoning_effort=effort and checks.text("reasoning.effort", effort),
-            chat_template_kwargs=switch | (self.chat_template_kwargs or {}),
+            verbosity=verbosity and checks.text("text.verbosity", verbosity),
             logprobs=scored,
             top_logprobs=self.top_logprobs,
         )
@@ -92,7 +122,7 @@ def as_turns(items: list[Json]) -> list[Json]:
     for name, item in objects("input", items):
         match checks.choice(f"{name}.type", item.get("type") or "message", _ITEMS):
             case "message":
-                role = _ROLES[checks.choice(f"{name}.role", item.get("role"), _ROLES)]
+                role = checks.choice(f"{name}.role", item.get("role"), _ROLES)
                 parts = _parts(f"{name}.content", item.get("content"))
                 if role == "assistant":
                     _reply(turns)["content"] += parts
@@ -101,10 +131,14 @@ def as_turns(items: list[Json]) -> list[Json]:
             case "function_call":
                 fields = (text_of(name, item, key) for key in ("call_id", "name", "arguments"))
                 _reply(turns)["tool_calls"].append(function_call(*fields))
-            case "function_call_output":
-                id, result = text_of(name, item, "call_id"), item.get("output")
-                content = _parts(f"{name}.output", result)
-                turns.append({"role": "tool", "tool_call_id": id, "content": content})
+            case "custom_tool_call":
+                id, tool, text = (text_of(name, item, key) for key in ("call_id", "name", "input"))
+                _reply(turns)["tool_calls"].append(function_call(id, tool, {"input": text}))
+            case "function_call_output" | "custom_tool_call_output":
+                keys = {"tool_call_id": "call_id", "name": "name"}
+                call = {new: text_of(name, item, old) for new, old in keys.items() if item.get(old)}
+                content = _parts(f"{name}.output", item.get("output"))
+                turns.append({"role": "tool", **call, "content": content})
             case "reasoning":
                 key = "content" if item.get("content") else "summary"
                 thoughts = objects(f"{name}.{key}", item.get(key) or [])
@@ -139,8 +173,11 @@ def _tool(name: str, tool: Mapping[str, Any]) -> Json:
 
 def _choice(choice: str | Json | None) -> str | Json | None:
     if isinstance(choice, dict):
-        checks.choice("tool_choice.type", choice.get("type"), ("function",))
-        return {"function": {"name": text_of("tool_choice", choice, "name")}}
+        kind = checks.choice("tool_choice.type", choice.get("type"), ("function", "allowed_tools"))
+        if kind == "function":
+            return {"function": {"name": text_of("tool_choice", choice, "name")}}
+        tools = [_tool(*each) for each in objects("tool_choice.tools", choice.get("tools"))]
+        return {"type": kind, kind: {"mode": choice.get("mode"), "tools": tools}}
     if choice is not None:
         checks.choice("tool_choice", choice, ("none", "auto", "required"))
     return choice
