@@ -19,7 +19,7 @@ GREEDY = SamplingParams(temperature=0, max_tokens=30, logprobs=3, ignore_eos=Tru
 def errors(oracle, output):
     """At each position: the largest error in a logprob, or in the choice of the likeliest token."""
     prompt, (completion,) = output.prompt_token_ids, output.outputs
-    rows = oracle.logprobs(prompt + list(completion.token_ids))[len(prompt) - 1 : -1]
+    rows = oracle.generated_logprobs(prompt, list(completion.token_ids))[len(prompt) - 1 : -1]
     for token, entries, row in zip(completion.token_ids, completion.logprobs, rows, strict=True):
         gaps = [entry.logprob - row[candidate] for candidate, entry in entries.items()]
         yield torch.stack([*gaps, row.max() - row[token]]).abs().max()

@@ -65,7 +65,7 @@ FAMILIES = {
         "llama3", factor=4.0, low_freq_factor=1.0, high_freq_factor=4.0, **_ORIGINAL
     ),
     "llama-yarn": _llama("yarn", factor=4.0, **_ORIGINAL),
-    # These two depend on the length. `support.oracle` says how they are compared.
+    # These two depend on the length. `vllm.testing.Oracle` says how they are compared.
     "llama-dynamic": (
         "llama",
         _llama("dynamic", factor=4.0)[1] | {"max_position_embeddings": 128},

@@ -180,6 +180,8 @@ class GridAttention(Attention):
                 f"mrope_section in config.json must be three numbers that add up to {size // 2}, "
                 f"got {sections}."
             )
+        if (kind := config.rope_parameters.get("rope_type")) in ("dynamic", "longrope"):
+            raise CheckpointError(f"The RoPE scaling {kind!r} isn't implemented for Qwen2.5-VL.")
 
     def bind(self, context: BuildContext, name: str) -> None:
         super().bind(context, name)

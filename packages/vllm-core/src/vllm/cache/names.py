@@ -10,7 +10,7 @@ from vllm.engine.messages import Image
 class BlockNames:
     """A hash for each full block of a growing token list, covering all that comes before it."""
 
-    __slots__ = ("_block_size", "_images", "_last", "_names", "_tokens", "shared")
+    __slots__ = ("_block_size", "_images", "_last", "_names", "_root", "_tokens", "shared")
 
     def __init__(
         self,
@@ -31,7 +31,11 @@ class BlockNames:
             self._images[start] = self._images.get(start, b"") + identity
         # Hashed twice, so that no salt can spell another chain's link.
         root = sha256((salt or "").encode(errors="surrogatepass")).digest()
-        self._last = sha256(root + adapter).digest()
+        self._root = self._last = sha256(root + adapter).digest()
+
+    def restart(self, tag: bytes) -> None:
+        """Start a chain that shares no hash with this one, for other keys from the same tokens."""
+        self._names, self._last = [], sha256(self._root + tag).digest()
 
     def __getitem__(self, column: int) -> bytes:
         names, size = self._names, self._block_size

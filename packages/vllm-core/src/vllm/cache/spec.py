@@ -39,6 +39,8 @@ class CacheLayout:
     block_size: int
     max_model_len: int
     state_slots: int = 0  # For recurrent state, besides the null block. None, or at least two.
+    # If set, a sequence that passes this length gets other RoPE frequencies, and so other keys.
+    rope_original_length: int = 0
 
 
 class StateMove(NamedTuple):

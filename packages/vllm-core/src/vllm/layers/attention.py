@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -100,8 +101,9 @@ class Attention(Layer):
         self._cache_scales = CacheScales(context, name)
         self._table = None
         if rope := self.rope:
-            length, device = context.config.model_config.max_model_len, context.platform.device
-            self._table = context.shared(rope.key, lambda: rope.table(length, device))
+            tabulate = partial(rope.table, device=context.platform.device)
+            add = partial(context.rope_tables.add, tabulate, rope.config, rope.layer_type)
+            self._table = context.shared(rope.key, add)
 
     def prepare(self) -> None:
         gains = [norm.weight for norm in self.qk_norms] if self.qk_norms else [None, None]

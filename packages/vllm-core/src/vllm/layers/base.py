@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from vllm.config import EngineConfig
 from vllm.exceptions import PluginError
+from vllm.layers.rope import RopeTables
 from vllm.ops.attention import AttentionBackend, AttentionSpec
 from vllm.ops.base import OpBinder
 from vllm.parallel.split import Share, Split
@@ -58,6 +59,7 @@ class BuildContext:
             QUANTIZATION_METHODS.load(model.quantization)(model) if model.quantization else None
         )
         self.backends: dict[AttentionSpec, AttentionBackend] = {}
+        self.rope_tables = RopeTables(model.max_model_len)
         self.weight_bytes = 0
         self.free_bytes = platform.free_memory()
         self._shared: dict[Hashable, Any] = {}

@@ -14,6 +14,7 @@ from vllm.exceptions import CheckpointError, NotEnoughMemoryError, PluginError
 from vllm.layers.base import BuildContext, Layer
 from vllm.layers.batch import Batch
 from vllm.layers.linear import Linear
+from vllm.layers.rope import RopeTables
 from vllm.ops.base import OpBinder
 from vllm.platform import Platform
 from vllm.plugins.kinds import MODELS, WEIGHT_LOADERS
@@ -36,6 +37,7 @@ class CausalLM(nn.Module):
     is_encoder: ClassVar[bool] = False
 
     lm_head: nn.Module
+    _rope_tables: RopeTables  # Set by `load_model`.
 
     def __init__(self, config: Any) -> None:
         """`config` is the checkpoint's Transformers config."""
@@ -126,6 +128,7 @@ def load_model(model: M, config: EngineConfig, platform: Platform, ops: OpBinder
             f"device has {format_bytes(context.free_bytes or 0)} free. Free some memory, or use a "
             "smaller model or dtype, or `quantization`."
         )
+    model._rope_tables = context.rope_tables
     loader.fill(slots)
     slots.by_name.clear()  # So that a layer which repacks its weights frees the first copy.
     for layer in layers.values():

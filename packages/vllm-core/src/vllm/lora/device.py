@@ -67,8 +67,10 @@ class DeviceAdapters:
         slot, adapter = admission.adapter or (-1, None)
         self._slots[admission.row] = slot
         if adapter is not None:
-            for layer in *self._layers, *self._replacements:
+            for layer in self._layers:
                 layer.load(slot, adapter)
+            for replacements in self._replacements:
+                replacements.load(slot, adapter)
             self._unrecorded.discard(slot)
             if any(x.name not in self._heads and slot in x.by_slot for x in self._replacements):
                 self._unrecorded.add(slot)

@@ -82,8 +82,8 @@ def read_adapter(
     others = {key: tensor for key, tensor in stored.items() if not _FACTOR.fullmatch(key)}
     replacements = read_replacements(others, settings, targets, config.model_config)
     for module, own in sorted(replacements.items()):
-        weight, bias = (x if x is None else x.to(dtype, copy=True) for x in (own.weight, own.bias))
-        replacements[module] = own._replace(weight=weight, bias=bias)
+        bias = None if own.bias is None else own.bias.to(dtype, copy=True)
+        replacements[module] = own._replace(weight=own.weight.to(dtype, copy=True), bias=bias)
         identity.update(f"{module} whole".encode() + _digest(module, replacements[module]))
     return Adapter(name, identity.digest(), factors, replacements)
 

@@ -99,7 +99,8 @@ class RanksExecutor(Executor):
         except BaseException:
             self.close()
             raise
-        self.cache_layout = parts[0].layout
+        # Only the stages with a layer whose RoPE depends on the length know of it.
+        self.cache_layout = max((x.layout for x in parts), key=lambda x: x.rope_original_length)
         self.kernels = list(dict.fromkeys(line for part in parts for line in part.kernels))
         if targets := [part.adapter_targets for part in parts if part.adapter_targets]:
             self.adapter_targets = AdapterTargets(

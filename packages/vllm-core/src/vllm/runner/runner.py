@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -24,6 +25,7 @@ from vllm.runner.cache import DeviceCache
 from vllm.runner.graphs import Recordings, most_tokens, shapes_to_record
 from vllm.runner.images import load_images
 from vllm.runner.pooler import Pooler
+from vllm.runner.rope import load_rope_switch
 from vllm.runner.staging import STAGING_SLACK, Staging
 from vllm.runner.trial import made_up_plan, trial_plans
 from vllm.sampler.prompt_logprobs import PromptScorer
@@ -53,6 +55,7 @@ class Runner:
         self._drafter = drafter = load_drafter(config, platform, ops, model, self._sampler)
         self._images = load_images(config, platform, model)
         self._pooler = Pooler(config, platform, model) if config.model_config.pooling else None
+        self._rope = load_rope_switch(config, model)
         self._adapters = self.adapter_targets = None
         if config.lora_config is not None:
             self._adapters = DeviceAdapters(config, platform, OpBinder(platform, kernels))
@@ -67,6 +70,8 @@ class Runner:
             self.kernels += self._adapters.ops.choices
 
         self._allocate_cache(platform.cache_budget(config.cache_config, self._run_trials))
+        original_length = model._rope_tables.original_length
+        self.cache.layout = replace(self.cache.layout, rope_original_length=original_length)
         self._record_all(ops)
 
     @torch.inference_mode()
@@ -79,6 +84,8 @@ class Runner:
 
         spans = Spans.of(plan)
         tokens = int(spans.ends[-1])
+        if self._rope is not None:
+            self._rope.select(spans)
         adapted = self._adapters is not None and self._adapters.used_by(spans.rows)
         recordings = self._recordings[adapted]
         shape = recordings.fit(StepShape(tokens, tokens == len(plan.rows), bool(plan.drafts)))
@@ -165,6 +172,8 @@ class Runner:
         self._admits = [part.admit for part in (self._sampler, self._scorer, *parts)]
         words = sum(part.staging_words(most) for part in parts) + self._sampler.staging_words()
         self._staging = Staging(self._platform, words + STAGING_SLACK)
+        if self._rope:
+            self._admits.append(self._rope.admit)
         if self._drafter:
             self._drafter.attach(self.cache.draft_table, most)
             self._admits.append(self._drafter.admit)

@@ -18,6 +18,7 @@ class Request:
         "id",
         "images",
         "is_beam",
+        "is_long",
         "lease",
         "max_len",
         "may_draft",
@@ -52,6 +53,7 @@ class Request:
         contents = request.cache_salt, self.images, adapter.identity if adapter else b""
         self.names = BlockNames(self.tokens, layout.block_size, *contents)
         self.is_beam = self.names.shared = request.search is not None
+        self.is_long = False  # Whether it has the RoPE frequencies for past the original length.
         self.lease: Lease | None = None  # None while it waits.
         self.computed = 0  # Steps in flight count.
         self.pending = 0  # Tokens that steps in flight will add.

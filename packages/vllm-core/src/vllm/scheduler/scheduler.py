@@ -18,6 +18,7 @@ from vllm.scheduler.pacing import Pacer
 from vllm.scheduler.plan import Admission, StepPlan, StepResult
 from vllm.scheduler.policy import POLICIES, WaitingQueue
 from vllm.scheduler.request import Request
+from vllm.scheduler.rope import RopeTurns
 
 
 class Scheduler:
@@ -40,6 +41,7 @@ class Scheduler:
         self._order = POLICIES[config.policy]
         self._arrivals = itertools.count()
         self._cache = CacheManager(layout, prefix_caching)
+        self._rope = RopeTurns(layout.rope_original_length) if layout.rope_original_length else None
         self._requests: dict[int, Request] = {}
         self._adapters = AdapterQueue(adapter_slots)
         self._waiting = self._adapters if adapter_slots else WaitingQueue()
@@ -106,6 +108,11 @@ class Scheduler:
     def schedule(self) -> StepPlan | None:
         plan = StepPlan([], [[] for _ in self._layout.groups], [], [], [], [], [], [])
         budget, preemptions = self._budget, self._preemptions
+        if self._rope is not None:
+            self._rope.begin_step()
+            for request in list(filter(self._rope.outgrown, self._running)):
+                self._evict(request)
+                self._enqueue(request)
         self._pacer.begin_step(len(self._running))
         for request in self._running:  # Preemption shortens the list from its far end.
             length = len(request.tokens) + request.pending
@@ -121,7 +128,9 @@ class Scheduler:
             first = self._waiting.first() if self._pacer.room else None
             if first is None or not self._admit(first, budget, plan):
                 break
-            budget -= self._prefill(first, budget, plan)
+            if not (count := self._prefill(first, budget, plan)):
+                break  # It must wait for its turn, and then it has the whole budget.
+            budget -= count
         if not plan.ids:
             return None
         if self._rewound:
@@ -270,6 +279,9 @@ class Scheduler:
         if request.pending:  # Preempted with a token on the way.
             return False
         length, row = len(request.tokens), self._free_rows[-1]
+        if self._rope is not None and self._rope.outgrown(request):
+            request.is_long = True
+            request.names.restart(b"long")
         cached = self._cache.cached_length(request.names, request.reusable_length())
         if not self._chunking and length - cached > budget:
             return False
@@ -310,6 +322,9 @@ class Scheduler:
         """Put a running request's next tokens in the plan, and return how many."""
         lease, start = request.lease, request.computed
         assert lease is not None
+        # A plan that admits a request must have tokens, or it would be dropped.
+        if self._rope and not self._rope.join(request, bool(plan.admissions and not plan.ids)):
+            return 0
         end = min(length, start + budget)
         if end > lease.capacity:
             while not self._cache.extend(lease, start, end, plan.new_blocks):

@@ -87,6 +87,8 @@ class SpeculativeScheduler(Scheduler):
         for place, request_id in enumerate(plan.ids):
             request, start = self._requests[request_id], plan.starts[place]
             most = min(deepest, room, request.max_len - start - 2)
+            if self._rope and not request.is_long:
+                most = min(most, self._rope.original_length - start - 1)
             decoding = plan.samples[place] and plan.counts[place] == 1
             if most <= 0 or not decoding or start < request.prompt_len:
                 continue

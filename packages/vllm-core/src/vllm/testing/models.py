@@ -44,7 +44,8 @@ class ModelSuite:
     def test_batched(self, case: ModelCase, llm: LLM) -> None:
         before = llm.llm_engine.stats().steps
         case.check(llm, case.prompts, prompt_logprobs=2)
-        assert llm.llm_engine.stats().steps - before == case.new_tokens
+        kinds = {_is_long(case, prompt) for prompt in case.prompts}  # Each reads prompts in turn.
+        assert llm.llm_engine.stats().steps - before == case.new_tokens + len(kinds) - 1
 
     def test_on_prefix_hits(self, case: ModelCase, llm: LLM) -> None:
         llm.reset_prefix_cache()
@@ -57,6 +58,8 @@ class ModelSuite:
         model = construct_model(llm.llm_engine.vllm_config, torch.device("cpu"))
         if any(isinstance(layer, Recurrent) for layer in model.modules()):
             whole_blocks[1] = 0  # No state was kept from the middle of the prompt.
+        if _is_long(case, prompt) != _is_long(case, branch):
+            whole_blocks[1] = 0
         assert first.num_cached_tokens == 0
         assert [output.num_cached_tokens for output in outputs] == whole_blocks
 
@@ -89,3 +92,8 @@ class ModelSuite:
             case.check(llm, [case.prompts[0][i : i + _BLOCK - 1] for i in range(blocks)])
             # A model with no blocks has nothing to outgrow.
             assert engine.stats().preemptions > before or not engine.info.num_blocks
+
+
+def _is_long(case: ModelCase, prompt: list[int]) -> bool:
+    """Whether it is past the original length of a RoPE scaling that depends on the length."""
+    return len(prompt) > (case.oracle.original_length or len(prompt))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import Tensor
 
+from vllm.layers.rope import original_length
 from vllm.outputs import RequestOutput
 
 
@@ -20,9 +21,12 @@ def model_class(config: Any) -> Any:
 class Oracle:
     """A float32 Transformers model, run on whole sequences with no cache.
 
-    RoPE tables that depend on the length are fixed at those for `max_model_len`, if it is given.
+    Past its original length, a RoPE scaling that depends on the length is fixed at that for
+    `max_model_len`, if it is given.
     For a model that Transformers lacks, override `__init__` and `logits`.
     """
+
+    original_length: int | None = None  # Of such a scaling.
 
     def __init__(
         self, model: Any, max_model_len: int | None = None, device: str = "cpu", **overrides: Any
@@ -35,11 +39,18 @@ class Oracle:
             .to(device)
         )
         self.pad_to = max_model_len or 0
+        config = self.model.config.get_text_config()
+        if "rope_type" in (getattr(config, "rope_parameters", None) or ()):
+            self.original_length = original_length(config)
 
     @torch.inference_mode()
     def logits(self, ids: Sequence[int]) -> Tensor:
         """[len(ids), vocabulary]: row i scores the token after position i."""
-        batch = torch.tensor([[*ids, *[0] * (self.pad_to - len(ids))]], device=self.model.device)
+        padding = self.pad_to - len(ids)
+        if self.original_length and len(ids) <= self.original_length:
+            padding = 0
+            self.model(torch.tensor([ids[:1]], device=self.model.device))  # Forgets a longer one.
+        batch = torch.tensor([[*ids, *[0] * padding]], device=self.model.device)
         return self.model(batch, use_cache=False, **self.inputs(batch)).logits[0, : len(ids)].cpu()
 
     def inputs(self, batch: Tensor) -> dict[str, Tensor]:
@@ -48,6 +59,13 @@ class Oracle:
 
     def logprobs(self, ids: Sequence[int]) -> Tensor:
         return self.logits(ids).log_softmax(-1)
+
+    def generated_logprobs(self, prompt: list[int], tokens: list[int]) -> Tensor:
+        """As `logprobs`, if the prompt is read at once and then each token in turn."""
+        rows, short = self.logprobs(prompt + tokens), self.original_length or 0
+        if len(prompt) <= short < len(rows):
+            return torch.cat([self.logprobs((prompt + tokens)[:short]), rows[short:]])
+        return rows
 
     def greedy(
         self,
@@ -66,7 +84,7 @@ class Oracle:
         for completion in output.outputs:
             tokens = list(completion.token_ids)
             assert tokens
-            expected = self.logprobs(prompt + tokens)
+            expected = self.generated_logprobs(prompt, tokens)
             rows = expected[len(prompt) - 1 : -1]
             if greedy:  # Only a tie, within the tolerance, may go either way.
                 shortfall = rows.amax(-1) - rows[range(len(tokens)), tokens]

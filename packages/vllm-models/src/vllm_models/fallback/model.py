@@ -16,6 +16,7 @@ from vllm.api import Batch, BuildContext, CausalLM, CheckpointError, Layer
 from vllm_models.fallback.bridge import Halves
 from vllm_models.fallback.parts import Remainder, replace_products, restore_read_products
 from vllm_models.fallback.probe import probe
+from vllm_models.fallback.rope import TabledRope
 
 logger = logging.getLogger(__name__)
 
@@ -53,14 +54,7 @@ class TransformersModel(CausalLM, Layer):
         self.ignored = (r"\.rotary_emb\.", *(model._keys_to_ignore_on_load_unexpected or ()))
         replace_products(model, expert_names)
         vars(self)["renames"] = {r".+": lambda name: renames(name[0])}
-        # Both depend on the longest position in a step, until `prepare` fixes them.
-        self._ropes = {
-            module: module.rope_type
-            for module in model.modules()
-            if getattr(module, "rope_type", None) in ("dynamic", "longrope")
-        }
-        for module in self._ropes:
-            module.rope_type = "default"
+        self._ropes = [TabledRope(each) for each in model.modules() if TabledRope.suits(each)]
         self._halves = Halves(model)
         layers, self.recordable = probe(self._halves)
         restore_read_products(model)
@@ -70,12 +64,9 @@ class TransformersModel(CausalLM, Layer):
 
     def bind(self, context: BuildContext, name: str) -> None:
         context.ops.recordable &= self.recordable
-        device, length = context.platform.device, context.config.model_config.max_model_len
-        for rope, kind in self._ropes.items():
-            rope.rope_type = kind
-            rope(torch.empty(0), torch.tensor([[length - 1]]))
-            rope.rope_type = "default"
-        stored = self.state_dict()
+        for rope in self._ropes:
+            rope.bind(context)
+        stored, device = self.state_dict(), context.platform.device
         for path, buffer in list(self.named_buffers(remove_duplicate=False)):
             owner, _, kind = path.rpartition(".")
             setattr(self.get_submodule(owner), kind, buffer := buffer.to(device))

@@ -1,0 +1,77 @@
+"""RoPE scalings that change once a sequence passes the original length, which here is 128."""
+
+import pytest
+import torch
+import transformers
+
+from support.checkpoints import checkpoint, random_prompts
+from support.engines import drain, greedy, start
+from support.oracle import oracle
+from support.speculation import FEW
+
+ORIGINAL, LENGTH = 128, 256
+FALLBACK = {"model_impl": "transformers"}
+NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1, "adaptive": False}
+
+
+@pytest.mark.parametrize("family", ["phi3", "llama-dynamic"])
+@pytest.mark.parametrize("arguments", [{}, FALLBACK], ids=["native", "fallback"])
+def test_a_short_request_gets_what_transformers_generates(family, arguments):
+    (prompt,) = random_prompts(40)
+    with start(checkpoint(family), max_model_len=LENGTH, **arguments) as llm:
+        (output,) = llm.generate([prompt], greedy(10), use_tqdm=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(family))
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=10, eos_token_id=None)
+    assert list(output.outputs[0].token_ids) == expected[0, 40:].tolist()
+
+
+@pytest.mark.parametrize(
+    ("family", "arguments"),
+    [
+        ("phi3", {}),
+        ("llama-dynamic", {"async_scheduling": True, "max_num_batched_tokens": 50}),
+        ("llama-longrope", {"async_scheduling": True, "num_gpu_blocks_override": 20} | FALLBACK),
+        pytest.param("phi3", {"pipeline_parallel_size": 2}, marks=pytest.mark.thorough),
+    ],
+)
+def test_short_long_and_growing_requests_together(family, arguments):
+    prompts = random_prompts(20, ORIGINAL - 3, ORIGINAL + 1, ORIGINAL, 200, 5)
+    with start(checkpoint(family), max_model_len=LENGTH, **arguments) as llm:
+        outputs = llm.generate(prompts, greedy(8, logprobs=2, prompt_logprobs=1), use_tqdm=False)
+    for output in outputs:
+        assert len(output.outputs[0].token_ids) == 8
+        oracle(checkpoint(family), LENGTH).check(output)
+
+
+def test_draft_tokens_stop_at_the_original_length():
+    prompts = [(FEW * 40)[: ORIGINAL - gap] for gap in range(2, 8)]
+    with start(checkpoint("phi3"), speculative_config=NGRAM) as llm:
+        params = greedy(12, logprobs=1, allowed_token_ids=FEW[:1])
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+        assert sum(llm.llm_engine.stats().drafts.kept)
+    for output in outputs:
+        oracle(checkpoint("phi3"), LENGTH).check(output, greedy=False)
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with start(checkpoint("llama-longrope"), block_size=16, max_num_batched_tokens=32) as llm:
+        yield llm
+
+
+def test_short_and_long_requests_share_no_block(llm):
+    (long,) = random_prompts(150)
+    hits = []
+    for prompt in long[:100], long, long[:100], long:
+        (output,) = llm.generate([prompt], greedy(2, logprobs=1), use_tqdm=False)
+        oracle(checkpoint("llama-longrope"), LENGTH).check(output)
+        hits.append(output.num_cached_tokens)
+    assert hits == [0, 0, 96, 144]
+
+
+def test_short_requests_and_a_long_prompt_take_turns(llm):
+    engine, (short, long) = llm.llm_engine, random_prompts(4, 150, seed=1)
+    engine.add_request("short", short, greedy(40))
+    engine.add_request("long", long, greedy(1))
+    ids = [output.request_id for output in drain(engine)]
+    assert 4 <= ids.index("long") < 10
