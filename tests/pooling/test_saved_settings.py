@@ -56,7 +56,7 @@ def through_the_template(folder):
     )
 
 
-@pytest.mark.parametrize("include_prompt", [True])
+@pytest.mark.parametrize("include_prompt", [True, False])
 def test_prompts(include_prompt, tmp_path):
     save(tmp_path, modules.Pooling(64, METHODS, include_prompt=include_prompt), **PROMPTS)
     reference = library(tmp_path)

@@ -38,12 +38,14 @@ class Pooler:
             for kind, folder in pooling.layers
         ]
         self._pair_starts = np.zeros(config.scheduler_config.max_num_seqs, np.int32)  # By row.
+        self._pool_starts = np.zeros_like(self._pair_starts)
 
     def staging_words(self, max_tokens: int) -> int:
         return max_tokens
 
     def admit(self, admission: Admission) -> None:
         self._pair_starts[admission.row] = admission.sampling.pair_start or len(admission.tokens)
+        self._pool_starts[admission.row] = admission.sampling.pool_start
 
     def stage(self, batch: Batch, spans: Spans, staging: Staging) -> None:
         rows, starts, counts, ends = spans
@@ -77,19 +79,22 @@ class Pooler:
 
     def _reduce(self, method: str, spans: Spans, hidden: Tensor) -> Tensor:
         """float32 [requests, features]. All but `lasttoken` need whole prompts."""
-        upload, counts = self._platform.upload, spans.counts
+        upload, skipped = self._platform.upload, self._pool_starts[spans.rows]
+        counts = spans.counts - skipped
         firsts = spans.ends - counts
         if method == "all":
             return hidden.to(torch.float32, copy=True)
         if method in ("cls", "lasttoken"):
             chosen = firsts if method == "cls" else spans.ends - 1
             return hidden.index_select(0, upload(chosen)).float()
-        tokens, lengths = np.arange(len(hidden), dtype=np.int32), counts.repeat(counts)
-        bags = partial(F.embedding_bag, upload(tokens), hidden.float(), upload(firsts))
+        offsets, lengths = counts.cumsum(dtype=np.int32) - counts, counts.repeat(counts)
+        tokens = np.arange(len(lengths), dtype=np.int32) + (firsts - offsets).repeat(counts)
+        bags = partial(F.embedding_bag, upload(tokens), hidden.float(), upload(offsets))
         if method == "max":
             return bags(mode="max")
         if method == "weightedmean":
-            weights = 2 * (tokens + 1 - firsts.repeat(counts)) / lengths / (lengths + 1)
+            places = tokens + 1 - (firsts - skipped).repeat(counts)
+            weights = places / np.add.reduceat(places, offsets, dtype=np.int64).repeat(counts)
         else:
             weights = lengths ** (-1.0 if method == "mean" else -0.5)
         return bags(mode="sum", per_sample_weights=upload(weights.astype(np.float32)))
