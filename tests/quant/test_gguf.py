@@ -1,21 +1,26 @@
 """Files that llama.cpp wrote, against its own tokens and logits, and the gguf package's values."""
 
+import io
+import random
 import shutil
 from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
+import sentencepiece
 import torch
 from safetensors import safe_open
 
+from support.engines import complete, scripted
 from support.quantized import engine, error, logprobs
 from vllm import SamplingParams
 from vllm.api import CheckpointError
+from vllm.frontend.tokenizer import get_tokenizer
 from vllm_quant.gguf.blocks import PACKED
 
 FILES = {file.stem: file for file in sorted(Path(__file__).with_name("gguf").glob("*.gguf"))}
-SMALL = FILES["qwen3-Q4_0"]
+SMALL, PIECES = FILES["qwen3-Q4_0"], FILES["llama-Q4_K_M"]
 
 
 @pytest.fixture(autouse=True)
@@ -24,10 +29,12 @@ def _empty_cache(tmp_path, monkeypatch, request):
         monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
 
 
-def rewritten(path, without=(), **values):
-    """A copy of the small file, with other values and without some values or tensors."""
-    reader = gguf.GGUFReader(SMALL)
-    writer = gguf.GGUFWriter(path, values.pop("architecture", "qwen3"))
+def rewritten(path, without=(), source=SMALL, add=None, **values):
+    """A copy of a file, with other values, without some values or tensors, and after `add`."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, values.pop("architecture", source.stem.partition("-")[0]))
+    if add:
+        add(writer)
     for key, field in reader.fields.items():
         if key not in without and not key.startswith(("GGUF.", "general.")):
             value = values.get(key.rpartition(".")[2], field.contents())
@@ -92,6 +99,60 @@ def test_a_file_cut_short_is_refused(kept, tmp_path):
 def test_what_cant_be_served_is_refused(changes, message, tmp_path):
     with pytest.raises(CheckpointError, match=message):
         engine(rewritten(tmp_path / "odd.gguf", **changes), skip_tokenizer_init=False)
+
+
+def test_ends_by_their_spelling_named_templates_and_sampling(tmp_path):
+    template = "{{ tools[0].function.name }}: {{ messages[0].content }}"
+
+    def add(writer):
+        writer.add_string("tokenizer.chat_template.tool_use", template)
+        writer.add_float32("general.sampling.temp", 0.6)
+
+    tokens = gguf.GGUFReader(PIECES).fields["tokenizer.ggml.tokens"].contents()
+    tokens[-4:] = "<|eot_id|>", "<|im_end|>", "<|file_sep|>", "<|header|>"
+    *ends, other = range(len(tokens) - 4, len(tokens))
+    file = rewritten(tmp_path / "ends.gguf", source=PIECES, add=add, tokens=tokens)
+    with engine(file, skip_tokenizer_init=False) as llm:
+        for end in ends:
+            output = complete(llm, "The", scripted([other, end, other]))
+            assert (output.token_ids, output.finish_reason) == ([other, end], "stop")
+            assert output.text == "<|header|>"
+        messages, params = [{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=1)
+        tools = [{"type": "function", "function": {"name": "weather"}}]
+        assert llm.chat(messages, params)[0].prompt == "[user]Hi"
+        assert llm.chat(messages, params, tools=tools)[0].prompt == "weather: Hi"
+        assert llm.get_default_sampling_params().temperature == 0.6
+
+
+def test_sentencepiece_encodes_each_text_between_special_tokens(tmp_path):
+    """As llama.cpp does, so each gets a space, even if it starts with one."""
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the other   fox's     friends,  then the        dogs"] * 4),
+        model_writer=(proto := io.BytesIO()),
+        model_type="bpe",
+        vocab_size=310,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        minloglevel=2,
+    )
+    reference, ids = sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue()), range(310)
+    file = rewritten(
+        tmp_path / "pieces.gguf",
+        source=PIECES,
+        tokens=list(map(reference.id_to_piece, ids)),
+        scores=list(map(reference.get_score, ids)),
+        token_type=[2, 3, 3] + [6] * 256 + [1] * 51,
+        bos_token_id=1,
+        eos_token_id=2,
+    )
+    tokenizer, rng = get_tokenizer(file), random.Random(0)
+    words = " ", "   ", "the", " other", "fox's", "\n", "é🙂"
+    for _ in range(300):
+        first, second = ("".join(rng.choices(words, k=rng.randrange(6))) for _ in range(2))
+        expected = [1, *reference.encode(first), 2, *reference.encode(second)]
+        assert tokenizer.encode(f"{first}</s>{second}") == expected
 
 
 def test_a_replaced_file_is_read_again(tmp_path):

@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm.api import CheckpointError
 from vllm_quant.gguf.header import Header
+from vllm_quant.gguf.markers import Markers
 
 ROPE_FACTORS = "rope_freqs.weight"
 _ARCHITECTURES = {
@@ -41,7 +42,14 @@ _GPT2_MODULES = {
     "ffn_up": "mlp.c_fc",
     "ffn_down": "mlp.c_proj",
 }
-_ENDINGS = "eos", "eot", "eom"
+# The header's names for sampling's defaults, and those of Transformers.
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
 
 
 def tensor_name(name: str, family: str) -> str:
@@ -68,15 +76,15 @@ def model_config(header: Header) -> dict[str, Any]:
     keys = "embedding_length", "feed_forward_length", "block_count", "attention.head_count"
     size, inner, layers, heads = (header.need(f"{family}.{key}") for key in keys)
     length = header.need(f"{family}.context_length")
-    endings = (header.values.get(f"tokenizer.ggml.{kind}_token_id") for kind in _ENDINGS)
+    markers = Markers(header)
     config = {
         "architectures": [_ARCHITECTURES[family]],
         "model_type": family,
         "dtype": {"F32": "float32", "F16": "float16"}.get(embedding.type, "bfloat16"),
         "vocab_size": embedding.shape[0],
         "tie_word_embeddings": "output.weight" not in header.tensors,
-        "bos_token_id": header.values.get("tokenizer.ggml.bos_token_id"),
-        "eos_token_id": [token for token in endings if token is not None] or None,
+        "bos_token_id": markers.role("bos"),
+        "eos_token_id": markers.ends() or None,
         "quantization_config": {"quant_method": "gguf"},
     }
     if family == "gpt2":
@@ -97,6 +105,11 @@ def model_config(header: Header) -> dict[str, Any]:
         "mlp_bias": "blk.0.ffn_up.bias" in header.tensors,
         "rope_parameters": _rope(header, f"{family}.rope", head_dim, length),
     }
+
+
+def generation_config(header: Header) -> dict[str, Any]:
+    stored = {name: header.values.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
+    return {name: round(value, 6) for name, value in stored.items() if value is not None}
 
 
 def _rope(header: Header, prefix: str, head_dim: int, length: int) -> dict[str, Any]:

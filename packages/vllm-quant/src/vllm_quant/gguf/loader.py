@@ -18,11 +18,12 @@ from torch import Tensor
 
 from vllm.api import CheckpointError, Slots, WeightLoader
 from vllm_quant.gguf.blocks import PACKED
-from vllm_quant.gguf.config import ROPE_FACTORS, model_config, tensor_name
+from vllm_quant.gguf.config import ROPE_FACTORS, generation_config, model_config, tensor_name
 from vllm_quant.gguf.header import Entry, Header
 from vllm_quant.gguf.tokenizer import tokenizer_files
 
 _INDEX = "tensors.json"
+_EDITION = 2  # Goes up when a header is read in a new way, so that kept folders are made again.
 
 
 class GgufLoader(WeightLoader):
@@ -34,6 +35,7 @@ class GgufLoader(WeightLoader):
             status.st_size,
             status.st_mtime_ns,
             metadata.version("vllm-quant"),
+            _EDITION,
         )
         root = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm")).expanduser()
         folder = root / "gguf" / sha256(repr(identity).encode()).hexdigest()[:32]
@@ -41,6 +43,7 @@ class GgufLoader(WeightLoader):
             return folder
         header = Header(file)
         texts = {"config.json": json.dumps(model_config(header))}
+        texts["generation_config.json"] = json.dumps(generation_config(header))
         texts[_INDEX] = json.dumps(header.tensors, default=int)
         if tokenizer:
             text, settings = tokenizer_files(header)

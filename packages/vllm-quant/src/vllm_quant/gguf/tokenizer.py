@@ -1,5 +1,6 @@
 """From a file's vocabulary to a Transformers tokenizer's files."""
 
+import re
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
@@ -8,6 +9,7 @@ from tokenizers.processors import TemplateProcessing
 
 from vllm.api import CheckpointError
 from vllm_quant.gguf.header import Header
+from vllm_quant.gguf.markers import Markers
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # Kinds of token.
 _WORDS = (
@@ -22,6 +24,7 @@ _SPLITS = {
     **dict.fromkeys(("gpt-2", "smollm")),
 }
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
+_TEMPLATE = "tokenizer.chat_template"
 
 
 def tokenizer_files(header: Header) -> tuple[str, dict[str, Any]]:
@@ -35,12 +38,13 @@ def tokenizer_files(header: Header) -> tuple[str, dict[str, Any]]:
             "original model with `tokenizer`."
         )
     tokens: list[str] = values["tokens"]
+    markers = Markers(header)
+    vocabulary = markers.vocabulary
     named = {
         f"{theirs}_token": tokens[token]
         for ours, theirs in _ROLES.items()
-        if 0 <= (token := values.get(f"{ours}_token_id", -1)) < len(tokens)
+        if (token := markers.role(ours)) is not None and 0 <= token < len(tokens)
     }
-    vocabulary = {token: number for number, token in enumerate(tokens)}
     if model == "llama":
         scores, prefixed = (
             header.need("tokenizer.ggml.scores"),
@@ -49,13 +53,7 @@ def tokenizer_files(header: Header) -> tuple[str, dict[str, Any]]:
         tokenizer = _sentence_piece(vocabulary, scores, named.get("unk_token"), prefixed)
     else:
         tokenizer = _byte_level(vocabulary, header.need("tokenizer.ggml.merges"), str(split))
-    tokenizer.add_tokens(
-        [
-            AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
-            for token, kind in zip(tokens, values.get("token_type", ()), strict=False)
-            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
-        ]
-    )
+    tokenizer.add_tokens(_whole_tokens(header, markers))
     usually = {"bos": model == "llama" or split in _LLAMA3, "eos": False}
     added = {
         role: named[f"{role}_token"]
@@ -70,8 +68,37 @@ def tokenizer_files(header: Header) -> tuple[str, dict[str, Any]]:
         ],
     )
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-    settings["chat_template"] = values.get("tokenizer.chat_template")
-    return tokenizer.to_str(), settings | named
+    return tokenizer.to_str(), settings | named | {"chat_template": _chat_template(header)}
+
+
+def _whole_tokens(header: Header, markers: Markers) -> list[AddedToken]:
+    """Those that are found in a text before it is split."""
+    kinds = dict(enumerate(header.values.get("tokenizer.ggml.token_type", ())))
+    kinds |= dict.fromkeys(markers.controls(), _CONTROL)
+    # Phi-3's swallow the space after them. The format has no place to say so, but the model's name.
+    is_phi3 = re.search("phi-?3", header.values.get("general.name", ""), re.IGNORECASE)
+    return [
+        AddedToken(
+            token,
+            special=kinds[number] != _USER_DEFINED,
+            normalized=False,
+            rstrip=bool(is_phi3) and token not in ("<unk>", "<s>", "<|endoftext|>"),
+        )
+        for token, number in markers.vocabulary.items()
+        if kinds.get(number) in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+    ]
+
+
+def _chat_template(header: Header) -> str | list[dict[str, str]] | None:
+    """The one, or each with its name."""
+    templates = {
+        key.removeprefix(_TEMPLATE)[1:] or "default": text
+        for key, text in header.values.items()
+        if f"{key}.".startswith(f"{_TEMPLATE}.")
+    }
+    if templates.keys() <= {"default"}:
+        return templates.get("default")
+    return [{"name": name, "template": text} for name, text in templates.items()]
 
 
 def _byte_level(vocabulary: dict[str, int], merges: list[str], split: str) -> Tokenizer:
@@ -99,15 +126,18 @@ def _sentence_piece(
     """It joins the neighbours that make the best-scoring token, which is BPE with those merges."""
     pairs = [
         (token[:cut], token[cut:])
-        for token in sorted(vocabulary, key=lambda token: -scores[vocabulary[token]])
+        for token in vocabulary
         for cut in range(1, len(token))
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     ]
+    # Among equals, such as runs of spaces, the leftmost pair goes first, and so keeps growing.
+    pairs.sort(key=lambda pair: (-scores[vocabulary[pair[0] + pair[1]]], -len(pair[0])))
     tokenizer = Tokenizer(
         BPE(vocabulary, pairs, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
-    scheme = "first" if prefixed else "never"
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    # Each text between special tokens gets a space, even one that starts with its own.
+    spaces = [normalizers.Prepend("▁")] * prefixed + [normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = normalizers.Sequence(spaces)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * prefixed)
     return tokenizer
