@@ -6,11 +6,15 @@ from contextlib import closing, suppress
 import pytest
 
 from support import fuzzing
+from vllm import EngineArgs
 from vllm.cli import serve
 from vllm.config.parser import FlexibleArgumentParser
 from vllm.exceptions import VLLMValidationError
 from vllm.server.adapters import parse_modules
-from vllm.server.batch_files import Results, read_lines
+from vllm.server.batch_files import read_lines
+from vllm.server.batch_results import Batch, Results
+from vllm.server.batch_settings import Settings
+from vllm.server.options import ServiceOptions
 
 CONFIG = b"""model: a
 api-key: [0123, b]
@@ -82,15 +86,24 @@ def test_each_line_of_a_damaged_batch_has_an_id_of_its_own(runs, tmp_path):
 
 def test_damaged_results_are_refused_untouched_or_resumed(runs, tmp_path):
     ids, path = [f"batch_req_{i}" for i in range(3)], tmp_path / "out"
-    good = "".join(f'{{"id":"{id}","error":null}}\n' for id in ids)
+    batch = Batch(
+        ids, custom_ids=set, model="m", settings=Settings(EngineArgs("m"), ServiceOptions())
+    )
+
+    def add_the_rest(results):
+        for id in ids:
+            if id not in results:
+                results.add({"id": id, "response": {"body": {}}, "error": None})
+        results.finish()
+
+    with closing(Results(path, batch, overwrite=False)) as results:
+        add_the_rest(results)
+    good = path.read_text()
     for rng in runs(200):
         path.write_bytes(data := fuzzing.damaged_text(rng, good).encode())
         try:
-            with closing(Results(path, ids, overwrite=False)) as results:
-                for id in ids:
-                    if id not in results:
-                        results.add({"id": id, "error": None})
-                results.finish()
+            with closing(Results(path, batch, overwrite=False)) as results:
+                add_the_rest(results)
         except VLLMValidationError:
             assert path.read_bytes() == data
         else:
