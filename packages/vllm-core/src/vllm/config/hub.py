@@ -1,11 +1,16 @@
 """A model's small files, from a folder or from the hub."""
 
 import json
+import posixpath
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.exceptions import CheckpointError
+
+if TYPE_CHECKING:
+    from vllm.config.hub_client import HubModel
 
 
 def parse_json(path: Path) -> Any:
@@ -33,7 +38,23 @@ class ModelFiles:
             raise CheckpointError(f"{self.name!r} is a file. Pass the folder that holds the model.")
         if folder.is_absolute() or self.name.startswith("."):
             raise CheckpointError(f"There is no folder {self.name!r}. Check the path.")
-        return self._download(filename)
+        return self._on_hub().download(filename)
+
+    def names(self, folder: str = "") -> list[str]:
+        """Of the files in one of its folders, as `find` takes them."""
+        if Path(self.name).is_dir():
+            files = filter(Path.is_file, Path(self.name, folder).glob("*"))
+            return sorted(posixpath.join(folder, file.name) for file in files)
+        return sorted(name for name in self._on_hub().names() if posixpath.dirname(name) == folder)
+
+    def fetch_missed(self, filenames: Iterable[str]) -> bool:
+        """After another library has read the model: get those of its files that it may have taken
+        for absent because the hub failed. Returns whether there were any."""
+        if Path(self.name).is_dir():
+            return False
+        hub = self._on_hub()
+        fetched = [hub.download(name) for name in filenames if not hub.is_settled(name)]
+        return any(fetched)
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         if (path := self.find(filename)) is None:
@@ -42,30 +63,7 @@ class ModelFiles:
             raise CheckpointError(f"{path} must hold a JSON object. Repair it.")
         return content
 
-    def _download(self, filename: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    def _on_hub(self) -> "HubModel":
+        from vllm.config.hub_client import HubModel
 
-        where: dict[str, Any] = {"revision": self.revision, "cache_dir": self.download_dir}
-        try:
-            return Path(hf_hub_download(self.name, filename, token=self.token, **where))
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except errors.GatedRepoError as error:
-            raise CheckpointError(
-                f"The model {self.name!r} is gated. Accept its terms on the hub, and set HF_TOKEN."
-            ) from error
-        except errors.RevisionNotFoundError as error:
-            raise CheckpointError(
-                f"The model {self.name!r} has no revision {self.revision!r}. Pass one of its "
-                "branches, tags or commits."
-            ) from error
-        except (errors.HFValidationError, OSError) as error:
-            unreachable = isinstance(error, errors.LocalEntryNotFoundError)
-            if unreachable and try_to_load_from_cache(self.name, "config.json", **where):
-                return None  # Offline, the model is whatever was downloaded.
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise CheckpointError(
-                f"{self.name!r} is not a folder here, nor a model that the hub will serve. Check "
-                "the spelling (hub names look like 'owner/name') and the network; a private model "
-                f"needs HF_TOKEN. The cause: {cause}"
-            ) from error
+        return HubModel(self.name, self.revision, self.download_dir, self.token)

@@ -2,7 +2,10 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from vllm import checks
@@ -10,6 +13,15 @@ from vllm.config import ModelConfig
 from vllm.config.hub import ModelFiles
 from vllm.config.single_file import SingleFile
 from vllm.exceptions import CheckpointError
+
+# Transformers does without these, and without a vocabulary's other files, if the hub fails.
+_OPTIONAL_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 
 
 def get_tokenizer(
@@ -22,21 +34,18 @@ def get_tokenizer(
     **kwargs: Any,
 ) -> Any:
     """The tokenizer in a folder or on the hub. Other keywords go to Transformers."""
-    from transformers import AutoTokenizer
-
     checks.choice("tokenizer_mode", tokenizer_mode or "auto", ("auto", "hf", "slow"))
     name = os.fspath(tokenizer_name)
     revision = kwargs.pop("tokenizer_revision", revision)
-    if single := SingleFile.find(ModelFiles(name, revision, download_dir, kwargs.get("token"))):
-        name = single.unpack(tokenizer=True)
+    options = {"cache_dir": download_dir, "truncation_side": "left", **kwargs}
+    options["trust_remote_code"] = bool(trust_remote_code)
+    files = ModelFiles(name, revision, options["cache_dir"], options.get("token"))
+    if single := SingleFile.find(files):
+        files = ModelFiles(name := single.unpack(tokenizer=True))
     advice = "Name another with `tokenizer`, or use token ids only, with `skip_tokenizer_init`."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            name,
-            trust_remote_code=bool(trust_remote_code),
-            revision=revision,
-            **{"cache_dir": download_dir, "truncation_side": "left", **kwargs},
-        )
+        with _tiktoken_uncached():
+            tokenizer = _read_whole(files, options)
         tokenizer.encode("a", verbose=False)  # Some settings are first read here.
     except Exception as error:  # The Rust parser raises plain `Exception`.
         cause = " ".join(str(error).split())
@@ -49,6 +58,35 @@ def get_tokenizer(
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise CheckpointError(f"{name!r} has no tokenizer files. {advice}")
     return tokenizer
+
+
+def _read_whole(files: ModelFiles, options: dict[str, Any]) -> Any:
+    from transformers import AutoTokenizer
+
+    read = partial(AutoTokenizer.from_pretrained, files.name, revision=files.revision, **options)
+    if os.path.isdir(files.name) or options.get("local_files_only") or options.get("subfolder"):
+        return read()
+    try:
+        tokenizer = read()
+    except OSError:  # As for a gated model with no token, which may be cached all the same.
+        files.find("tokenizer_config.json")
+        tokenizer = read(local_files_only=True)
+    wanted = [*_OPTIONAL_FILES, *tokenizer.vocab_files_names.values()]
+    if tokenizer.chat_template:
+        wanted += files.names("additional_chat_templates")
+    return read(local_files_only=True) if files.fetch_missed(wanted) else tokenizer
+
+
+@contextmanager
+def _tiktoken_uncached() -> Iterator[None]:
+    """It keeps a file's copy under its path, and would give that for any later file there."""
+    usual = os.environ.get(name := "TIKTOKEN_CACHE_DIR")
+    os.environ[name] = usual or ""  # A folder of the user's may hold what can't be downloaded.
+    try:
+        yield
+    finally:
+        if usual is None:
+            os.environ.pop(name, None)
 
 
 def load_tokenizer(config: ModelConfig) -> Any:
