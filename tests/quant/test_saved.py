@@ -1,5 +1,6 @@
 """Checkpoints that real quantizers wrote, against those tools' own logits."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,13 @@ def test_settings_in_a_file_of_their_own(tmp_path):
     check(tmp_path, "gptq-4", quantization="gptq")
 
 
+def test_settings_under_the_older_key(tmp_path):
+    file = copy_saved("compressed-w4a16", tmp_path) / "config.json"
+    settings = json.loads(file.read_text())["quantization_config"]
+    edit_json(file, remove=["quantization_config"], compression_config=settings)
+    check(tmp_path, "compressed-w4a16")
+
+
 def test_command_r_plus_with_biases_that_its_layers_lack(tmp_path):
     """Its heads' norms are matrices too, and its head is its embedding."""
     plain = checkpoint("command-r-plus")
@@ -102,4 +110,15 @@ def test_the_plain_fp8_format_holds_the_same_tensors(name, tmp_path):
 
     settings = {"quant_method": "fp8", "activation_scheme": name.rpartition("-")[2]}
     edit_json(copy_saved(name, tmp_path, respell) / "config.json", quantization_config=settings)
+    check(tmp_path, name)
+
+    def as_transformers_spells_them(tensors):
+        respell(tensors)
+        for key in list(tensors):
+            new = key.replace("input_scale", "activation_scale")
+            tensors[new.replace("weight_scale", "weight_scale_inv")] = tensors.pop(key)
+
+    settings |= {"fmt": "float8_e4m3fn", "weight_block_size": None}
+    file = copy_saved(name, tmp_path, as_transformers_spells_them) / "config.json"
+    edit_json(file, quantization_config=settings)
     check(tmp_path, name)

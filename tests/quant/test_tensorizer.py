@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from support.checkpoints import checkpoint
-from support.quantized import SAVED, engine, error, expected, logprobs
+from support.quantized import SAVED, copy_saved, engine, error, expected, logprobs
 from vllm.api import CheckpointError
 from vllm_quant.tensorizer import main
 
@@ -28,6 +28,19 @@ def test_the_commands_folder_loads(name, tensorize, tmp_path):
     prompt, logits = expected(name)
     with engine(tmp_path / "out", load_format="tensorizer") as llm:
         assert error(logprobs(llm, prompt), logits) < 0.005
+
+
+def test_autogptqs_name_for_the_weights_and_named_templates(tensorize, tmp_path):
+    source = copy_saved("gptq-4", tmp_path / "in")
+    (source / "model.safetensors").rename(source / "gptq_model-4bit-128g.safetensors")
+    (source / (template := "additional_chat_templates/tool_use.jinja")).parent.mkdir()
+    (source / template).write_text("tools")
+    tensorize(source, tmp_path / "out")
+    assert (tmp_path / "out" / template).read_text() == "tools"
+    prompt, logits = expected("gptq-4")
+    for folder, load_format in (source, "auto"), (tmp_path / "out", "tensorizer"):
+        with engine(folder, load_format=load_format) as llm:
+            assert error(logprobs(llm, prompt), logits) < 0.005
 
 
 def test_the_librarys_file_loads_from_elsewhere(tmp_path):

@@ -14,6 +14,8 @@ from vllm_quant.groups import Groups
 from vllm_quant.settings import SavedMethod, suits
 from vllm_quant.stored import each_output, one_number, positive, present, require_type, scale_shape
 
+_E4M3 = "e4m3", "e4m3fn", "fp8_e4m3", "float8_e4m3fn", "torch.float8_e4m3fn"
+
 
 class Fp8(QuantizationMethod):
     def __init__(self, config: ModelConfig) -> None:
@@ -33,7 +35,7 @@ class SavedFp8(SavedMethod):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         settings = self.settings
-        settings.choice("fmt", ("e4m3",), "e4m3")
+        settings.choice("fmt", _E4M3, "e4m3")
         scaling = settings.choice("activation_scheme", ("dynamic", "static"), "dynamic")
         self._static = scaling == "static"
         blocks = "weight_block_size"
@@ -47,7 +49,7 @@ class SavedFp8(SavedMethod):
         groups = Groups(module, columns)
         scheme = groups.scheme(element="fp8", activations="fp8", static=self._static)
         shapes = {"weight": (module.outputs, module.inputs), kind: scale_shape(groups, rows, kind)}
-        input_kind = "act_scale" if present(module, "act_scale") else "input_scale"
+        input_kind = next(iter(present(module, "act_scale", "activation_scale")), "input_scale")
         if self._static:
             shapes[input_kind] = one_number(module, input_kind)
         require_type(module, "weight", torch.float8_e4m3fn)

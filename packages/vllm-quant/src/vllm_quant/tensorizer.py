@@ -4,6 +4,7 @@ import argparse
 import shutil
 import sys
 from collections.abc import Callable
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
@@ -65,23 +66,31 @@ class TensorizerLoader(WeightLoader):
 
 def tensorize(model: str, output: Path, revision: str | None = None) -> None:
     """Copy a model to the new folder `output`, with its safetensors as one tensorizer file."""
-    from huggingface_hub import snapshot_download
+    library, source = _library(), ModelFiles(str(Path(model).expanduser()), revision)
+    source.find("config.json")  # Explains a wrong name.
+    names = source.names() + source.names("additional_chat_templates")
 
-    library, source = _library(), Path(model).expanduser()
-    ModelFiles(str(source), revision).find("config.json")  # Explains a wrong name.
-    if not source.is_dir():
-        patterns = [*_SMALL_FILES, "model*.safetensors"]
-        source = Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
-    if not (files := sorted(source.glob("model*.safetensors"))):
+    def matching(*patterns: str) -> dict[str, Path]:
+        wanted = (name for name in names if any(fnmatch(name, each) for each in patterns))
+        return {name: path for name in wanted if (path := source.find(name))}
+
+    files = matching("model*.safetensors") or matching("*_model-*.safetensors")
+    if not files:
         raise CheckpointError(f"{model!r} has no model.safetensors, and no shards of it.")
-    tensors = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    small_files = matching(*_SMALL_FILES)
+    tensors: dict[str, Tensor] = {}
+    for file in files.values():
+        if repeated := tensors.keys() & (stored := load_file(file)).keys():
+            raise CheckpointError(f"{model!r} holds {min(repeated)} twice. Remove the stale file.")
+        tensors |= stored
     for ending, dtype in _AS_BYTES.items():
         for name in [name for name, tensor in tensors.items() if tensor.dtype == dtype]:
             tensors[name + ending] = tensors.pop(name).view(torch.uint8)
     output.mkdir(parents=True)
-    for file in (file for pattern in _SMALL_FILES for file in source.glob(pattern)):
-        if not file.name.endswith(".index.json"):
-            shutil.copyfile(file, output / file.name)
+    for name, file in small_files.items():
+        if not name.endswith(".index.json"):
+            (output / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, output / name)
     writer = library.TensorSerializer(output / _FILE)
     writer.write_state_dict(tensors)
     writer.close()

@@ -17,12 +17,32 @@ HEADLESS_SUFFIX, CLASSIFIER_SUFFIX = "Model", "ForSequenceClassification"
 _ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 
 
-def load_hf_config(args: EngineArgs, files: ModelFiles) -> Any:
+def read_config(files: ModelFiles) -> dict[str, Any]:
+    """The values in config.json, as Transformers would read them."""
     values = files.read_json("config.json")
     if values is None:
         raise CheckpointError(
             f"{files.name!r} has no config.json. Pass a model saved in the Transformers format."
         )
+    from transformers.configuration_utils import PreTrainedConfig, get_configuration_file
+
+    with _validating(files.name, overridden=False):
+        for_this_version = get_configuration_file(values.get("configuration_files") or [])
+    if for_this_version != "config.json":
+        values = files.read_json(for_this_version) or values
+    with _validating(files.name, overridden=False):
+        values = PreTrainedConfig._decode_special_floats(values)
+    # Early compressors used another key, and a model of several parts may keep it with its text.
+    text = values.get("text_config")
+    nested = text.get("quantization_config") if isinstance(text, dict) else None
+    for settings in nested, values.get("compression_config"):
+        if isinstance(settings, dict) and "quant_method" in settings:
+            values["quantization_config"] = values.get("quantization_config") or settings
+    return values
+
+
+def load_hf_config(args: EngineArgs, files: ModelFiles) -> Any:
+    values = read_config(files)
     rope = {"rope_scaling": args.rope_scaling, "rope_theta": args.rope_theta}
     overrides: dict[str, Any] = {key: value for key, value in rope.items() if value is not None}
     if args.hf_overrides is not None and not callable(args.hf_overrides):

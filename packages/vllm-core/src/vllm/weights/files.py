@@ -2,10 +2,12 @@
 
 import pickle
 import posixpath
+import re
 from abc import abstractmethod
 from collections.abc import Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -14,6 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from vllm import checks
 from vllm.config import ModelConfig
 from vllm.exceptions import CheckpointError
 from vllm.weights.loader import WeightLoader
@@ -21,14 +24,23 @@ from vllm.weights.slots import Slots
 
 _THREADS = 8  # Reads and copies overlap.
 _BATCH_BYTES = 32 << 20
+_INDEX = ".index.json"
+_SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=\.\w+$)")
 
 
 class FileLoader(WeightLoader):
     filename: ClassVar[str]
+    other_names: ClassVar[str]  # A pattern for what other tools call it.
 
     def __init__(self, config: ModelConfig, folder: str = "") -> None:
         super().__init__(config)
-        self._name = posixpath.join(folder, self.filename)
+        self._folder, self._name = folder, posixpath.join(folder, self.filename)
+        stated = None if folder else getattr(config.hf_config, "transformers_weights", None)
+        self._stated = stated is not None
+        if self._stated:
+            if not re.fullmatch(r"(\w[\w.-]*/)*\w[\w.-]*", str(stated)):
+                checks.refuse("transformers_weights", stated, "a file in the model's folder")
+            self._name = str(stated).removesuffix(_INDEX)
 
     @abstractmethod
     def map_file(self, path: Path) -> dict[str, Tensor]:
@@ -43,7 +55,7 @@ class FileLoader(WeightLoader):
         return tensors
 
     def _map_files(self) -> dict[Path, dict[str, Tensor]]:
-        if not (paths := self.find_files()):
+        if not (paths := self.find_files() or self.find_renamed()):
             raise CheckpointError(
                 f"{self.config.model!r} has no {self._name} and no index of shards. Check the "
                 "model's name and load_format; load_format='dummy' runs on random weights."
@@ -64,16 +76,42 @@ class FileLoader(WeightLoader):
                 list(pool.map(partial(copy, path), _batches(files.pop(path), targets)))
 
     def find_files(self) -> list[Path]:
+        return self._find(self._name) if self._name.endswith(Path(self.filename).suffix) else []
+
+    def find_renamed(self) -> list[Path]:
+        """The one checkpoint that a model has under another name, whole or in shards."""
+        if self._stated:
+            return []
         model = self.config.files
-        if path := model.find(self._name):
+        shards: dict[str, list[str]] = {}
+        for name in model.names(self._folder):
+            whole = _SHARD_NUMBER.sub("", name).removesuffix(_INDEX)
+            base = posixpath.basename(whole)
+            if fnmatch(base, self.other_names) and not base.startswith(("adapter_", ".")):
+                shards.setdefault(whole, []).append(name)
+        # Beside a file such as gptq_model-4bit.safetensors, others hold something else.
+        shards = {name: shards[name] for name in shards if "model" in Path(name).name} or shards
+        if len(shards) > 1:
+            raise CheckpointError(
+                f"{model.name!r} has several checkpoints: {', '.join(shards)}. Name one as "
+                "transformers_weights, in hf_overrides."
+            )
+        for whole, names in shards.items():
+            return self._find(whole) or [path for path in map(model.find, names) if path]
+        return []
+
+    def _find(self, whole: str) -> list[Path]:
+        """That file, or the shards that its index lists."""
+        model = self.config.files
+        if path := model.find(whole):
             return [path]
-        index_name = f"{self._name}.index.json"
+        index_name = whole + _INDEX
         if (index := model.read_json(index_name)) is None:
             return []
         shards = index.get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
             raise CheckpointError(f"{index_name} must have a weight_map from tensors to files.")
-        names = sorted(set(shards.values()))
+        names = sorted({posixpath.join(self._folder, name) for name in shards.values()})
         with ThreadPoolExecutor(_THREADS) as pool:
             paths = list(pool.map(model.find, names))
         if missing := [name for name, path in zip(names, paths, strict=True) if path is None]:
@@ -86,6 +124,7 @@ class FileLoader(WeightLoader):
 
 class SafetensorsLoader(FileLoader):
     filename = "model.safetensors"
+    other_names = "*.safetensors"
 
     def map_file(self, path: Path) -> dict[str, Tensor]:
         with _reading(path, safetensors.SafetensorError):
@@ -101,6 +140,7 @@ class PickleLoader(FileLoader):
     """Loads tensors only, so a file can run no code."""
 
     filename = "pytorch_model.bin"
+    other_names = "gptq_model*.bin"
 
     def map_file(self, path: Path) -> dict[str, Tensor]:
         with _reading(path, pickle.UnpicklingError, RuntimeError, EOFError, LookupError):
@@ -127,7 +167,9 @@ class AutoLoader(WeightLoader):
 
     def _choose(self) -> FileLoader:
         loaders = [kind(self.config, self._folder) for kind in (SafetensorsLoader, PickleLoader)]
-        return next((loader for loader in loaders if loader.find_files()), loaders[0])
+        usual = (loader for loader in loaders if loader.find_files())
+        renamed = (loader for loader in loaders if loader.find_renamed())
+        return next(usual, None) or next(renamed, loaders[0])
 
 
 def _batches(file: dict[str, Tensor], wanted: Container[str]) -> Iterator[dict[str, Tensor]]:
