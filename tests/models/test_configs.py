@@ -20,6 +20,7 @@ _BAICHUAN = {"architectures": ["BaichuanForCausalLM"], "model_type": "baichuan"}
 _7B = {"hidden_size": 4096, "num_attention_heads": 32, "max_position_embeddings": 4096}
 _13B = {"hidden_size": 5120, "num_attention_heads": 40, "model_max_length": 4096}
 _GLM = {"architectures": ["ChatGLMModel"], "model_type": "chatglm", "seq_length": 32768}
+_STRETCHED = {"max_position_embeddings": 2048}
 _COMMAND_R = {"architectures": ["CohereForCausalLM"], "model_type": "cohere"}
 
 
@@ -31,6 +32,7 @@ _COMMAND_R = {"architectures": ["CohereForCausalLM"], "model_type": "cohere"}
         (_BAICHUAN | _7B | {"vocab_size": 125696}, 4096, {"alibi": False, "normalize_head": True}),
         (_BAICHUAN | _13B | {"vocab_size": 125696}, 4096, {"alibi": True, "normalize_head": True}),
         (_GLM | {"rope_ratio": 16, "_name_or_path": "THUDM/chatglm2-6b-32k"}, 32768, {}),
+        (_GLM | {"rope_ratio": 16, "_name_or_path": "tuned"}, 32768, _STRETCHED),
         (_GLM | {"rope_ratio": 50, "padded_vocab_size": 65024}, 32768, {"vocab_size": 65024}),
         (_COMMAND_R | {"max_position_embeddings": 8192, "model_max_length": 131072}, 131072, {}),
     ],

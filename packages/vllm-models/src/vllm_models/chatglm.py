@@ -46,9 +46,10 @@ class ChatGLM(Llama):
         if values.get("multi_query_attention"):
             values["num_key_value_heads"] = values.get("multi_query_group_num", 1)
         rope, ratio = {"rope_theta": 1e4, "partial_rotary_factor": 0.5}, values.get("rope_ratio", 1)
-        # ChatGLM2 divides positions by the ratio, and later ones multiply the base by it. Only the
-        # name that the config carries tells them apart.
-        if "chatglm2" in str(values.get("_name_or_path")).lower() and ratio != 1:
+        # ChatGLM2 divides positions by the ratio, and later ones multiply the base by it. Only for
+        # ChatGLM2 is the context 2048 times the ratio, which holds whatever a tuned copy is called.
+        stretched = values.get("seq_length") == 2048 * ratio
+        if ratio != 1 and (stretched or "chatglm2" in str(values.get("_name_or_path")).lower()):
             length = values.get("max_position_embeddings", 2048)
             values["max_position_embeddings"] = int(length / ratio)
             scaling = {"rope_type": "linear", "factor": float(ratio)}

@@ -119,6 +119,12 @@ class Eagle3(Drafter):
     model: Head
 
     @classmethod
+    def recognizes(cls, values: Mapping[str, Any]) -> bool:
+        """Its authors' heads pose as Llama, and only their vocabulary's size gives them away."""
+        kinds = values.get("architectures"), values.get("speculators_model_type")
+        return "eagle3" in str(kinds).lower() or "draft_vocab_size" in values
+
+    @classmethod
     def config_overrides(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         layer = values.get("transformer_layer_config") or {}  # As the speculators library saves it.
         as_llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "auto_map": None}

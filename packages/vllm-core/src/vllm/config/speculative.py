@@ -1,13 +1,16 @@
 """`speculative_config`, and its other spellings."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from vllm import checks
 from vllm.config import ModelConfig, SpeculativeConfig
 from vllm.config.args import EngineArgs
+from vllm.config.pretrained import read_config
 from vllm.config.single_file import SingleFile
+from vllm.exceptions import PluginError
 from vllm.plugins.kinds import PROPOSERS
 
 MOST_TOKENS = 32
@@ -34,7 +37,7 @@ def resolve_speculative(
     if target.pooling:
         checks.refuse("speculative_config", values, "unset for a model that doesn't generate")
     model = values.pop("model", None)
-    method = values.pop("method", None) or _method_for(model)
+    method = values.pop("method", None) or _method_for(model, values, args)
     kind = PROPOSERS.load(method := checks.text("method", method))
     tokens = values.pop("num_speculative_tokens", None)
     most_requests = values.pop("disable_by_batch_size", checks.INT64_MAX)
@@ -70,14 +73,23 @@ def _gather(args: EngineArgs) -> dict[str, Any]:
     return values
 
 
-def _method_for(model: object) -> str:
+def _method_for(model: Any, values: dict[str, Any], args: EngineArgs) -> str:
     if model is None:
         methods = ", ".join(PROPOSERS.names())
         checks.refuse("speculative_config", None, f"given a model, or a method ({methods})")
     if model in _NGRAM:
         return "ngram"
-    name = str(model).rstrip("/").rpartition("/")[2].lower()
-    return next((method for method in PROPOSERS.names() if method in name), "draft_model")
+    from vllm.speculation.drafter import blaming_the_draft
+
+    shared = {key: getattr(args, key) for key in _TARGET_ARGUMENTS}
+    files = EngineArgs(model, revision=values.get("revision"), **shared).files
+    with blaming_the_draft():
+        config = {} if SingleFile.find(files) else read_config(files)
+    for method in PROPOSERS.names():
+        with suppress(PluginError):  # A broken plugin fails only when it is named.
+            if (kind := PROPOSERS.load(method)).runs_model and kind.recognizes(config):
+                return method
+    return "draft_model"
 
 
 def _resolve_draft(
@@ -89,7 +101,7 @@ def _resolve_draft(
         files = args.files
         has_tokenizer = True
         if SingleFile.find(files) is None:
-            args.hf_overrides = kind.config_overrides(files.read_json("config.json") or {})
+            args.hf_overrides = kind.config_overrides(read_config(files))
             has_tokenizer = files.find("tokenizer_config.json") is not None
         args.skip_tokenizer_init = not has_tokenizer or target.tokenizer is None
         draft = replace(resolve(args), max_model_len=target.max_model_len)

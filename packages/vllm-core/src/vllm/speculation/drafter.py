@@ -67,6 +67,11 @@ class Drafter(Proposer):
             self.model = self.build(target, ops)
 
     @classmethod
+    def recognizes(cls, values: Mapping[str, Any]) -> bool:
+        """Whether a draft with this config.json is one of its own, when no method is named."""
+        return False
+
+    @classmethod
     def config_overrides(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         """What to change in the draft's config.json, so that it reads as a model's."""
         return {}
