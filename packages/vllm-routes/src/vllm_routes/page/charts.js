@@ -3,6 +3,8 @@
 
 const POLL_SECONDS = 2;
 const SHOWN_SECONDS = 120;
+const STALL_SECONDS = 20;
+const clock = () => performance.now() / 1000;
 
 // A series is worked out from `now`, the latest values, and `gain`, their rise since the last.
 const mean = (name) => (now, gain) => (1000 * gain(`${name}_sum`)) / gain(`${name}_count`);
@@ -54,14 +56,16 @@ class Chart {
     this.#draw(0);
   }
 
+  /** `now` is null while the server gives no figures. */
   add(now, gain) {
-    const values = this.series.map((measure) => measure(now, gain));
-    this.#points = this.#points.filter(([seconds]) => seconds > now.seconds - SHOWN_SECONDS);
-    this.#points.push([now.seconds, ...values]);
+    const [end, values] = [clock(), this.series.map((measure) => (now ? measure(now, gain) : NaN))];
+    this.#points = this.#points.filter(([seconds]) => seconds > end - SHOWN_SECONDS);
+    this.#points.push([end, ...values]);
     values.forEach((value, i) => {
-      if (Number.isFinite(value)) this.latest[i].textContent = figure(Math.round(value * 10) / 10);
+      if (!now) this.latest[i].textContent = "–";
+      else if (Number.isFinite(value)) this.latest[i].textContent = figure(Math.round(value * 10) / 10);
     });
-    this.#draw(now.seconds);
+    this.#draw(end);
   }
 
   #draw(end) {
@@ -98,8 +102,9 @@ class Chart {
 
 /** Each metric, summed over its labels. */
 async function readMetrics() {
-  const text = await (await call("metrics")).text();
-  const sums = { seconds: performance.now() / 1000, engines: 0 };
+  const [metrics] = await Promise.all([call("metrics", promptly()), call("health", promptly())]);
+  const text = await metrics.text();
+  const sums = { seconds: clock(), engines: 0 };
   for (const [, name, value] of text.matchAll(/^vllm:(\w+).* (\S+)$/gm)) {
     sums[name] = (sums[name] ?? 0) + Number(value);
     sums.engines += name === "kv_cache_usage_perc";
@@ -109,20 +114,21 @@ async function readMetrics() {
 
 async function watch() {
   const charts = CHARTS.map((chart) => new Chart(chart));
-  let [before, lost] = [null, false];
+  let [before, movedAt] = [{}, clock()];
   for (; ; await new Promise((resume) => setTimeout(resume, 1000 * POLL_SECONDS))) {
     if (document.hidden) continue;
     const now = await readMetrics().catch(() => null);
-    if (now) {
-      // A counter falls when the server restarts.
-      const gain = (name) => (now[name] >= before?.[name] ? now[name] - before[name] : NaN);
-      for (const chart of charts) chart.add(now, gain);
-      if (lost) connect();
-    } else {
-      showStatus("The server doesn't answer");
-    }
-    [before, lost] = [now, !now];
+    // A counter falls when the server restarts.
+    const gain = (name) => (now[name] >= before?.[name] ? now[name] - before[name] : NaN);
+    if (!now?.num_requests_running || gain("iteration_tokens_total_count") !== 0) movedAt = clock();
+    const stalled = clock() - movedAt > STALL_SECONDS;
+    for (const chart of charts) chart.add(stalled ? null : now, gain);
+    if (!now) showStatus(NO_ANSWER);
+    else if (stalled) showStatus(`The model has made no progress for over ${STALL_SECONDS} s`);
+    else if (!before || ($("login").hidden && !$("status").classList.contains("ready"))) await connect();
+    before = now;
   }
 }
 
+connect();
 watch();

@@ -1,119 +1,119 @@
-// The conversation.
+// The conversation. What is on screen is what the next request has as its history.
 "use strict";
 
-let turns = [];
-let running = null; // The open request's AbortController.
+// Each mode has its own.
+const conversations = Object.fromEntries(
+  ["chat", "completion"].map((mode) => [mode, (saved[mode] ?? []).map((record) => new Exchange(record))]),
+);
+const conversation = () => conversations[$("mode").value];
+let running = null; // The open request's AbortController and Exchange.
 
-class ReplyView {
-  #thoughts = element("div", "");
-  #reasoning = element("details", "", element("summary", "", "Reasoning"), this.#thoughts);
-  #text = element("div", "text");
-  #tokens = new TokenView();
-  #started = performance.now();
-  #firstAt = null;
-  node = element("article", "assistant waiting", this.#reasoning, this.#text, this.#tokens.node);
-
-  constructor() {
-    Object.assign(this.#reasoning, { hidden: true, open: true });
-  }
-
-  get text() {
-    return this.#text.textContent;
-  }
-
-  add({ choices: [choice], usage }) {
-    this.usage = usage ?? this.usage;
-    if (!choice) return;
-    const { content = choice.text, reasoning } = choice.delta ?? {};
-    if (content || reasoning) this.#firstAt ??= performance.now();
-    if (content) this.#text.append(content);
-    if (reasoning) {
-      this.#thoughts.append(reasoning);
-      this.#reasoning.hidden = false;
-    }
-    if (choice.logprobs) {
-      this.#tokens.add(choice.logprobs);
-      this.node.classList.add("has-tokens");
-    }
-    this.reason = choice.finish_reason;
-  }
-
-  finish(error) {
-    this.node.classList.remove("waiting");
-    const stopped = error?.name === "AbortError";
-    const text = stopped ? "Stopped" : (error?.message ?? this.#summary());
-    this.node.append(element("p", error && !stopped ? "error" : "note", text));
-  }
-
-  #summary() {
-    const count = this.usage.completion_tokens;
-    const facts = [`${count} ${count === 1 ? "token" : "tokens"}`];
-    if (this.#firstAt !== null) facts.push(`first after ${Math.round(this.#firstAt - this.#started)} ms`);
-    const seconds = (performance.now() - (this.#firstAt ?? this.#started)) / 1000;
-    if (count > 1) facts.push(`${((count - 1) / seconds).toFixed(1)} a second`);
-    if (this.reason === "length") facts.push("cut off at the length limit");
-    return facts.join(" · ");
-  }
-}
-
-/** The path and body that ask for a reply to `text`. */
-function requestFor(text) {
-  const body = { model: $("model").value, stream: true, stream_options: { include_usage: true } };
-  for (const [name, value] of new FormData($("settings"))) body[name] = value ? Number(value) : null;
+/** The path and body that ask for a reply to `text`, after the exchanges `earlier`. */
+function requestFor(text, earlier) {
+  const body = { model: $("model").value, stream: true, stream_options: { include_usage: true }, ...sampling() };
+  body.return_tokens_as_token_ids = false;
   const count = $("scored").checked ? ALTERNATIVES : null;
   if ($("mode").value === "completion") return ["v1/completions", { ...body, prompt: text, logprobs: count }];
   const system = $("system").value ? [{ role: "system", content: $("system").value }] : [];
+  const turns = earlier.flatMap(({ record }) => [
+    { role: "user", content: record.message },
+    { role: "assistant", content: record.text },
+  ]);
   const messages = [...system, ...turns, { role: "user", content: text }];
   return ["v1/chat/completions", { ...body, messages, logprobs: count !== null, top_logprobs: count }];
 }
 
-function setRunning(controller) {
-  running = controller;
+function setRunning(request) {
+  if ([$("send"), $("stop")].includes(document.activeElement)) $("prompt").focus(); // One is to be hidden.
+  running = request;
   $("send").hidden = $("mode").disabled = Boolean(running);
   $("stop").hidden = !running;
   $("log").ariaBusy = Boolean(running);
 }
 
-async function send(text) {
-  const [path, body] = requestFor(text);
-  const [log, history, reply] = [$("log"), turns, new ReplyView()];
-  log.append(element("article", "user", text), reply.node);
-  log.scrollTop = log.scrollHeight;
-  setRunning(new AbortController());
+async function send(message) {
+  const [earlier, exchange, controller] = [conversation(), new Exchange({ message }), new AbortController()];
+  $("log").querySelector(".unsent")?.remove();
+  show(...exchange.nodes);
+  setRunning({ controller, exchange });
+  let failure = null;
   try {
-    const options = { method: "POST", body: JSON.stringify(body), signal: running.signal };
-    for await (const chunk of chunks(await call(path, options))) {
-      follow(log);
-      reply.add(chunk);
-    }
-    reply.finish();
+    if (contextLength === undefined) await connect();
+    const [path, body] = requestFor(message, earlier);
+    const options = { method: "POST", body: JSON.stringify(body), signal: controller.signal };
+    for await (const chunk of chunks(await call(path, options))) exchange.add(chunk);
   } catch (error) {
-    reply.finish(error);
-    if (!reply.text && error.name !== "AbortError") $("prompt").value ||= text; // To try again.
+    failure = error;
   }
-  if (reply.text) history.push({ role: "user", content: text }, { role: "assistant", content: reply.text });
   setRunning(null);
+  if (earlier !== conversation()) return; // A new chat has begun.
+  if (failure && !exchange.begun) {
+    takeBack(exchange, failure);
+  } else {
+    exchange.finish(failure);
+    earlier.push(exchange);
+  }
+  save();
 }
 
-let following = false;
-
-/** Keep the end in view, unless the reader has scrolled away. It lays out once a frame at most. */
-function follow(log) {
-  if (following) return;
-  following = true;
-  const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  requestAnimationFrame(() => {
-    following = false;
-    if (atEnd) log.scrollTop = log.scrollHeight;
-  });
+/** A message that got no reply returns to the box, before whatever has been typed since. */
+function takeBack(exchange, error) {
+  for (const node of exchange.nodes) node.remove();
+  $("prompt").value = withDraft(exchange.record.message);
+  if (error.name !== "AbortError") show(element("article", "assistant unsent", element("p", "error", explain(error))));
 }
 
-function clearChat() {
-  running?.abort();
-  turns = [];
+const withDraft = (message) => [message, $("prompt").value].filter(Boolean).join("\n");
+
+/** The server's own advice on this is for programmers. */
+function explain({ message }) {
+  if (!message.includes("maximum context length")) return message;
+  const context = `the model's context of ${contextLength?.toLocaleString("en")} tokens`;
+  const hasHistory = $("mode").value === "chat" && conversation().length > 0;
+  return hasHistory ? `This conversation no longer fits ${context}. Start a new chat.` : `This doesn't fit ${context}. Shorten it.`;
+}
+
+function save() {
+  const state = { fields: fieldValues(), model: $("model").value || saved.model };
+  for (const mode in conversations) state[mode] = conversations[mode].map(({ record }) => record);
+  if (running?.exchange.begun) state[$("mode").value].push(running.exchange.record);
+  else if (running) state.fields.prompt = withDraft(running.exchange.record.message);
+  try {
+    sessionStorage.setItem(STATE_NAME, JSON.stringify(state));
+  } catch {
+    // The browser's quota is full, and tokens' probabilities take nearly all of it.
+    sessionStorage.setItem(STATE_NAME, JSON.stringify(state, (name, value) => (name === "tokens" ? [] : value)));
+  }
+}
+
+// The end stays in view as the log or its window changes size, until the reader scrolls up.
+let [following, lastTop] = [true, 0];
+const resizes = new ResizeObserver(() => {
+  noteScroll();
+  if (following) $("log").scrollTop = $("log").scrollHeight;
+  lastTop = $("log").scrollTop;
+});
+
+function noteScroll() {
+  const { scrollTop, scrollHeight, clientHeight } = $("log");
+  if (scrollHeight - scrollTop - clientHeight < 4) following = true;
+  else if (scrollTop < lastTop) following = false;
+  lastTop = scrollTop;
+}
+
+function show(...nodes) {
+  $("log").append(...nodes);
+  for (const node of nodes) resizes.observe(node);
+  $("log").scrollTop = $("log").scrollHeight;
+  noteScroll();
+}
+
+function showConversation() {
+  resizes.disconnect();
+  resizes.observe($("log"));
   $("log").replaceChildren();
+  show(...conversation().flatMap(({ nodes }) => nodes));
   $("system").disabled = $("mode").value === "completion";
-  $("prompt").focus();
 }
 
 $("composer").addEventListener("submit", (event) => {
@@ -121,6 +121,7 @@ $("composer").addEventListener("submit", (event) => {
   const text = $("prompt").value;
   if (running || !text.trim() || !$("settings").reportValidity()) return;
   $("prompt").value = "";
+  $("prompt").focus();
   send(text);
 });
 $("prompt").addEventListener("keydown", (event) => {
@@ -128,6 +129,17 @@ $("prompt").addEventListener("keydown", (event) => {
   event.preventDefault();
   $("composer").requestSubmit();
 });
-$("stop").addEventListener("click", () => running?.abort());
-$("clear").addEventListener("click", clearChat);
-$("mode").addEventListener("change", clearChat);
+// Stop takes Send's place, so it gets the second click of a double one.
+$("stop").addEventListener("click", ({ detail }) => detail > 1 || running?.controller.abort());
+$("clear").addEventListener("click", () => {
+  running?.controller.abort();
+  conversations[$("mode").value] = [];
+  showConversation();
+  $("prompt").focus();
+});
+$("mode").addEventListener("change", showConversation);
+$("log").addEventListener("scroll", noteScroll);
+addEventListener("pagehide", save);
+document.addEventListener("visibilitychange", save); // A phone may discard a hidden tab with no other event.
+
+showConversation();

@@ -13,24 +13,38 @@ function element(tag, className, ...children) {
 const ROOT = location.pathname.replace(/\/?$/, "/"); // Under a proxy's prefix, if there is one.
 const KEY_NAME = `vllm-key:${ROOT}`;
 
+const NO_ANSWER = "The server doesn't answer";
+let contextLength; // Known once connected.
+
+/** For a call that a server in good health answers at once. */
+const promptly = () => ({ signal: AbortSignal.timeout(5000) });
+
 async function call(path, options = {}) {
   const key = sessionStorage.getItem(KEY_NAME);
   const headers = { "Content-Type": "application/json" };
-  if (key) headers.Authorization = `Bearer ${key}`;
-  const response = await fetch(location.origin + ROOT + path, { ...options, headers });
+  // A header holds bytes, and fetch refuses any character that isn't one.
+  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
+  const response = await fetch(location.origin + ROOT + path, { ...options, headers }).catch(lostServer);
   if (response.ok) return response;
   if (response.status === 401) {
+    const odd = key?.match(/[^ -~]/u);
+    const problem = key ? `The API key is wrong${odd ? `. Is its ${odd[0]} meant to be there?` : ""}` : "An API key is needed";
     $("login").hidden = false;
-    throw new Error(key ? "The API key is wrong" : "An API key is needed");
+    showStatus(problem);
+    throw new Error(problem);
   }
   const body = await response.json().catch(() => null);
   throw new Error(body?.error?.message ?? `The server answered ${response.status}`);
 }
 
+function lostServer(error) {
+  throw error.name === "AbortError" ? error : new Error(NO_ANSWER);
+}
+
 /** The chunks of a stream. */
 async function* chunks(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", piece; !(piece = await reader.read()).done; ) {
+  for (let rest = "", piece; !(piece = await reader.read().catch(lostServer)).done; ) {
     const lines = (rest + piece.value).split("\n");
     rest = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
@@ -44,17 +58,19 @@ async function* chunks(response) {
 }
 
 function showStatus(text, ready = false) {
-  $("status").textContent = text;
+  if ($("status").textContent !== text) $("status").textContent = text; // Or it is read aloud again.
   $("status").classList.toggle("ready", ready);
 }
 
 async function connect() {
   try {
-    const { data: models } = await (await call("v1/models")).json();
-    const chosen = $("model").value;
+    const { data: models } = await (await call("v1/models", promptly())).json();
+    const chosen = $("model").value || saved.model;
     $("model").replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === chosen)));
-    $("context").textContent = `${models[0].max_model_len.toLocaleString("en")} tokens of context`;
+    contextLength = models[0].max_model_len;
+    $("context").textContent = `${contextLength.toLocaleString("en")} tokens of context`;
     $("model").hidden = false;
+    if ($("login").contains(document.activeElement)) $("prompt").focus();
     $("login").hidden = true;
     showStatus("Ready", true);
   } catch (error) {
@@ -68,5 +84,3 @@ $("login").addEventListener("submit", (event) => {
   $("key").value = "";
   connect();
 });
-
-connect();
