@@ -10,6 +10,8 @@ from http.client import HTTPResponse
 import pytest
 
 from support.servers import CHAT, COMPLETIONS
+from vllm.api import ChatCompletionRequest
+from vllm_routes.messages.request import MessagesRequest
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"
 
@@ -125,3 +127,11 @@ def test_a_large_body_means_what_a_small_one_does(server):
     assert choices[0] == choices[1]
     message = server.post(CHAT, padded + b"]").json()["message"]
     assert f"not valid JSON: Expecting ',' delimiter (character {len(padded)})" in message
+
+
+def test_checking_a_body_copies_none_of_its_objects():
+    """It is done on the event loop, and one object may have a million keys."""
+    for kind in ChatCompletionRequest, MessagesRequest:
+        given = {"messages": [{"role": "user"}], "max_tokens": 1, "logit_bias": {"1": 1}}
+        body = kind.model_validate(given)
+        assert body.logit_bias is given["logit_bias"] and body.messages[0] is given["messages"][0]

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from itertools import takewhile
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, Field, StrictInt
+from pydantic import BaseModel, Field, InstanceOf, StrictInt
 
 from vllm.api import ChatCompletionRequest, Service, TokenizeRequest, VLLMValidationError, checks
 
 T = TypeVar("T")
 
-Json = dict[str, Any]
+Json = InstanceOf[dict[str, Any]]  # To copy a large one would hold up the event loop.
 List = Annotated[list[T], Field(fail_fast=True)]  # One error, however many items are wrong.
 
 # Templates have no place for these, so they follow a tool's description.

@@ -7,13 +7,13 @@ declared here even if it isn't built, and is then refused.
 from hashlib import sha512
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, Field, StrictInt, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, Field, InstanceOf, StrictInt, WithJsonSchema
 
 T = TypeVar("T")
 
 List = Annotated[list[T], Field(fail_fast=True)]  # One error, however many items are wrong.
 TokenIds = List[StrictInt]
-Object = dict[str, Any]
+Object = InstanceOf[dict[str, Any]]  # To copy a large one would hold up the event loop.
 
 
 def _shortened(salt: str) -> str:

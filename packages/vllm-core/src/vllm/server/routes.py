@@ -21,6 +21,7 @@ from vllm.server.protocol import (
     ChatCompletionRequest,
     CompletionRequest,
     DetokenizeRequest,
+    Object,
     TokenizeRequest,
 )
 from vllm.server.responses import Answer, JsonResponse
@@ -42,7 +43,7 @@ def generation_routes(service: Service, options: ServerOptions) -> APIRouter:
         return answer(body, request)
 
     @router.post("/invocations")
-    async def invoke(body: dict[str, Any], request: Request) -> Response:
+    async def invoke(body: Object, request: Request) -> Response:
         """SageMaker's one route. The model and the body's fields decide what is asked."""
         kind: Any = ChatCompletionRequest if "messages" in body else CompletionRequest
         if pooling := service.engine.model_config.pooling:
