@@ -40,7 +40,7 @@ def read_settings(files: ModelFiles, model_type: str) -> SavedSettings:
     module = files.read_json("sentence_bert_config.json")
     module = module or files.read_json(f"sentence_{model_type}_config.json") or {}
     processing = _section(module, "processing_kwargs")
-    lengths = []
+    lengths: list[Any] = []
     for parent, keys in (processing, ("text", "common")), (module, _TOKENIZER_KEYWORDS):
         for key in keys:
             keywords = _keywords(files, parent, key, (*_LENGTHS, *_LAYOUT, *_LOADING))

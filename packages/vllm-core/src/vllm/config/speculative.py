@@ -79,7 +79,7 @@ def _method_for(model: Any, values: dict[str, Any], args: EngineArgs) -> str:
         checks.refuse("speculative_config", None, f"given a model, or a method ({methods})")
     if model in _NGRAM:
         return "ngram"
-    from vllm.speculation.drafter import blaming_the_draft
+    from vllm.speculation.drafter import Drafter, blaming_the_draft
 
     shared = {key: getattr(args, key) for key in _TARGET_ARGUMENTS}
     files = EngineArgs(model, revision=values.get("revision"), **shared).files
@@ -87,7 +87,8 @@ def _method_for(model: Any, values: dict[str, Any], args: EngineArgs) -> str:
         config = {} if SingleFile.find(files) else read_config(files)
     for method in PROPOSERS.names():
         with suppress(PluginError):  # A broken plugin fails only when it is named.
-            if (kind := PROPOSERS.load(method)).runs_model and kind.recognizes(config):
+            kind = PROPOSERS.load(method)
+            if issubclass(kind, Drafter) and kind.recognizes(config):
                 return method
     return "draft_model"
 
