@@ -12,6 +12,7 @@ from support.checkpoints import (
 )
 from support.engines import complete, greedy, start
 from support.oracle import oracle
+from support.servers import COMPLETIONS, Server
 from support.speculation import speculation
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
@@ -109,6 +110,14 @@ def test_an_embedding_that_overflows_fails_alone(folder):
         broken, sound = llm.embed([[9, POISON], OTHER], use_tqdm=False)
     assert broken.outputs is None and isinstance(broken.error, NumericalError)
     assert sound.outputs.embedding == pytest.approx(alone.outputs.embedding, abs=1e-5)
+
+
+@pytest.mark.thorough
+def test_the_server_names_the_cause_and_goes_on(folder):
+    with Server("--model", folder, "--dtype", "float32") as server:
+        response = server.ready().post(COMPLETIONS, {"prompt": [9, POISON]})
+        assert response.status_code == 500 and "NaN or infinity" in response.text
+        assert server.complete(OTHER, max_tokens=2)["usage"]["completion_tokens"] == 2
 
 
 def test_auto_picks_a_type_that_holds_gemma(tmp_path):

@@ -85,6 +85,7 @@ class DeviceAdapters:
     def stage(self, rows: np.ndarray, size: int, staging: Staging) -> LoraRouting:
         """`rows` has each token's row, and is padded to `size`."""
         order, tiles, groups = self._group(rows, size)
+        self._current.replacing = not self.may_replay(rows)
         return LoraRouting(staging.ints(order), staging.ints(tiles), groups)
 
     def route(self, routing: LoraRouting | None) -> None:

@@ -26,6 +26,8 @@ class Current:
     """The routing of the tokens that are passing through the model. None if all are the base's."""
 
     routing: LoraRouting | None = None
+    # Whether any has an adapter with its own embedding or norms. Such a step is never recorded.
+    replacing: bool = False
 
 
 class AdaptedLayer:
@@ -102,13 +104,14 @@ class AdaptedLayer:
     def _after_lookup(self, layer: Embedding, inputs: tuple[Tensor], rows: Tensor) -> Tensor:
         if (routing := self._current.routing) is None:
             return rows
-        self._replacements.look_up(layer, inputs[0], rows, routing)
+        if self._current.replacing:
+            self._replacements.look_up(layer, inputs[0], rows, routing)
         return self._op(inputs[0], rows, self._weights, routing)
 
 
 def adapt_norm(norm: RMSNorm, replacements: Replacements, current: Current) -> None:
     def after(norm: RMSNorm, inputs: object, outputs: tuple[Tensor, Tensor]) -> None:
-        if current.routing is not None:
+        if current.routing is not None and current.replacing:
             replacements.normalize(norm, outputs[1], outputs[0], current.routing)
 
     norm.register_forward_hook(after)
