@@ -4,7 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.checkpoints import checkpoint
+from support.checkpoints import checkpoint, copy_checkpoint, edit_json
+from support.engines import greedy, start
+from support.oracle import oracle
 from support.quantized import SAVED, copy_saved, engine, error, expected, logprobs
 from vllm.api import CheckpointError
 from vllm_quant.tensorizer import main
@@ -41,6 +43,14 @@ def test_autogptqs_name_for_the_weights_and_named_templates(tensorize, tmp_path)
     for folder, load_format in (source, "auto"), (tmp_path / "out", "tensorizer"):
         with engine(folder, load_format=load_format) as llm:
             assert error(logprobs(llm, prompt), logits) < 0.005
+
+
+def test_a_head_that_differs_overrules_a_tied_config(tensorize, tmp_path):
+    folder = copy_checkpoint(tmp_path / "tied")
+    edit_json(f"{folder}/config.json", tie_word_embeddings=True)
+    tensorize(folder, tmp_path / "out")
+    with start(tmp_path / "out", load_format="tensorizer") as llm:
+        oracle(checkpoint()).check(llm.generate([[5, 6, 7]], greedy(2, logprobs=1))[0])
 
 
 def test_the_librarys_file_loads_from_elsewhere(tmp_path):
