@@ -1,10 +1,12 @@
 """RoPE scalings that change once a sequence passes the original length, which here is 128."""
 
+import random
+
 import pytest
 import torch
 import transformers
 
-from support.checkpoints import checkpoint, random_prompts
+from support.checkpoints import FAMILIES, checkpoint, random_prompts, save_checkpoint
 from support.engines import drain, greedy, start
 from support.oracle import oracle
 from support.speculation import FEW
@@ -41,6 +43,39 @@ def test_short_long_and_growing_requests_together(family, arguments):
     for output in outputs:
         assert len(output.outputs[0].token_ids) == 8
         oracle(checkpoint(family), LENGTH).check(output)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("arguments", [{}, FALLBACK], ids=["native", "fallback"])
+def test_with_latent_attention(tmp_path, arguments):
+    rope = FAMILIES["llama-longrope"][1]["rope_parameters"]
+    folder = save_checkpoint(tmp_path, "deepseek-v2", rope_parameters=rope, head_dim=16)
+    with start(folder, max_model_len=LENGTH, **arguments) as llm:
+        outputs = llm.generate(random_prompts(9, ORIGINAL - 2, 140), greedy(5, logprobs=2))
+    for output in outputs:
+        oracle(folder, LENGTH).check(output)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", range(4))
+def test_random_arrivals_with_shared_prefixes_and_little_room(seed):
+    rng, folder, (text,) = random.Random(seed), checkpoint("llama-longrope"), random_prompts(170)
+    draft = {"model": folder, "num_speculative_tokens": 3, "adaptive": False}
+    arguments = {"block_size": 16, "num_gpu_blocks_override": 22, "max_num_seqs": 4}
+    arguments |= {"async_scheduling": seed % 2 == 0, "max_num_batched_tokens": rng.randint(9, 99)}
+    arguments |= {"speculative_config": draft if seed > 1 else None}
+    with start(folder, max_model_len=LENGTH, **arguments) as llm:
+        engine, outputs = llm.llm_engine, []
+        for number in range(20):
+            prompt = [*text[: rng.choice([8, 110, 120, 126, 150])], rng.randrange(4, 99)]
+            beams = {"use_beam_search": True, "n": 2} if number % 5 == 0 else {}
+            engine.add_request(str(number), prompt, greedy(rng.randint(1, 24), logprobs=1, **beams))
+            for _ in range(rng.randrange(6)):
+                outputs += engine.step()
+        ended = [output for output in outputs + drain(engine) if output.finished]
+    assert len(ended) == 20
+    for output in ended:
+        oracle(folder, LENGTH).check(output, greedy=False)
 
 
 def test_draft_tokens_stop_at_the_original_length():
