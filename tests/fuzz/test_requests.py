@@ -21,8 +21,13 @@ from vllm.server import limits
 from vllm.server.errors import APIError
 from vllm.server.options import ServiceOptions
 from vllm.structured import schema as schemas
-from vllm.structured.gbnf import gbnf_to_lark
+from vllm.structured.dialects import modernize
+from vllm.structured.gbnf.to_lark import gbnf_to_lark
+from vllm.structured.json_grammar.values import schema_to_lark
+from vllm.structured.validation import validator
+from vllm.structured.vocabulary import Vocabulary
 
+NO_TOKENS = Vocabulary([], [], frozenset())
 GBNF = 'root ::= a ("," root)? # c\na ::= [^\\]a-c]+ "\\x41\\n" | \'b\'{1, 3} .*\n'
 SCHEMA = {
     "$id": "a",
@@ -77,7 +82,7 @@ def test_gbnf_means_what_the_same_regex_does(runs):
         rules = []
         root, regex = expression(rng, rules)
         grammar = "\n".join([f"root ::= {root}", *rules])
-        matcher = llguidance.LLMatcher(tokenizer, gbnf_to_lark(grammar), log_level=0)
+        matcher = llguidance.LLMatcher(tokenizer, gbnf_to_lark(grammar, NO_TOKENS), log_level=0)
         assert not matcher.is_error(), (grammar, matcher.get_error())
         for text in (fuzzing.text(rng, 'aab"é\n', 4) for _ in range(20)):
             copy, tokens = matcher.deep_copy(), list(text.encode())
@@ -91,7 +96,7 @@ def test_damaged_gbnf(runs):
     for rng in runs(1500):
         text = fuzzing.damaged_text(rng, GBNF, [*fuzzing.CHARACTERS, "::=", "\\u12", "root"])
         try:
-            assert gbnf_to_lark(text).startswith("start: ")
+            assert gbnf_to_lark(text, NO_TOKENS).startswith("start: ")
         except ValueError as error:
             assert "the grammar" in str(error), text
 
@@ -109,6 +114,9 @@ def test_damaged_schemas(runs):
                 schema = parsers.plan(request, "").structured_outputs.json
             loaded = schemas.load_schema(schema, "schema")
             schemas.check_schema(loaded, "schema")
+            with suppress(ValueError):
+                validator(modern := modernize(loaded))
+                assert schema_to_lark(modern, None)[0].startswith("start: ")
             schemas.close_objects(loaded)
             assert schemas.depth(loaded) == depth(loaded)
 

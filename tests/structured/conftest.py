@@ -2,6 +2,7 @@ from functools import cache
 
 import pytest
 
+from support.constraints import Masks
 from support.engines import start
 
 
@@ -23,6 +24,13 @@ def engine_for():
 @pytest.fixture
 def llm(engine_for):
     return engine_for("auto")
+
+
+@pytest.fixture(scope="package")
+def masks(engine_for):
+    masks = Masks(engine_for("auto"))
+    yield masks
+    masks.close()
 
 
 @pytest.fixture(params=["guidance", "lm-format-enforcer"])

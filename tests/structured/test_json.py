@@ -119,9 +119,13 @@ def test_characters_beyond_ascii_appear_as_themselves(llm):
     values = ["北京", "crème", "🦊"]
     schema = record(größe={"enum": values})
     seen = set()
-    for seed in range(8):
+    for seed in range(16):
         params = SamplingParams(
-            max_tokens=150, temperature=9, seed=seed, structured_outputs={"json": schema}
+            max_tokens=150,
+            temperature=9,
+            seed=seed,
+            logit_bias={encode(llm, "\\")[0]: -100},  # A model that doesn't want escapes.
+            structured_outputs={"json": schema},
         )
         text = complete(llm, "a", params).text
         assert text == "".join(delta.text for delta in stream(llm, "a", params))

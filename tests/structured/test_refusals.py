@@ -34,7 +34,7 @@ def nested(depth):
         ({"json": {"const": float("nan")}}, "not valid JSON"),
         ({"json": nested(70)}, "--max-schema-depth"),
         ({"json": "[" * 10**5}, "not valid JSON"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "string", "maxLength": "9"}}, "maxLength is not valid"),
         ({"json": {"type": "string", "pattern": "(a"}}, "can't be used"),
         ({"regex": "(a"}, "can't be used"),
         ({"regex": "a\\"}, "can't be used"),
@@ -73,6 +73,7 @@ def test_on_the_default_backend(llm, constraint, cause):
     ("constraint", "cause"),
     [
         ({"json": {"type": "integer", "minimum": 3}}, "can't enforce 'minimum'"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "can't enforce 'uniqueItems'"),
         ({"grammar": 'root ::= "a"'}, "takes no grammar"),
         ({"choice": ["🦊"]}, "can't write '🦊'"),
     ],
@@ -83,7 +84,11 @@ def test_the_enforcer_refuses_what_it_would_ignore(engine_for, constraint, cause
 
 def test_a_chain_that_would_overflow_the_stack(llm):
     chain = {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)} | {"7000": {"const": 1}}
-    assert "can't be used" in refusal(llm, json={"$ref": "#/$defs/0", "$defs": chain})
+    assert accepts(llm, "1", json={"$ref": "#/$defs/0", "$defs": chain})
+    nest = {f"{i}": {"items": chain[f"{i}"]} for i in range(6000)} | {"6000": {}}
+    assert "can't be used" in refusal(llm, json={"$ref": "#/$defs/0", "$defs": nest})
+    rules = "".join(f"A{i}: A{i + 1}\n" for i in range(15_000))
+    assert "can't be used" in refusal(llm, grammar=f'start: A0\n{rules}A15000: "a"')
 
 
 def test_compiling_has_a_time_limit_and_no_helper_outlives_the_engine():

@@ -1,6 +1,5 @@
 """The engine's view of a grammar."""
 
-from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
@@ -9,9 +8,8 @@ import numpy as np
 class TokenConstraint(Protocol):
     """Limits one sequence's next token. An exception fails that sequence alone.
 
-    A class that is quicker in bulk also has a static `fill_masks`, like the function below. One
-    with a method `fork`, which returns a copy that advances apart from it, can be decoded
-    speculatively.
+    Its methods run on any thread, one at a time. One with a method `fork`, which returns a copy
+    that advances apart from it, can be decoded speculatively.
     """
 
     def fill_mask(self, mask: np.ndarray) -> None:
@@ -26,27 +24,3 @@ class TokenConstraint(Protocol):
 
 def fork(constraint: TokenConstraint) -> TokenConstraint | None:
     return constraint.fork() if hasattr(constraint, "fork") else None
-
-
-def fill_masks(rows: Mapping[int, TokenConstraint], masks: np.ndarray) -> dict[int, Exception]:
-    """Fill each constraint's row of `masks`. Returns the error of each row that failed."""
-    classes: dict[type, dict[int, TokenConstraint]] = {}
-    for row, constraint in rows.items():
-        classes.setdefault(type(constraint), {})[row] = constraint
-    errors: dict[int, Exception] = {}
-    for cls, alike in classes.items():
-        try:
-            errors |= getattr(cls, "fill_masks", fill_one_by_one)(alike, masks)
-        except Exception as error:
-            errors |= dict.fromkeys(alike, error)
-    return errors
-
-
-def fill_one_by_one(rows: Mapping[int, TokenConstraint], masks: np.ndarray) -> dict[int, Exception]:
-    errors = {}
-    for row, constraint in rows.items():
-        try:
-            constraint.fill_mask(masks[row])
-        except Exception as error:
-            errors[row] = error
-    return errors

@@ -34,13 +34,14 @@ class _Sequence(Task):
         )  # For its next draw, then one after each draft token.
         self.tokens: list[int] = []  # Committed, and not yet given to the constraint.
         self.drafts: list[int] = []
+        self.draft_errors: dict[int, Exception] = {}  # They count if that token is accepted.
         self.times_late = 0
         self.probation = 0  # Quick masks that it owes before it may join a step without one.
 
     def run(self) -> int:
         if drafts := self.drafts:
             self.drafts = []
-            later = draft_masks(self.constraint, self.masks[0], drafts)
+            later, self.draft_errors = draft_masks(self.constraint, self.masks[0], drafts)
             self.masks = np.concatenate([self.masks[:1], later])
             return len(drafts)
         for token in self.tokens:
@@ -54,6 +55,7 @@ class MaskedStep(NamedTuple):
     late: set[int]  # Requests whose draws have no mask, and must be dropped.
     held: list[_Sequence]  # Those and the others that sit out the following steps.
     waited: float  # For its masks, in seconds.
+    causes: dict[int, Exception]  # Why the masks of some draws allow nothing.
 
 
 class Constraints:
@@ -131,6 +133,12 @@ class Constraints:
             late |= self._wait(list(drafted.values()), deadline)
         waited = time.perf_counter() - began
 
+        causes = {
+            draws[sequence][1 + row]: error
+            for sequence in drafted.values()
+            if sequence.id not in late
+            for row, error in sequence.draft_errors.items()
+        }
         places, rows, held = [], [], []
         for sequence, own in draws.items():
             if sequence.id in late:
@@ -146,7 +154,7 @@ class Constraints:
                 self._scheduler.hold(sequence.id)
                 held.append(sequence)
         masks = TokenMasks(np.array(places, np.int32), np.concatenate(rows)) if rows else None
-        return MaskedStep(masks, late, held, waited)
+        return MaskedStep(masks, late, held, waited, causes)
 
     def check(self, step: MaskedStep, result: StepResult, blocked: float) -> None:
         """Before the step's commit. `blocked` is how long its result was waited for."""
@@ -156,6 +164,7 @@ class Constraints:
             self._hidden_seconds /= 2
         if step.masks is not None:
             _fail_ruled_out(result, step.masks)
+            result.errors.update(step.causes)
         self._held |= {each.id: each for each in step.held if not each.cancelled}
 
     def advance(self, outputs: list[EngineOutput]) -> None:

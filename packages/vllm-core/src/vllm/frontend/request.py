@@ -132,6 +132,8 @@ class Sequence:
         by_token = reason == "stop" and self.stop_reason is None
         if by_token and self.token_ids[-1] in (request.params.stop_token_ids or ()):
             self.stop_reason = self.token_ids[-1]
+        if request.constraint is not None and self._cuts_answer_short(request.constraint):
+            self.finish_reason = "length"
         request.unfinished -= 1
         request.metrics.num_generation_tokens += self._length
 
@@ -162,6 +164,13 @@ class Sequence:
             if detector.feed(token) and self._length + count >= self.request.params.min_tokens:
                 return tokens[:count], "repetition"
         return tokens, reason
+
+    def _cuts_answer_short(self, constraint: ConstraintSpec) -> bool:
+        """Nothing follows a JSON value or a choice, so any text that stopped one was part of it."""
+        if self.stop_reason is None or constraint.grammar.kind not in ("json", "choice"):
+            return False
+        pieces = self.request.token_bytes
+        return pieces is not None and self.stop_reason not in pieces.added_tokens
 
     def _read(self, tokens: list[int], stopped: bool) -> int:
         """Add `tokens` to the text. Returns how many of them count: a stop string ends them."""

@@ -1,29 +1,31 @@
 """A constraint's masks for the draws that follow draft tokens."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 
 from vllm.engine.constraint import TokenConstraint, fork
 
 
-def draft_masks(constraint: TokenConstraint, mask: np.ndarray, drafts: Sequence[int]) -> np.ndarray:
-    """A row after each of `drafts`. `mask` is the constraint's own, which comes before them.
+def draft_masks(
+    constraint: TokenConstraint, mask: np.ndarray, drafts: Sequence[int]
+) -> tuple[np.ndarray, dict[int, Exception]]:
+    """A row after each of `drafts`, and the error of any that failed.
 
-    A row past a draft token that is ruled out allows nothing, and its draw is never used.
+    `mask` is the constraint's own, which comes before them. A row past a draft token that is ruled
+    out allows nothing, and its draw is never used. One that failed allows nothing too.
     """
     masks = np.zeros((len(drafts), len(mask)), np.int32)
-    filled = 0
-    with suppress(Exception):  # If the token is accepted, the original fails alike.
-        copy = None
-        for token in drafts:
-            if not mask[token >> 5] >> (token & 31) & 1:
-                break
+    copy = None
+    for row, token in enumerate(drafts):
+        if not mask[token >> 5] >> (token & 31) & 1:
+            break
+        try:
             if (copy := copy or fork(constraint)) is None:
                 break
             copy.advance(token)
-            copy.fill_mask(mask := masks[filled])
-            filled += 1
-    masks[filled : filled + 1] = 0
-    return masks
+            copy.fill_mask(mask := masks[row])
+        except Exception as error:
+            masks[row] = 0
+            return masks, {row: error}
+    return masks, {}

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from vllm import checks
 from vllm.plugins.kinds import GRAMMAR_BACKENDS
+from vllm.structured.schema import close_objects
 
 if TYPE_CHECKING:
     from vllm.engine.constraint import TokenConstraint
@@ -41,6 +43,18 @@ class GrammarBackend(ABC):
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
+
+    def translate(self, grammar: Grammar) -> tuple[Grammar, bool]:
+        """Return what `compile` is to take, and whether its masks let out only valid texts.
+
+        If they may not, each finished text is validated against the schema. With `tried_apart`
+        this runs only in the helper, on a vocabulary that has few ordinary tokens.
+        """
+        if grammar.kind != "json":
+            return grammar, True
+        close_objects(schema := json.loads(grammar.text))
+        text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+        return replace(grammar, text=text), False
 
     @abstractmethod
     def compile(self, grammar: Grammar) -> Callable[[], TokenConstraint]:

@@ -4,6 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from vllm.config import EngineConfig, ModelConfig
@@ -12,13 +13,17 @@ from vllm.exceptions import VLLMValidationError
 from vllm.frontend.detokenizer import TokenBytes
 from vllm.plugins.kinds import GRAMMAR_BACKENDS
 from vllm.structured.backend import Grammar, GrammarBackend
+from vllm.structured.helpers import CrashError, Helpers, TimeLimitError
 from vllm.structured.spec import ConstraintSpec, Reasoning
-from vllm.structured.trial import Trials
 from vllm.structured.vocabulary import Vocabulary
-from vllm.structured.wrappers import AfterReasoning, ReasoningMasks, WithStopTokens
+from vllm.structured.wrappers import AfterReasoning, ReasoningMasks, Validated, WithStopTokens
 
 CACHE_ENTRIES = 256
 CACHE_CHARACTERS = 2**22  # Of source text, which compiled size follows.
+MOST_TRIALS = 4  # At one time.
+PATIENCE = 0.1  # Seconds: about as long as it takes to start another helper.
+
+_REMEDY = "Make it simpler, or raise --max-grammar-compile-seconds"
 
 
 @dataclass
@@ -36,7 +41,12 @@ class GrammarCompiler:
         self._tokenizer = tokenizer
         self._lock = threading.Lock()
         self._backend: GrammarBackend | None = None
-        self._trials: Trials | None = None
+        self._seconds = config.limits.max_grammar_compile_seconds
+        self._trials: Helpers | None = None
+        self._trial_slots = threading.Semaphore(MOST_TRIALS)
+        self._validators = Helpers(
+            "vllm.structured.validation:breach_finder", seconds=self._seconds, patience=PATIENCE
+        )
         self._cache: OrderedDict[Grammar, _Entry] = OrderedDict()
         self._reasoning: dict[Reasoning, ReasoningMasks] = {}
 
@@ -64,10 +74,11 @@ class GrammarCompiler:
         return constraint
 
     def close(self) -> None:
-        """End the helper process, and forget every grammar."""
+        """End the helper processes, and forget every grammar."""
         with self._lock:
             if self._trials is not None:
                 self._trials.close()
+            self._validators.close()
             self._cache.clear()
 
     def _load_backend(self, parameter: str) -> GrammarBackend:
@@ -77,9 +88,13 @@ class GrammarCompiler:
                 vocabulary = _vocabulary(self._tokenizer, self._config.model_config)
                 if not vocabulary.eos_token_ids:
                     raise _refusal(parameter, "the model has no end-of-sequence token")
-                if backend.tried_apart:
-                    seconds = self._config.limits.max_grammar_compile_seconds
-                    self._trials = Trials(backend, vocabulary, seconds)
+                self._trials = Helpers(
+                    "vllm.structured.trial:trials",
+                    backend if backend.tried_apart else None,
+                    vocabulary.reduced(),
+                    seconds=self._seconds,
+                    patience=PATIENCE,
+                )
                 self._backend = backend(vocabulary)
             return self._backend
 
@@ -100,13 +115,37 @@ class GrammarCompiler:
         self, backend: GrammarBackend, grammar: Grammar
     ) -> Callable[[], TokenConstraint] | str:
         try:
-            if self._trials is not None:
-                self._trials.check(grammar)
-            return backend.compile(grammar)
+            translated, exact = self._try(backend, grammar) or backend.translate(grammar)
+            start = backend.compile(translated)
+            if not exact:  # So that no answer waits for a helper to start.
+                self._validators.call(grammar.text, "")
+        except TimeLimitError:
+            return f"it did not compile in {self._seconds} s. {_REMEDY}"
+        except CrashError:
+            return "it is too complex to compile. Shorten its chains of references"
         except RecursionError:
             return "it nests too deeply"
         except ValueError as error:
             return f"{error!s:.1000}"
+        if exact:
+            return start
+        find_breach = partial(_find_breach, self._validators, self._seconds, grammar.text)
+        return lambda: Validated(start(), backend.vocabulary, find_breach)
+
+    def _try(self, backend: GrammarBackend, grammar: Grammar) -> tuple[Grammar, bool] | None:
+        if self._trials is None or not (backend.tried_apart or grammar.kind == "json"):
+            return None
+        with self._trial_slots:
+            return self._trials.call(grammar)
+
+
+def _find_breach(validators: Helpers, seconds: int, schema: str, text: str) -> str | None:
+    try:
+        return validators.call(schema, text)
+    except TimeLimitError:
+        raise ValueError(f"it did not validate the answer in {seconds} s. {_REMEDY}") from None
+    except CrashError:
+        raise ValueError("it is too complex to validate the answer against") from None
 
 
 def _vocabulary(tokenizer: Any, model: ModelConfig) -> Vocabulary:

@@ -11,6 +11,7 @@ Schema = dict[str, Any]
 
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_WRAPPERS = ("schema", "json_schema", "function", "parameters", "input_schema")
 _COMBINERS = ("allOf", "anyOf", "oneOf")
 _CHILDREN = (
     *_COMBINERS,
@@ -37,6 +38,18 @@ def load_schema(value: object, parameter: str) -> Schema:
             f"{parameter} must hold a JSON object, got {schema!r:.100}.", parameter=parameter
         )
     return schema
+
+
+def unwrapped(schema: Schema) -> Schema:
+    """The schema in a response format or a tool. As a schema, such a wrapper allows anything."""
+    while True:
+        typed = schema.get("type") in ("json_schema", "function")
+        labels = ("name", "description", "strict", *["type"] * typed)
+        match [key for key in schema if key not in labels]:
+            case [key] if key in _WRAPPERS and isinstance(schema[key], dict):
+                schema = schema[key]
+            case _:
+                return schema
 
 
 def subschemas(schema: Schema) -> Iterator[Schema]:
@@ -66,14 +79,16 @@ def depth(value: object) -> int:
 
 def check_schema(schema: Schema, parameter: str) -> None:
     """Refuse the common mistakes, and any reference to another document."""
-    for node in subschemas(schema):
-        if problem := _problem(node, schema):
+    nodes = list(subschemas(schema))
+    bundled = any("$id" in node for node in nodes[1:])  # Then a pointer may start at one of those.
+    for node in nodes:
+        if problem := _problem(node, schema, bundled):
             raise VLLMValidationError(
                 f"{parameter} is not a usable JSON Schema: {problem}.", parameter=parameter
             )
 
 
-def _problem(node: Schema, root: Schema) -> str | None:
+def _problem(node: Schema, root: Schema, bundled: bool) -> str | None:
     types = node.get("type", [])
     for name in types if isinstance(types, list) else [types]:
         if name not in _TYPES:
@@ -87,19 +102,20 @@ def _problem(node: Schema, root: Schema) -> str | None:
                 return f"{name!r:.100} must be a schema such as {example}, got {member!r:.100}"
     if not isinstance(ref := node.get("$ref", "#"), str) or not ref.startswith("#"):
         return f'$ref {ref!r:.100} must start with "#": no other document is fetched'
-    if ref.startswith("#/") and not _exists(root, ref):
+    if ref.startswith("#/") and not bundled and follow(root, ref) is None:
         return f"$ref {ref!r:.100} points at nothing"
     return None
 
 
-def _exists(node: Any, ref: str) -> bool:
+def follow(node: Any, ref: str) -> Any:
+    """What a JSON pointer after "#" points at, or None."""
     try:
         for step in unquote(ref).split("/")[1:]:
             key = step.replace("~1", "/").replace("~0", "~")
             node = node[int(key) if isinstance(node, list) else key]
     except (LookupError, TypeError, ValueError):
-        return False
-    return True
+        return None
+    return node
 
 
 def close_objects(schema: Schema) -> None:

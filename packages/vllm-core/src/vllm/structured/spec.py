@@ -77,12 +77,11 @@ class SpecBuilder:
     def _schema(self, name: str, value: Any) -> schemas.Schema:
         if isinstance(value, str) and sum(map(value.count, "[{,")) > self._limits.max_grammar_bytes:
             self._text(name, value)  # Too large however it is spaced, so it isn't parsed.
-        schema = schemas.load_schema(value, name)
+        schema = schemas.unwrapped(schemas.load_schema(value, name))
         self._text(name, _compact(schema))
         if (depth := schemas.depth(schema)) > self._limits.max_schema_depth:
             self._over_limit(name, f"nests {depth} deep", "max_schema_depth")
         schemas.check_schema(schema, name)
-        schemas.close_objects(schema)
         return schema
 
     def _text(self, name: str, value: Any) -> str:

@@ -1,7 +1,7 @@
 """A model's tokens, as bytes."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,17 +19,15 @@ class Vocabulary:
         return np.packbits(bits, bitorder="little").view(np.int32)
 
     def reduced(self) -> "Vocabulary":
-        """A small one that spells the same texts: special tokens and single characters."""
-        kept = [
-            token
-            for token, piece in enumerate(self.pieces)
-            if token in self.special_token_ids or len(piece.decode(errors="replace")) == 1
-        ]
-        return Vocabulary(
-            [self.pieces[token] for token in kept],
-            [new for new, old in enumerate(kept) if old in self.eos_token_ids],
-            frozenset(new for new, old in enumerate(kept) if old in self.special_token_ids),
-        )
+        """One that spells the same texts, but only by single characters and tags like <think>."""
+
+        def is_kept(token: int, piece: bytes) -> bool:
+            is_tag = piece.startswith(b"<") and piece.endswith(b">")
+            is_single = len(piece.decode(errors="replace")) == 1
+            return is_tag or is_single or token in self.special_token_ids
+
+        pieces = [piece if is_kept(t, piece) else b"" for t, piece in enumerate(self.pieces)]
+        return replace(self, pieces=pieces)
 
 
 def allows(mask: np.ndarray, token: int) -> bool:

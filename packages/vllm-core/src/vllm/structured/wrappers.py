@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Self
 
 import numpy as np
 
-from vllm.engine.constraint import TokenConstraint, fill_masks, fill_one_by_one, fork
+from vllm.engine.constraint import TokenConstraint, fork
 from vllm.structured.spec import Reasoning
 from vllm.structured.vocabulary import Vocabulary, allows
 
@@ -24,6 +24,42 @@ class _Wrapper:
         forked = copy.copy(self)
         forked._inner = inner
         return forked
+
+
+class Validated(_Wrapper):
+    """Lets a text end only if `find_breach` has nothing against it."""
+
+    def __init__(
+        self,
+        inner: TokenConstraint,
+        vocabulary: Vocabulary,
+        find_breach: Callable[[str], str | None],
+    ) -> None:
+        self._inner = inner
+        self._vocabulary = vocabulary
+        self._find_breach = find_breach
+        self._text = bytearray()
+        self._ended = False
+
+    def fill_mask(self, mask: np.ndarray) -> None:
+        self._inner.fill_mask(mask)
+        ends = self._vocabulary.eos_token_ids
+        if self._ended or not allows(mask, ends[0]):
+            return
+        if breach := self._find_breach(self._text.decode(errors="replace")):
+            mask &= ~self._vocabulary.mask(ends)
+            if not mask.any():  # A bare number may yet get more digits.
+                raise ValueError(breach)
+
+    def fork(self) -> Self | None:
+        if (forked := super().fork()) is not None:
+            forked._text = self._text.copy()
+        return forked
+
+    def advance(self, token: int) -> None:
+        self._inner.advance(token)
+        self._ended = token in self._vocabulary.eos_token_ids
+        self._text += self._vocabulary.pieces[token]
 
 
 class WithStopTokens(_Wrapper):
@@ -89,12 +125,6 @@ class AfterReasoning(_Wrapper):
         self._opened = len(masks.opening) if masks.opened else 0  # In tokens.
         self._closed = 0  # In bytes.
         self._gap = 0  # Newlines that may still come between the reasoning and the answer.
-
-    @staticmethod
-    def fill_masks(rows: Mapping[int, AfterReasoning], masks: np.ndarray) -> dict[int, Exception]:
-        answering = {row: each._inner for row, each in rows.items() if each._answering}
-        others = {row: each for row, each in rows.items() if not each._answering}
-        return fill_masks(answering, masks) | fill_one_by_one(others, masks)
 
     def fill_mask(self, mask: np.ndarray) -> None:
         masks = self._masks
