@@ -26,7 +26,7 @@ LOOPBACK_UP = (
 @pytest.mark.parametrize(
     ("cluster", "sizes", "devices"),
     [
-        ("new", {"tensor_parallel_size": 2}, ["3", "5"]),
+        ("new", {"tensor_parallel_size": 2}, ["3", "5", "6"]),
         pytest.param("new", {"tensor_parallel_size": 2}, [], marks=pytest.mark.thorough),
         pytest.param(
             "running",
@@ -61,7 +61,7 @@ def test_ranks_on_ray_match_transformers_and_end_together(cluster, sizes, device
     assert result.returncode == 0, result.stdout + result.stderr
     [report] = (json.loads(line) for line in result.stdout.splitlines() if line.startswith("{"))
     assert report["tokens"] == [oracle(checkpoint()).greedy(prompt, 6) for prompt in prompts]
-    assert f"needs 8 devices, and Ray's cluster has {ranks}" in report["refusal"]
-    assert report["devices"] == devices
+    assert f"needs 8 devices, and Ray's cluster has {len(devices) or ranks}" in report["refusal"]
+    assert report["devices"] == devices[1:]
     assert "has died" in report["death"]
     assert (report["ranks"], report["left"]) == (ranks, 0)

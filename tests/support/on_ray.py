@@ -47,6 +47,8 @@ def main(model, prompts, sizes, cluster):
         start(tensor_parallel_size=4, pipeline_parallel_size=2)
     except VLLMValidationError as error:
         report["refusal"] = str(error)
+    if device == "counted":  # Another job takes the first device.
+        assert ray.util.placement_group([{"GPU": 1}]).wait(60)
     with start(**sizes) as llm:
         params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
         report["tokens"] = [x.outputs[0].token_ids for x in llm.generate(prompts, params)]
