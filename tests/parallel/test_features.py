@@ -14,6 +14,7 @@ from support.speculation import FEW, counts, speculation, target
 from support.vision import VISION
 from support.vision_oracle import VisionOracle, check_images, mixed_prompts
 from vllm import SamplingParams
+from vllm.exceptions import VLLMValidationError
 from vllm.parallel.executor import RanksExecutor
 from vllm.plugins.kinds import PROPOSERS
 from vllm.sampling_params import StructuredOutputsParams
@@ -91,6 +92,40 @@ def test_speculation_changes_no_token(method):
         assert counts(llm)["accepted_tokens"]
 
 
+@pytest.mark.parametrize(
+    ("method", "way"),
+    [
+        ("ngram", {"pipeline_parallel_size": 3}),
+        ("draft_model", PIPELINE),
+        pytest.param("ngram", TENSOR | PIPELINE, marks=pytest.mark.thorough),
+        pytest.param(
+            "draft_model", TENSOR | {"pipeline_parallel_size": 3}, marks=pytest.mark.thorough
+        ),
+    ],
+)
+def test_speculation_in_a_pipeline_changes_no_token(method, way):
+    prompts = [FEW * 5, FEW * 6 + [7], *random_prompts(9, 17, 30)]
+    params = [
+        greedy(25, logprobs=1),
+        SamplingParams(seed=1, n=2, max_tokens=25, allowed_token_ids=FEW, frequency_penalty=0.3),
+        greedy(25, allowed_token_ids=FEW),
+        SamplingParams(seed=2, max_tokens=30, structured_outputs=StructuredOutputsParams(SCHEMA)),
+        SamplingParams(seed=3, max_tokens=25, top_k=5),
+    ]
+    room = {"num_gpu_blocks_override": 8, "max_model_len": 64, "max_num_batched_tokens": 24}
+    drafts = {"speculative_config": speculation(method)}
+    with start(target(), **room, **drafts, **way) as llm, start(target()) as plain:
+        assert tokens(generate(llm, prompts, params)) == tokens(generate(plain, prompts, params))
+        assert counts(llm)["accepted_tokens"] > 10 and llm.llm_engine.stats().preemptions
+
+
+def test_a_head_that_reads_several_stages_is_refused():
+    with pytest.raises(
+        VLLMValidationError, match=r"pipeline_parallel_size must be 1 with .*eagle3"
+    ):
+        start(target(), speculative_config=speculation("eagle3"), **PIPELINE)
+
+
 @pytest.mark.parametrize("family", ["bert", pytest.param("qwen3", marks=slow)])
 def test_embeddings_and_classes_match_transformers(family):
     prompts = random_prompts(30, 7)
@@ -112,11 +147,11 @@ def test_a_pipeline_has_a_step_in_flight_for_each_stage(tmp_path, monkeypatch):
     flying, sizes, sample = [0], [], RanksExecutor.sample
 
     def counted(self, masks):
-        flying.append(flying[-1] + 1)
         wait = sample(self, masks)
         return lambda: flying.append(flying[-1] - 1) or wait()
 
     def forward(self, plan, original=RanksExecutor.forward):
+        flying.append(flying[-1] + 1)
         sizes.append(len(plan.ids))
         original(self, plan)
 

@@ -10,7 +10,7 @@ from support.engines import start
 from support.oracle import oracle
 from support.speculation import FEW, METHODS, counts, speculation, target
 from vllm import SamplingParams
-from vllm.speculation.scheduler import SpeculativeScheduler
+from vllm.scheduler.scheduler import Scheduler
 
 PROMPT, LENGTH, SAMPLES, TEMPERATURE = FEW * 3, 3, 1000, 1.5
 LIMIT = 54.1  # With 26 degrees of freedom, chance passes it one time in 1,000.
@@ -49,7 +49,7 @@ def test_the_distribution_is_the_targets(method):
 
 
 def test_a_planted_bias_is_caught(monkeypatch):
-    commit, rng = SpeculativeScheduler.commit, random.Random(0)
+    commit, rng = Scheduler.commit, random.Random(0)
 
     def lenient(self, plan, result):
         """Keeps one guess in five, whatever was drawn."""
@@ -58,5 +58,5 @@ def test_a_planted_bias_is_caught(monkeypatch):
                 result.tokens[sum(plan.draws()[:place])] = plan.given[place][1]
         return commit(self, plan, result)
 
-    monkeypatch.setattr(SpeculativeScheduler, "commit", lenient)
+    monkeypatch.setattr(Scheduler, "commit", lenient)
     assert statistic("ngram") > LIMIT

@@ -13,7 +13,8 @@ from support.speculation import FEW, counts, eagle, speculation, target
 from support.tokenizers import byte_fallback_tokenizer
 from vllm import EngineArgs
 from vllm.exceptions import CheckpointError, PluginError, VLLMValidationError
-from vllm.speculation import scheduler
+from vllm.scheduler.scheduler import Scheduler
+from vllm.speculation import planner
 from vllm.speculation.backoff import Chance, Prices
 from vllm.speculation.ngram import NgramProposer
 
@@ -21,13 +22,13 @@ from vllm.speculation.ngram import NgramProposer
 @pytest.mark.parametrize("layout", ["original", "speculators"])
 def test_eagle3_guesses_as_the_paper_says(layout, monkeypatch):
     (folder, head), made = eagle(layout), []
-    commit = scheduler.SpeculativeScheduler.commit
+    commit = Scheduler.commit
 
     def watch(self, plan, result):
         made.extend((plan.ids[i], plan.starts[i], x) for i, x in result.guesses.items())
         return commit(self, plan, result)
 
-    monkeypatch.setattr(scheduler.SpeculativeScheduler, "commit", watch)
+    monkeypatch.setattr(Scheduler, "commit", watch)
     config = {"model": folder, "num_speculative_tokens": 3, "adaptive": False}
     settings = {"max_num_batched_tokens": 16, "async_scheduling": True}
     with start(target(), speculative_config=config, **settings) as llm:
@@ -73,7 +74,7 @@ def test_it_backs_off_where_guessing_is_a_loss(monkeypatch, price, right, least,
             stats = llm.llm_engine.stats()
             return stats.steps + price * (stats.computed_tokens - stats.steps)
 
-        monkeypatch.setattr(scheduler, "time", SimpleNamespace(perf_counter=now))
+        monkeypatch.setattr(planner, "time", SimpleNamespace(perf_counter=now))
         complete(llm, [5], greedy(300, allowed_token_ids=FEW[:1]))
         assert least <= counts(llm)["draft_tokens"] <= most
 
@@ -84,7 +85,7 @@ def test_a_callers_pauses_do_not_raise_the_price(monkeypatch):
     with start(speculative_config=speculation("ngram", adaptive=True)) as llm:
         engine = llm.llm_engine
         clock.perf_counter = lambda: engine.stats().steps + clock.paused
-        monkeypatch.setattr(scheduler, "time", clock)
+        monkeypatch.setattr(planner, "time", clock)
         engine.add_request("0", [5], greedy(300, allowed_token_ids=FEW[:1]))
         while engine.has_unfinished_requests():
             engine.step()

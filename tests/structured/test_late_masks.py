@@ -132,6 +132,7 @@ WAYS = [
     ("llama", TIGHT | {"pipeline_parallel_size": 2}),
     ("jamba", OVERLAP),
     ("ngram", TIGHT | OVERLAP),
+    pytest.param("ngram", TIGHT | {"pipeline_parallel_size": 3}, marks=thorough),
     pytest.param("mamba", {"enable_prefix_caching": False}, marks=thorough),
     pytest.param("llama", OVERLAP | {"tensor_parallel_size": 2}, marks=thorough),
     pytest.param("draft_model", TIGHT | OVERLAP, marks=thorough),

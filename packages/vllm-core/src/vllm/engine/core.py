@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from vllm.cache.spec import CacheLayout
 from vllm.config import EngineConfig
 from vllm.engine.beams import Beams
 from vllm.engine.constraint import TokenConstraint, fork
@@ -16,10 +15,9 @@ from vllm.engine.stats import combined
 from vllm.exceptions import EngineAsleepError, EngineDeadError, PluginError, VLLMValidationError
 from vllm.lora.adapter import Adapter
 from vllm.plugins.kinds import EXECUTORS
-from vllm.scheduler.pipeline import PipelineScheduler
 from vllm.scheduler.plan import StepPlan, StepResult
 from vllm.scheduler.scheduler import Scheduler
-from vllm.speculation.scheduler import SpeculativeScheduler
+from vllm.speculation.planner import Speculator
 
 _Started = tuple[StepPlan, MaskedStep | None, Callable[[], StepResult]]
 
@@ -31,7 +29,12 @@ class Engine:
         self.config = config
         self.asleep = False
         self._stages = config.parallel_config.pipeline_parallel_size
+        # The most steps that have been started and not committed.
+        self._depth = max(self._stages, 2 if config.scheduler_config.async_scheduling else 1)
         self._in_flight: deque[_Started] = deque()
+        # In time for their masks. A draft model's come back only through the whole pipeline.
+        draft_model = config.speculative_config and config.speculative_config.model_config
+        self._host_sees_drafts = self._stages == 1 or not draft_model
         self._stalled = False  # Whether the scheduler last found nothing to run.
         self._failure: BaseException | None = None
         self._before_sleep: EngineStats | None = None
@@ -45,7 +48,15 @@ class Engine:
         executor = EXECUTORS.load(config.device_config.executor)(config)
         layout = executor.cache_layout
         self._executor: Executor | None = executor
-        self._scheduler = _scheduler(config, layout)
+        self._speculator = Speculator(config, layout) if config.speculative_config else None
+        self._scheduler = Scheduler(
+            config.scheduler_config,
+            layout,
+            prefix_caching=config.cache_config.enable_prefix_caching,
+            adapter_slots=config.lora_config.max_loras if config.lora_config else 0,
+            stages=self._stages,
+            drafts=self._speculator,
+        )
         self._beams = Beams(self._scheduler, config)
         self._constraints = Constraints(self._scheduler, config.model_config.vocab_size)
         self.lifeline = executor.lifeline
@@ -75,8 +86,8 @@ class Engine:
         self._scheduler.add(request, adapter)
         if constraint is not None:
             self._constraints.add(request, constraint)
-            if isinstance(self._scheduler, SpeculativeScheduler) and not fork(constraint):
-                self._scheduler.exclude(request.id)
+            if self._speculator and not (self._host_sees_drafts and fork(constraint)):
+                self._speculator.exclude(request.id)
 
     def abort(self, ids: Iterable[int]) -> None:
         """Drop requests, which give no more output. Ids that have finished are ignored."""
@@ -101,7 +112,7 @@ class Engine:
         return self._scheduler.has_requests() or bool(self._in_flight)
 
     def step(self, wait_for_masks: bool = False) -> list[EngineOutput]:
-        """Start one step and finish one. With overlap, the one finished is the one before.
+        """Start one step and finish one. With overlap or stages, it finishes an earlier one.
 
         A request whose grammar is slow sits steps out. With `wait_for_masks` none does, so what
         each step holds depends on no clock.
@@ -178,20 +189,17 @@ class Engine:
         outputs: list[EngineOutput] = []
         if self._constraints:
             self._constraints.release(outputs)
-        if self._stages > 1:  # A step is in flight for each. No request waits on two for tokens.
-            while len(in_flight) < self._stages and (plan := self._forward(executor)):
-                self._sample(executor, plan, outputs)
-            return outputs + self._commit()
         # Where a request goes on from depends on how many of its guesses were right.
-        if in_flight and in_flight[0][0].drafts:
+        if self._stages == 1 and in_flight and in_flight[0][0].drafts:
             outputs += self._commit()
         plan = self._forward(executor)
-        # The device is busy with `plan` now. Committing the step before it first means that
+        # The device is busy with `plan` now. Committing an earlier step before sampling means that
         # whatever limits a token knows all the tokens before it.
-        outputs += self._commit()
+        if plan is None or len(in_flight) == self._depth - 1:
+            outputs += self._commit()
         if plan is not None:
             self._sample(executor, plan, outputs)
-        if not self.config.scheduler_config.async_scheduling:
+        if self._depth == 1:
             outputs += self._commit()
         return outputs
 
@@ -220,13 +228,3 @@ class Engine:
             outputs = self._scheduler.commit(plan, result, masked.late)
             self._constraints.advance(outputs)
         return self._beams.take(outputs) if self._beams.steps else outputs
-
-
-def _scheduler(config: EngineConfig, layout: CacheLayout) -> Scheduler:
-    caching, lora = config.cache_config.enable_prefix_caching, config.lora_config
-    slots, stages = lora.max_loras if lora else 0, config.parallel_config.pipeline_parallel_size
-    if config.speculative_config:
-        return SpeculativeScheduler(config, layout, slots)
-    if stages > 1:
-        return PipelineScheduler(config.scheduler_config, layout, caching, slots, stages)
-    return Scheduler(config.scheduler_config, layout, caching, slots)

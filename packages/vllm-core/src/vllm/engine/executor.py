@@ -47,7 +47,7 @@ class Executor(ABC):
     def sample(self, masks: TokenMasks | None) -> Callable[[], StepResult]:
         """Start picking the latest step's tokens. The function returned waits for them.
 
-        It is called before the next `sample`, except in a pipeline, where it is called in order.
+        Those are called in order, and before the next `sample` unless there are over two stages.
         """
 
     def check(self) -> None:  # noqa: B027

@@ -15,7 +15,7 @@ from vllm.parallel.group import Group
 from vllm.parallel.outline import Outline
 from vllm.parallel.stages import Stage, pipeline_refusal
 from vllm.parallel.tensor import TensorPlan
-from vllm.plugins.kinds import FALLBACK_MODEL
+from vllm.plugins.kinds import FALLBACK_MODEL, PROPOSERS
 
 logger = logging.getLogger(__name__)
 
@@ -60,8 +60,10 @@ def check_division(config: EngineConfig, devices: int | None = None) -> None:
 
 def _check_stages(config: EngineConfig, outline: Outline) -> None:
     stages = config.parallel_config.pipeline_parallel_size
-    if config.speculative_config is not None:
-        checks.refuse(_PIPELINE, stages, "1 with speculative decoding")
+    speculation = config.speculative_config
+    if speculation and PROPOSERS.load(speculation.method).reads_target:
+        expected = f"1 with the speculative method {speculation.method}, which reads several stages"
+        checks.refuse(_PIPELINE, stages, expected)
     if reason := pipeline_refusal(outline):
         _refuse_model(config, _PIPELINE, reason)
     if stages > (layers := len(outline.block_calls)):

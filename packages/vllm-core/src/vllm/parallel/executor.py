@@ -86,6 +86,8 @@ class RanksExecutor(Executor):
         last_stage = self._all[-parallel.tensor_parallel_size :]
         # A model that guesses runs on every rank, and goes on from the tokens drawn there.
         self._samplers = last_stage if config.speculative_config else last_stage[:1]
+        speculation = config.speculative_config
+        self._has_draft_model = speculation is not None and speculation.model_config is not None
         self._overlaps = config.scheduler_config.async_scheduling and last_stage == self._all
         self._seconds = checks.env_int("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", 300) or None
         self._ranks = self.make_ranks()
@@ -115,6 +117,8 @@ class RanksExecutor(Executor):
         self._guarded(self._ranks.tell, self._all, "forward", plan)
 
     def guesses(self) -> dict[int, list[int]]:
+        if not self._has_draft_model:
+            return {}
         return self._ask(self._samplers[0], "guesses", self._seconds)()
 
     def sample(self, masks: TokenMasks | None) -> Callable[[], StepResult]:

@@ -1,5 +1,6 @@
 """Runs one rank's part of each step."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -22,12 +23,17 @@ from vllm.scheduler.plan import StepPlan
 
 
 class RankRunner(Runner):
-    """All ranks get the same plans. The last stage's first rank decides each token."""
+    """All ranks get the same plans. The last stage's first rank decides each token.
+
+    A draft model runs on the first stage, and its tokens go down the pipeline with the step.
+    """
 
     def __init__(self, config: EngineConfig, platform: Platform, links: Links) -> None:
         self._links = links
         self._groups: list[int] | None = None  # Its tables' places among the whole model's.
-        super().__init__(config, platform)
+        speculation = config.speculative_config
+        self._has_draft_model = speculation is not None and speculation.model_config is not None
+        super().__init__(config, platform, first_stage=not (links.stage and links.stage.index))
 
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> None:
@@ -36,14 +42,28 @@ class RankRunner(Runner):
         if self._groups is not None:
             plan = replace(plan, new_blocks=[plan.new_blocks[group] for group in self._groups])
         if stage.index < stage.count - 1:
-            admissions = [replace(each, sampling=Sampling()) for each in plan.admissions]
+            admissions = [replace(each, sampling=_noise(each.sampling)) for each in plan.admissions]
             plan = replace(plan, admissions=admissions, samples=[False] * len(plan.ids))
-        stage.receive(tokens := sum(plan.counts))
+        drafts = [self._sampler.latest] if plan.drafts and self._has_draft_model else []
+        stage.receive(tokens := sum(plan.counts), drafts)
         super().forward(plan)
-        stage.send(tokens)
+        stage.send(tokens, drafts)
+        if self._drafter:
+            self._drafter.follow(plan)
+        elif drafts and stage.index == stage.count - 1:
+            self.guesses = self._read_drafts(plan)
+
+    def _read_drafts(self, plan: StepPlan) -> Callable[[], dict[int, list[int]]]:
+        """From a copy, as the step's draws will take their places."""
+        wait = self._platform.download(self._sampler.latest.clone())
+        return lambda: {
+            place: wait()[[-1 - token for token in plan.given[place][1:]]].tolist()
+            for place in plan.drafts
+        }
 
     def _build(self, plan: StepPlan, spans: Spans, shape: StepShape, adapted: bool) -> Batch:
-        if self._links.group and not self._links.stage:  # A pipeline's plans give their tokens.
+        # A pipeline's plans give all tokens but a draft model's.
+        if self._links.group and (not self._links.stage or (self._drafter and plan.drafts)):
             self._links.group.broadcast(self._sampler.latest)
         return super()._build(plan, spans, shape, adapted)
 
@@ -84,3 +104,14 @@ class RankRunner(Runner):
         groups = tuple(map(CacheGroup, every, blocks))
         cache.allocate(CacheLayout(groups, own.block_size, length, slots))
         self._groups = list(map(every.index, cache.block_bytes))
+
+
+def _noise(sampling: Sampling) -> Sampling:
+    """All that a draft model needs, to draw as the last stage will."""
+    return Sampling(
+        temperature=sampling.temperature,
+        top_k=sampling.top_k,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        seed=sampling.seed,
+    )

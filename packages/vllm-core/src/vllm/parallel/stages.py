@@ -1,6 +1,7 @@
 """Pipeline parallelism: each stage keeps a run of the model's blocks."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -91,15 +92,19 @@ class Stage:
         if isinstance(model, VisionLM):
             model.encodes = not self.index
 
-    def receive(self, tokens: int) -> None:
-        for tensor in self._inbox:
-            _from_first(tensor[:tokens], self._before).wait()
+    def receive(self, tokens: int, others: Sequence[Tensor] = ()) -> None:
+        """`others` are filled with what the stage before gave to `send`."""
+        if self.index:
+            for tensor in *(each[:tokens] for each in self._inbox), *others:
+                _from_first(tensor, self._before).wait()
 
-    def send(self, tokens: int) -> None:
+    def send(self, tokens: int, others: Sequence[Tensor] = ()) -> None:
         """Returns at once, unless the next stage has yet to take the step before."""
+        if self.index == self.count - 1:
+            return
         for work, _ in self._sending:
             work.wait()
-        copies = (tensor[:tokens].clone() for tensor in self._outbox)
+        copies = [tensor.clone() for tensor in (*(x[:tokens] for x in self._outbox), *others)]
         self._sending = [(_from_first(copy, self._after), copy) for copy in copies]
 
     def _keep_result(self, block: nn.Module, inputs: Any, result: Any) -> None:

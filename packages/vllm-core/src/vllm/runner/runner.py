@@ -42,7 +42,7 @@ class Runner:
 
     guesses: Callable[[], dict[int, list[int]]]  # As `Executor.guesses`.
 
-    def __init__(self, config: EngineConfig, platform: Platform) -> None:
+    def __init__(self, config: EngineConfig, platform: Platform, first_stage: bool = True) -> None:
         self._config, self._platform = config, platform
         kernels = offered_kernels(platform)
         ops = OpBinder(platform, kernels)
@@ -52,7 +52,9 @@ class Runner:
         self._scorer = PromptScorer(self._logits, self._sampler.logprobs)
 
         # Each of these is None unless the model or the config calls for it.
-        self._drafter = drafter = load_drafter(config, platform, ops, model, self._sampler)
+        self._drafter = drafter = load_drafter(
+            config, platform, ops, model, self._sampler, first_stage
+        )
         self._images = load_images(config, platform, model)
         self._pooler = Pooler(config, platform, model) if config.model_config.pooling else None
         self._rope = load_rope_switch(config, model)

@@ -9,7 +9,7 @@ from vllm.config import EngineConfig
 from vllm.engine.messages import Sampling
 from vllm.lora.adapter import AdapterUse
 from vllm.scheduler.plan import Admission, Draft, StepPlan, TokenMasks
-from vllm.speculation.scheduler import MOST_GUESSES
+from vllm.speculation.planner import MOST_GUESSES
 
 _EVERYTHING = Sampling(
     temperature=1,

@@ -61,7 +61,7 @@ class StepPlan:
         """How many each request has."""
         draws = list(map(int, self.samples))
         for place, draft in self.drafts.items():
-            draws[place] += draft.count
+            draws[place] *= 1 + draft.count
         return draws
 
     def guesses(self, place: int, made_on_device: dict[int, list[int]]) -> list[int]:

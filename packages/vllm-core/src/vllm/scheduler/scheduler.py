@@ -14,6 +14,7 @@ from vllm.engine.messages import EngineOutput, EngineRequest, EngineStats
 from vllm.exceptions import NumericalError
 from vllm.lora.adapter import Adapter
 from vllm.lora.queue import AdapterQueue
+from vllm.scheduler.drafts import DraftPlanner
 from vllm.scheduler.pacing import Pacer
 from vllm.scheduler.plan import Admission, StepPlan, StepResult
 from vllm.scheduler.policy import POLICIES, WaitingQueue
@@ -24,7 +25,12 @@ from vllm.scheduler.rope import RopeTurns
 class Scheduler:
     """Has no phases: each step moves requests' `computed` toward their last token.
 
-    One plan may be made while the one before it is still uncommitted.
+    With one stage, a plan may be made while the one before it is still uncommitted, unless that
+    has draft tokens: where its requests go on from isn't known until then.
+
+    In a pipeline, any number may be uncommitted. The last stage samples a token and the first one
+    reads it, so a request sits out until its token is committed, and the running ones are spread
+    over as many steps as there are stages.
     """
 
     def __init__(
@@ -33,8 +39,10 @@ class Scheduler:
         layout: CacheLayout,
         prefix_caching: bool,
         adapter_slots: int = 0,
+        stages: int = 1,
+        drafts: DraftPlanner | None = None,
     ) -> None:
-        self._layout = layout
+        self._layout, self._stages, self._drafts = layout, stages, drafts
         self._budget = config.step_tokens(layout.max_model_len)
         self._chunking = config.enable_chunked_prefill
         self._pacer = Pacer(config.streaming_step_tokens if self._chunking else 0)
@@ -97,6 +105,8 @@ class Scheduler:
             return
         self._overruled.discard(request_id)
         self._void.discard(request_id)
+        if self._drafts is not None:
+            self._drafts.forget(request_id)
         if request.lease is None:
             self._dequeue(request)
         else:
@@ -114,9 +124,14 @@ class Scheduler:
                 self._evict(request)
                 self._enqueue(request)
         self._pacer.begin_step(len(self._running))
+        pipelined = self._stages > 1
         for request in self._running:  # Preemption shortens the list from its far end.
             length = len(request.tokens) + request.pending
             if length >= request.max_len or request.held:  # At `max_len`, its last is on the way.
+                continue
+            if pipelined and (
+                request.pending or len(plan.ids) * self._stages >= len(self._running)
+            ):
                 continue
             if length - request.computed == 1:
                 budget -= self._advance(request, length, budget, plan)
@@ -135,11 +150,16 @@ class Scheduler:
             return None
         if self._rewound:
             self._readmit(plan)
-        if self._overruled:
+        if self._overruled or pipelined:
             self._give_tokens(plan)
         self._cache.finish_step(plan.state_moves)
+        tokens = self._budget - budget
+        if self._drafts is not None:
+            room = min(self._budget, self._pacer.limit) - tokens
+            self._drafts.add_drafts(plan, self._requests, self._cache, room)
+            tokens = sum(plan.counts)
         self._steps += 1
-        self._computed_tokens += self._budget - budget
+        self._computed_tokens += tokens
         return plan
 
     def commit(
@@ -199,6 +219,7 @@ class Scheduler:
             steps=self._steps,
             computed_tokens=self._computed_tokens,
             adapters=self._adapters.names() if self._waiting is self._adapters else None,
+            drafts=self._drafts.stats() if self._drafts else None,
         )
 
     def reset_prefix_cache(self) -> bool:
@@ -210,7 +231,12 @@ class Scheduler:
         self, plan: StepPlan, result: StepResult, dropped: Collection[int]
     ) -> Sequence[int | None]:
         """The request that takes each of a step's draws, if any does."""
-        ids = plan.sampled_ids()
+        if self._drafts is None:
+            ids: Sequence[int | None] = plan.sampled_ids()
+        else:
+            ids = self._drafts.accept(plan, result, self._requests, dropped)
+            drafted = (plan.ids[place] for place in plan.drafts)
+            self._overruled.update(each for each in drafted if each in self._requests)
         return [None if each in dropped else each for each in ids] if dropped else ids
 
     def _enqueue(self, request: Request) -> None:
@@ -342,10 +368,13 @@ class Scheduler:
         return end - start
 
     def _give_tokens(self, plan: StepPlan) -> None:
+        """Send the tokens that the first stage's rows don't have."""
         for place, request_id in enumerate(plan.ids):
-            if request_id in self._overruled:
-                self._overruled.remove(request_id)
-                plan.given[place] = self._requests[request_id].tokens[-1:]
+            if self._stages > 1 or request_id in self._overruled:
+                self._overruled.discard(request_id)
+                request = self._requests[request_id]
+                if request.computed > request.prompt_len:
+                    plan.given[place] = request.tokens[plan.starts[place] : request.computed]
 
     def _preempt(self) -> Request:
         """Send the last running request back to wait. It is not in the plan being made."""

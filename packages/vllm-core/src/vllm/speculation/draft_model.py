@@ -18,6 +18,8 @@ from vllm.speculation.drafter import Drafter, Piece, is_recurrent
 class DraftModel(Drafter):
     """Reads a request's tokens only when it is asked to guess, so it is free when backed off."""
 
+    reads_target = False
+
     @classmethod
     def check_model(cls, draft: ModelConfig, target: ModelConfig) -> None:
         super().check_model(draft, target)

@@ -41,6 +41,7 @@ class Drafter(Proposer):
     """
 
     runs_model = True
+    reads_target = True
     model: CausalLM
 
     def __init__(
@@ -178,7 +179,12 @@ class Drafter(Proposer):
 
 
 def load_drafter(
-    config: EngineConfig, platform: Platform, ops: OpBinder, target: CausalLM, sampler: Sampler
+    config: EngineConfig,
+    platform: Platform,
+    ops: OpBinder,
+    target: CausalLM,
+    sampler: Sampler,
+    first_stage: bool,
 ) -> Drafter | None:
     if config.speculative_config is None:
         return None
@@ -190,7 +196,9 @@ def load_drafter(
         )
     kind = PROPOSERS.load(config.speculative_config.method)
     assert isinstance(sampler, Verifier)
-    return kind(config, platform, ops, target, sampler) if issubclass(kind, Drafter) else None
+    if first_stage and issubclass(kind, Drafter):
+        return kind(config, platform, ops, target, sampler)
+    return None
 
 
 def is_recurrent(model: CausalLM) -> bool:

@@ -13,6 +13,7 @@ class Proposer:
     """
 
     runs_model: ClassVar[bool] = False
+    reads_target: ClassVar[bool] = False  # Its layers or states, which a pipeline spreads out.
     # Of its latest guesses, if some kinds are surer than others. Each one's chance is learnt apart.
     grade: int = 0
 

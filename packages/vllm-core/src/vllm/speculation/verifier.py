@@ -21,7 +21,7 @@ from vllm.sampler.editor import Targets
 from vllm.sampler.penalties import Penalties
 from vllm.sampler.sampler import Draws, Sampler
 from vllm.scheduler.plan import StepPlan
-from vllm.speculation.scheduler import MOST_GUESSES
+from vllm.speculation.planner import MOST_GUESSES
 
 
 class DraftPenalties(Penalties):

@@ -2,17 +2,18 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import compress
 
+from vllm.cache.manager import CacheManager
 from vllm.cache.spec import CacheLayout
 from vllm.config import EngineConfig
-from vllm.engine.messages import DraftStats, EngineOutput, EngineStats
+from vllm.engine.messages import DraftStats
 from vllm.plugins.kinds import PROPOSERS
+from vllm.scheduler.drafts import DraftPlanner
 from vllm.scheduler.plan import Draft, StepPlan, StepResult
 from vllm.scheduler.request import Request
-from vllm.scheduler.scheduler import Scheduler
 from vllm.speculation.backoff import Chance, Prices
 from vllm.speculation.proposer import Proposer
 
@@ -27,19 +28,12 @@ class _Guesser:
     grade: int = 0  # Of its latest guesses.
 
 
-class SpeculativeScheduler(Scheduler):
-    """Guesses take only the budget and the blocks that a step leaves over.
-
-    A plan with drafts must be committed before the next is made, as it moves requests on by
-    numbers of tokens that aren't known until then.
-    """
-
-    def __init__(self, config: EngineConfig, layout: CacheLayout, adapter_slots: int) -> None:
-        caching = config.cache_config.enable_prefix_caching
-        super().__init__(config.scheduler_config, layout, caching, adapter_slots)
+class Speculator(DraftPlanner):
+    def __init__(self, config: EngineConfig, layout: CacheLayout) -> None:
         assert config.speculative_config is not None
         self._config, self._rows = config.speculative_config, config.scheduler_config.max_num_seqs
         self._kind = PROPOSERS.load(self._config.method)
+        self._rope_length = layout.rope_original_length
         self._guessers: dict[int, _Guesser | None] = {}  # None for a request that gets no guesses.
         self._prices = Prices()
         self._usual: defaultdict[int, Chance] = defaultdict(Chance)  # What a request starts from.
@@ -50,45 +44,30 @@ class SpeculativeScheduler(Scheduler):
     def exclude(self, request_id: int) -> None:
         self._guessers[request_id] = None
 
-    def abort(self, request_id: int) -> None:
-        super().abort(request_id)
+    def forget(self, request_id: int) -> None:
         self._guessers.pop(request_id, None)
 
-    def schedule(self) -> StepPlan | None:
+    def stats(self) -> DraftStats:
+        return DraftStats(self._drafts, self._guesses, self._kept.copy())
+
+    def add_drafts(
+        self, plan: StepPlan, requests: Mapping[int, Request], cache: CacheManager, room: int
+    ) -> None:
         if not self._in_flight:  # What the caller did since the last step is no part of this one.
             self._since = time.perf_counter()
-        if (plan := super().schedule()) is None:
-            return None
         self._in_flight += 1
         config, load = self._config, len(plan.ids)
         price = self._prices.of(load) if config.adaptive else -1
-        if price < 1 and load < config.disable_by_batch_size:
-            self._add_drafts(plan, price)
-        return plan
-
-    def commit(
-        self, plan: StepPlan, result: StepResult, dropped: Collection[int] = ()
-    ) -> list[EngineOutput]:
-        self._in_flight -= 1
-        before, self._since = self._since, time.perf_counter()
-        guesses = sum(draft.count for draft in plan.drafts.values())
-        if sum(plan.counts) == len(plan.ids) + guesses and not plan.admissions:
-            self._prices.observe(len(plan.ids), guesses, self._since - before)
-        return super().commit(plan, result, dropped)
-
-    def stats(self) -> EngineStats:
-        drafts = DraftStats(self._drafts, self._guesses, self._kept.copy())
-        return replace(super().stats(), drafts=drafts)
-
-    def _add_drafts(self, plan: StepPlan, price: float) -> None:
-        room = min(min(self._budget, self._pacer.limit) - sum(plan.counts), MOST_GUESSES)
+        if price >= 1 or load >= config.disable_by_batch_size:
+            return
+        room = min(room, MOST_GUESSES)
         deepest = min(self._config.num_speculative_tokens, max(1, room // len(plan.ids)))
         admitted = {admission.row for admission in plan.admissions}
         for place, request_id in enumerate(plan.ids):
-            request, start = self._requests[request_id], plan.starts[place]
+            request, start = requests[request_id], plan.starts[place]
             most = min(deepest, room, request.max_len - start - 2)
-            if self._rope and not request.is_long:
-                most = min(most, self._rope.original_length - start - 1)
+            if self._rope_length and not request.is_long:
+                most = min(most, self._rope_length - start - 1)
             decoding = plan.samples[place] and plan.counts[place] == 1
             if most <= 0 or not decoding or start < request.prompt_len:
                 continue
@@ -96,7 +75,7 @@ class SpeculativeScheduler(Scheduler):
                 continue
             guesser = self._guesser(request)
             if guesser and (guesses := self._guess(request, guesser, start, most, price)):
-                room -= self._add_draft(plan, place, request, guesser, guesses)
+                room -= self._add_draft(plan, place, request, guesser, guesses, cache)
 
     def _guesser(self, request: Request) -> _Guesser | None:
         if request.id not in self._guessers:
@@ -125,45 +104,58 @@ class SpeculativeScheduler(Scheduler):
         return guesses[: guesser.chances[grade].worthwhile(price, len(guesses))]
 
     def _add_draft(
-        self, plan: StepPlan, place: int, request: Request, guesser: _Guesser, guesses: list[int]
+        self,
+        plan: StepPlan,
+        place: int,
+        request: Request,
+        guesser: _Guesser,
+        guesses: list[int],
+        cache: CacheManager,
     ) -> int:
         lease, tokens, start = request.lease, request.tokens, plan.starts[place]
         assert lease is not None
         unseen = start == len(tokens)  # With overlap, its last token may still be on the device.
         if (end := start + 1 + len(guesses)) > lease.capacity:
-            self._cache.extend(lease, start, end, plan.new_blocks)
+            cache.extend(lease, start, end, plan.new_blocks)
         if count := len(guesses := guesses[: lease.capacity - start - 1]):
             plan.drafts[place] = Draft(count, guesser.told, tokens[guesser.told :])
             plan.given[place] = [-1 - lease.row if unseen else tokens[-1], *guesses]
             plan.counts[place] += count
             guesser.told = len(tokens)
-            self._computed_tokens += count
         return count
 
-    def _takers(
-        self, plan: StepPlan, result: StepResult, dropped: Collection[int]
+    def accept(
+        self,
+        plan: StepPlan,
+        result: StepResult,
+        requests: Mapping[int, Request],
+        dropped: Collection[int],
     ) -> Sequence[int | None]:
         """Each draw counts, up to the first that differs from the guess made for it."""
+        self._time(plan)
         if not plan.drafts:
-            return super()._takers(plan, result, dropped)
+            return plan.sampled_ids()
         takers: list[int | None] = []
         for place, request_id in compress(enumerate(plan.ids), plan.samples):
             guesses = plan.guesses(place, result.guesses)
-            if request_id in dropped:
-                takers += [None] * (1 + len(guesses))
-                continue
             kept, first = 0, len(takers)
             while kept < len(guesses) and result.tokens[first + kept] == guesses[kept]:
                 kept += 1
             takers += [request_id] * (1 + kept) + [None] * (len(guesses) - kept)
-            if guesses and request_id in self._requests:
-                self._keep(self._requests[request_id], len(guesses), kept)
+            if guesses and request_id in requests and request_id not in dropped:
+                self._keep(requests[request_id], len(guesses), kept)
         return takers
+
+    def _time(self, plan: StepPlan) -> None:
+        self._in_flight -= 1
+        before, self._since = self._since, time.perf_counter()
+        guesses = sum(draft.count for draft in plan.drafts.values())
+        if sum(plan.counts) == len(plan.ids) + guesses and not plan.admissions:
+            self._prices.observe(len(plan.ids), guesses, self._since - before)
 
     def _keep(self, request: Request, guessed: int, kept: int) -> None:
         request.computed += kept
         request.pending += kept
-        self._overruled.add(request.id)
         guesser = self._guessers[request.id]
         assert guesser is not None
         chance, usual = guesser.chances[guesser.grade], self._usual[guesser.grade]

@@ -1,0 +1,38 @@
+"""What the scheduler asks of speculative decoding."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+
+from vllm.cache.manager import CacheManager
+from vllm.engine.messages import DraftStats
+from vllm.scheduler.plan import StepPlan, StepResult
+from vllm.scheduler.request import Request
+
+
+class DraftPlanner(ABC):
+    """Sees each plan twice, in order: as it is made, and as it is committed."""
+
+    @abstractmethod
+    def add_drafts(
+        self, plan: StepPlan, requests: Mapping[int, Request], cache: CacheManager, room: int
+    ) -> None:
+        """Add up to `room` draft tokens, in blocks that are free."""
+
+    @abstractmethod
+    def accept(
+        self,
+        plan: StepPlan,
+        result: StepResult,
+        requests: Mapping[int, Request],
+        dropped: Collection[int],
+    ) -> Sequence[int | None]:
+        """The request that takes each draw, if any does.
+
+        Moves each request but the `dropped` past its draft tokens that were accepted.
+        """
+
+    @abstractmethod
+    def forget(self, request_id: int) -> None: ...
+
+    @abstractmethod
+    def stats(self) -> DraftStats: ...
