@@ -23,7 +23,9 @@ from support.gpu import (
 from vllm.api import AttentionBackend, LatentSpec, StepShape
 from vllm.testing import AttentionRun as Run
 from vllm.testing import AttentionSuite, attention, check_attention
+from vllm_kernels_cuda.hopper import latent
 from vllm_kernels_cuda.hopper.attention import HopperAttention, share_pages
+from vllm_kernels_cuda.hopper.latent import HopperLatentAttention
 from vllm_kernels_triton.attention import TritonAttention
 from vllm_kernels_triton.attention.latent import TritonLatentAttention
 
@@ -91,6 +93,26 @@ def test_latent_heads_that_fill_several_programs(monkeypatch):
         monkeypatch.setitem(globals(), "STEPS", [[1, 5], [1, 1]])
     spec = replace(LATENT_SPECS["real"], num_heads=40)
     check(spec, padded=False, backend=TritonLatentAttention)
+
+
+@pytest.mark.parametrize(
+    "backend", [TritonLatentAttention, pytest.param(HopperLatentAttention, marks=needs_hopper)]
+)
+def test_latents_in_an_fp8_cache(backend, monkeypatch):
+    if not REAL:
+        monkeypatch.setitem(globals(), "STEPS", [[1, 5], [1, 1]])
+    spec = replace(LATENT_SPECS["real"], cache_dtype=torch.float8_e4m3fn)
+    check(spec, padded=False, backend=backend, limit=0.08)  # Lines are rounded to 16 bits first.
+
+
+@needs_hopper
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("workspace", [160 * 2**20, 5 * 2**20, 2**20])
+def test_prompts_on_expanded_latents(padded, workspace, monkeypatch):
+    """With less room, requests take turns, then heads do, and then the longest isn't expanded."""
+    monkeypatch.setattr(latent, "_WORKSPACE", workspace)
+    spec = replace(LATENT_SPECS["real"], num_heads=5, block_size=16 if padded else 64)
+    check(replace(spec, dtype=HALVES[padded]), padded, backend=HopperLatentAttention)
 
 
 HOPPER_SPECS = {
@@ -172,17 +194,24 @@ def test_bidirectional_attention(padded):
         assert_rows_close(actual, torch.cat(expected))
 
 
-@pytest.mark.parametrize("backend", [TritonAttention, *[HopperAttention] * HOPPER])
-def test_a_step_that_verifies_guesses(backend):
-    spec, table = replace(_BASE, dtype=HALVES[0]), 1 + np.arange(9, dtype=np.int32).reshape(3, 3)
+@pytest.mark.parametrize(
+    ("backend", "heads"),
+    [(TritonAttention, 4), *[(HopperAttention, heads) for heads in (4, 14, 40)] * HOPPER],
+)
+def test_a_step_that_verifies_guesses(backend, heads):
+    spec = replace(_BASE, dtype=HALVES[0], num_heads=heads)
+    # Some requests' tokens lie on both sides of a page's end, and the longest are split.
+    requests = [(2, 5), (62, 5), (130, 1), *[(511, 2), (1279, 14), (64, 3)] * REAL]
+    starts, counts = np.array(requests, np.int32).T
+    rows = np.arange(len(requests), dtype=np.int32)
+    table = 1 + np.arange(21 * len(rows), dtype=np.int32).reshape(-1, 21)
     ours = Run(backend(spec, gpu_platform()), table)
     reference = Run(AttentionBackend(replace(spec, dtype=torch.float32), gpu_platform()), table)
-    angles, rows = randn(192, 64, scale=3), np.arange(3, dtype=np.int32)
+    angles = randn(21 * 64, 64, scale=3)
     weights, width = random_weights(spec, torch.cat([angles.cos(), angles.sin()], 1))
-    starts, counts = np.array([[2, 62, 130], [5, 5, 1]], np.int32)
     steps = (
-        (0 * starts, starts, StepShape(194, False)),
-        (starts, counts, StepShape(16, False, True)),
+        (0 * starts, starts, StepShape(int(starts.sum()), False)),
+        (starts, counts, StepShape(32 if REAL else 16, False, True)),
     )
     for step in steps:
         qkv = randn(step[2].tokens, width, dtype=spec.dtype)

@@ -3,8 +3,18 @@
 import pytest
 import torch
 
-from support.gpu import DEVICE, HALVES, REAL, assert_rows_close, ints, kernel_for, randn
+from support.gpu import (
+    DEVICE,
+    HALVES,
+    REAL,
+    assert_rows_close,
+    ints,
+    kernel_for,
+    needs_hopper,
+    randn,
+)
 from vllm.api import ActivatedLinearOp, ActivationOp, ExpertsOp, LinearOp, RouteOp, Routing
+from vllm_kernels_cuda.hopper.experts import HopperExperts
 from vllm_kernels_triton.activation import TritonActivation
 from vllm_kernels_triton.experts import TritonExperts, TritonRoute, route
 
@@ -36,12 +46,12 @@ def test_route(name, size, few_tokens, monkeypatch):
     assert (ids[17:] == -1).all()
 
 
-def check_experts(count, top_k, size, inner, dtype, token_counts):
+def check_experts(count, top_k, size, inner, dtype, token_counts, kind=TritonExperts):
     activation = ActivationOp("silu", True, dtype)
     widen, down = LinearOp(size, 2 * inner, False, dtype), LinearOp(inner, size, False, dtype)
     op = ExpertsOp(count, top_k, ActivatedLinearOp(widen, activation), down, 1)
     ours = ActivatedLinearOp(widen, kernel_for(activation, TritonActivation))
-    kernel = kernel_for(ExpertsOp(count, top_k, ours, down, 1), TritonExperts)
+    kernel = kernel_for(ExpertsOp(count, top_k, ours, down, 1), kind)
     stacks = (
         randn(count, 2 * inner, size, dtype=dtype, scale=size**-0.5),
         randn(count, size, inner, dtype=dtype, scale=inner**-0.5),
@@ -72,3 +82,9 @@ def test_every_tiling():
         check_experts(128, 8, 2048, 768, HALF, [1, 4, 5, 100, 250, 700, 4001])
     else:
         check_experts(2, 2, 64, 96, HALF, [1100])
+
+
+@needs_hopper
+def test_experts_that_fill_hoppers_tiles():
+    check_experts(64, 6, 2048, 1408, HALF, [100, 700, 4001], HopperExperts)
+    check_experts(3, 2, 192, 64, HALVES[-1], [131, 5000], HopperExperts)

@@ -1,20 +1,23 @@
 """The CUDA C++ kernels build with no GPU, and their tiling table survives bad files."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
-from vllm.api import AttentionSpec, Retention
+from vllm.api import AttentionSpec, LatentSpec, Retention
+from vllm_kernels_cuda.hopper import chain
 from vllm_kernels_cuda.hopper.attention import HopperAttention
-from vllm_kernels_cuda.hopper.kernel import SHARED_BYTES
+from vllm_kernels_cuda.hopper.gemm import Gemm
+from vllm_kernels_cuda.hopper.kernel import SHARED_BYTES, kernel
+from vllm_kernels_cuda.hopper.latent import HopperLatentAttention
 from vllm_kernels_cuda.hopper.products import Product
 from vllm_kernels_cuda.hopper.table import TilingTable
 from vllm_kernels_cuda.hopper.tiling import SIZES, Packing, Shape, Tiling, candidates
 from vllm_kernels_cuda.platform import CudaPlatform
+from vllm_kernels_cuda.tuning import tuning_for
 
 SHAPE = Shape(3584, 4608, False)
-FP8, INT4 = (SHAPE._replace(packing=each) for each in (Packing(8), Packing(4, 32, True)))
+_PACKINGS = Packing(8), Packing(8, 128), Packing(4, 32, True)
+FP8, BLOCKS, INT4 = (SHAPE._replace(packing=each) for each in _PACKINGS)
 
 
 @pytest.fixture(autouse=True)
@@ -22,17 +25,46 @@ def _empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
 
 
-@pytest.mark.parametrize("cache_dtype", [None, torch.float8_e4m3fn])
-def test_attention_builds(cache_dtype):
+@pytest.fixture
+def platform():
     platform = CudaPlatform.__new__(CudaPlatform)
-    platform.device, platform.tuning = torch.device("cpu"), SimpleNamespace(cores=132)
+    platform.device, platform.tuning = torch.device("cpu"), tuning_for((9, 0), 132)
+    return platform
+
+
+def assert_built(*kernels):
+    assert {each.binary.result()[:4] for each in kernels} == {b"\x7fELF"}
+
+
+@pytest.mark.parametrize("cache_dtype", [None, torch.float8_e4m3fn])
+def test_attention_builds(cache_dtype, platform):
     sizes = {"num_heads": 28, "num_kv_heads": 4, "head_dim": 128, "rotary_dim": 128}
     rest = {"scale": 0.1, "qk_norm_eps": 1e-6, "block_size": 64, "max_num_seqs": 4}
     rest["cache_dtype"] = cache_dtype
     spec = AttentionSpec(**sizes, **rest, retention=Retention(), dtype=torch.bfloat16)
     attention = HopperAttention(spec, platform)
-    kernels = attention._prefill_kernel, *attention._decode_kernels.values()
-    assert {kernel.binary.result()[:4] for kernel in kernels} == {b"\x7fELF"}
+    assert_built(
+        attention._prefill_kernel, attention._verify_kernel, *attention._decode_kernels.values()
+    )
+
+
+def test_attention_on_expanded_latents_builds(platform):
+    sizes = {"num_heads": 16, "num_kv_heads": 1, "head_dim": 192, "rotary_dim": 64}
+    rest = {"scale": 0.1, "qk_norm_eps": 1e-6, "block_size": 64, "max_num_seqs": 4}
+    rest |= {"latent_dim": 512, "value_dim": 128}
+    spec = LatentSpec(**sizes, **rest, retention=Retention(), dtype=torch.bfloat16)
+    attention = HopperLatentAttention(spec, platform)
+    assert_built(attention._prefill_kernel, attention._gemm.kernel())
+
+
+def test_the_other_kernels_build():
+    gated = {"dtype": torch.bfloat16, "sms": 132, "activation": "silu", "gated": True}
+    assert_built(
+        Gemm(**gated, packing=BLOCKS.packing, gathers=True, rounds=True).kernel(),
+        Gemm(**gated, packing=FP8.packing, bias=True).kernel(),
+        kernel("cutoff", torch.float16, (), VOCAB=32000),
+        chain._kernel(torch.bfloat16),
+    )
 
 
 def test_products_build():
@@ -40,14 +72,14 @@ def test_products_build():
         Product(Shape(64, 64, True), "silu", torch.bfloat16): Tiling(256, 192, 2, 4, 3),
         Product(SHAPE, "", torch.float16): Tiling(64, 16, 1, 1, 3),
         Product(FP8, "", torch.bfloat16): Tiling(128, 32, 1, 2, 3),
+        Product(BLOCKS, "", torch.bfloat16): Tiling(128, 144, 2, 2, 3),
         Product(INT4, "gelu", torch.float16): Tiling(128, 32, 2, 1, 3),
     }
-    kernels = [product.kernel(tiling) for product, tiling in products.items()]
-    assert {kernel.binary.result()[:4] for kernel in kernels} == {b"\x7fELF"}
+    assert_built(*(product.kernel(tiling) for product, tiling in products.items()))
 
 
 @pytest.mark.parametrize(
-    "shape", [SHAPE, FP8, INT4, Shape(8, 8, True), Shape(29568, 152064, False)]
+    "shape", [SHAPE, FP8, BLOCKS, INT4, Shape(8, 8, True), Shape(29568, 152064, False)]
 )
 def test_every_candidate_fits_the_card(shape):
     for size in shape.packing.sizes:

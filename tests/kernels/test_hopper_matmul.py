@@ -1,6 +1,7 @@
 """The CUDA C++ product against the reference ops, run in float32."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -53,6 +54,9 @@ _FP8 = QuantScheme(element="fp8", activations="fp8")
 QUANTIZED = {  # The scheme, the inputs, the rows, the activation and the tokens.
     "fp8-few": (_FP8, 1008, 328, "", 3),
     "fp8-gated": (_FP8, 2048, 1056, "silu", 250),
+    "blocks-few": (replace(_FP8, group=128), 4736, 328, "", 3),
+    "blocks-gated": (replace(_FP8, group=128), 2048, 1024, "silu", 250),
+    "blocks-many": (replace(_FP8, group=128), 896, 576, "gelu", 501),
     "int4-few": (QuantScheme(bits=4, group=128), 4096, 328, "", 3),
     "int4-gated": (QuantScheme(bits=4, group=128), 1152, 1056, "silu", 250),
     "int4-offsets": (QuantScheme(bits=4, group=32, offsets=True), 992, 512, "gelu", 77),
@@ -80,7 +84,11 @@ def test_sampled_tilings_of_quantized_weights(name):
     for tiling in tilings:
         x = randn(tokens, inputs, dtype=dtype) * (0.5 + randn(tokens, 1, dtype=dtype).abs())
         values, scales = kernel.inputs(x)
-        seen = values.float() if scales is None else values.float() * scales
+        seen = (
+            values.float()
+            if scales is None
+            else scheme.dequantize({"weight": values, "scales": scales})
+        )
         expected = torch.addmm(tensors["bias"].float(), seen, scheme.dequantize(tensors).T)
         out = kernel.tiled(x, weights, activate, tiling)
         # The matrix units add up FP8 products in fewer bits than a float32 has.

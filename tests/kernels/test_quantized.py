@@ -102,14 +102,25 @@ def test_each_scheme_on_few_tokens_and_as_an_embedding(name):
     assert_close(linear.row_reader(weights)(index), expected, LIMITS[HALF])
 
 
-@pytest.mark.parametrize("name", ["4 bits", "fp8"])
+@pytest.mark.parametrize("name", ["4 bits", "fp8", *["fp8 blocks"] * REAL])
 @pytest.mark.parametrize("activation", [None, "silu"])
 @pytest.mark.parametrize("kernels", ["triton", pytest.param("hopper", marks=needs_hopper)])
 def test_every_number_of_tokens(name, activation, kernels):
-    sizes = (4096, 6144 + 32) if REAL else (128, 48)
-    counts = [1, 2, 30, 100, 250, 300, 700, 1100] if REAL else [1, 20]
+    sizes = (4096, 6144 + 32 * (name != "fp8 blocks")) if REAL else (128, 48)
+    counts = [1, 2, 30, 100, 250, 300, 700, 1100, 2801] if REAL else [1, 20]
     linear, _, _ = check_linear(name, *sizes, counts, HALF, activation, kernels == "hopper")
     assert type(linear).__name__.lower().startswith(kernels)
+
+
+@needs_hopper
+def test_groups_whose_rows_have_scales_of_their_own():
+    op = QuantizedLinearOp(512, 256, False, HALF, SCHEMES["fp8 blocks"])
+    kernel, tensors = binder(hopper=True).bind(op), random_tensors(op)
+    tensors["scales"][200] *= 3
+    weights = kernel.prepare(tensors)
+    for tokens in 40, 1100:
+        x = randn(tokens, 512, dtype=HALF)
+        assert_close(kernel(x, weights), replace(op, dtype=torch.float32)(x.float(), tensors), TIES)
 
 
 @pytest.mark.parametrize("name", ["4 bits", pytest.param("fp8", marks=SLOW)])
@@ -138,11 +149,16 @@ def test_a_norm_rounds_for_the_product_after_it(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["4 bits, reordered", *(pytest.param(x, marks=SLOW) for x in ("fp8 blocks", "2x8"))]
+    ("name", "hopper"),
+    [
+        ("4 bits, reordered", False),
+        *(pytest.param(name, False, marks=SLOW) for name in ("fp8 blocks", "2x8")),
+        *(pytest.param(name, True, marks=needs_hopper) for name in ("fp8 blocks", "fp8")),
+    ],
 )
-def test_experts(name):
-    ops, scheme, count = binder(), SCHEMES[name], 3
-    size = scheme.group or 32
+def test_experts(name, hopper):
+    ops, scheme, count = binder(hopper=hopper), SCHEMES[name], 3
+    size = 640 if hopper else scheme.group or 32
     linears = [QuantizedLinearOp(size, parts * size, False, HALF, scheme) for parts in (2, 1)]
     stacks = []
     for op in linears:
@@ -154,6 +170,7 @@ def test_experts(name):
     gate_up = ActivatedLinearOp(ops.bind(linears[0]), ops.bind(activation))
     kernel = ops.bind(ExpertsOp(count, 2, gate_up, ops.bind(linears[1]), 1))
     assert kernel.recordable
+    assert type(kernel).__name__.startswith("Hopper") == hopper
     limit = 3 * LIMITS[scheme.activations or HALF]
     weights = kernel.prepare(*stacks)
     for tokens in [1, 18, 200] if REAL and name != "2x8" else [1, 18]:

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from support.gpu import DEVICE, DTYPES, REAL, floats, ints, kernel_for, randn
+from support.gpu import DEVICE, DTYPES, REAL, floats, ints, kernel_for, needs_hopper, randn
 from vllm.api import CutoffOp, LogprobsOp, MaskOp, PenaltyOp, SampleOp
+from vllm_kernels_cuda.hopper.cutoff import HopperCutoff
 from vllm_kernels_triton.cutoff import TritonCutoff
 from vllm_kernels_triton.edits import TritonMask, TritonPenalty
 from vllm_kernels_triton.sampling import TritonLogprobs, TritonSample
@@ -34,7 +35,8 @@ def test_draws_are_the_references(dtype, cut):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("spread", [0.5, 6])
-def test_cutoff_keeps_the_references_tokens(dtype, spread):
+@pytest.mark.parametrize("kernel", [TritonCutoff, pytest.param(HopperCutoff, marks=needs_hopper)])
+def test_cutoff_keeps_the_references_tokens(dtype, spread, kernel):
     cases = [  # temperature, top_k, top_p, min_p
         (1, 0, 1, 0),
         (1, 1, 1, 0),
@@ -49,6 +51,7 @@ def test_cutoff_keeps_the_references_tokens(dtype, spread):
     ]
     temperature, top_k, top_p, min_p = floats(cases).T.contiguous()
     op, logits = CutoffOp(VOCAB), randn(len(cases), VOCAB, dtype=dtype, scale=spread)
+    logits[1::2] -= 4 * spread  # So that thresholds are negative too.
     logits[:, 5::7] = -torch.inf
 
     def kept(cutoff_op, slack):
@@ -56,7 +59,7 @@ def test_cutoff_keeps_the_references_tokens(dtype, spread):
         cutoff = cutoff_op(logits, temperature, top_k.int(), shares, min_p * (1 - slack))
         return ((logits.float() >= cutoff[:, None]) & logits.isfinite()).sum(1)
 
-    counts = kept(kernel_for(op, TritonCutoff), 0)
+    counts = kept(kernel_for(op, kernel), 0)
     assert (kept(op, -1e-5) <= counts).all()
     assert (counts <= kept(op, 1e-5)).all()
 

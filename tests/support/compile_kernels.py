@@ -181,7 +181,7 @@ def launch_attention(platform):
     spec = replace(SPEC, num_heads=16, num_kv_heads=1, head_dim=192, rotary_dim=64)
     latent = api.LatentSpec(**vars(spec), latent_dim=512, value_dim=128)
     matrices = torch.empty(16, 128, 512, dtype=HALF)
-    weights = api.LatentWeights(weights.rope, gain, matrices, matrices.mT)
+    weights = api.LatentWeights(weights.rope, gain, matrices, matrices)
     launch_steps(TritonLatentAttention(latent, platform), weights, 16 * 192 + 576)
 
 

@@ -8,7 +8,18 @@ from vllm_kernels_cuda.platform import CudaPlatform
 def vllm_kernels(platform: Platform) -> list[type[Op]]:
     if not (isinstance(platform, CudaPlatform) and platform.is_hopper):
         return []
+    from vllm_kernels_cuda.hopper.cutoff import HopperCutoff
+    from vllm_kernels_cuda.hopper.experts import HopperExperts, HopperQuantizedExperts
     from vllm_kernels_cuda.hopper.linear import HopperActivatedLinear, HopperLinear
+    from vllm_kernels_cuda.hopper.norm import HopperNorm
     from vllm_kernels_cuda.hopper.quantized import HopperQuantizedLinear
 
-    return [HopperActivatedLinear, HopperLinear, HopperQuantizedLinear]
+    return [
+        HopperActivatedLinear,
+        HopperCutoff,
+        HopperExperts,
+        HopperLinear,
+        HopperNorm,
+        HopperQuantizedExperts,
+        HopperQuantizedLinear,
+    ]

@@ -12,13 +12,14 @@ from vllm_kernels_triton.platform import GpuPlatform, gpu_card
 from vllm_kernels_triton.tuning import Tuning
 
 if TYPE_CHECKING:
+    from vllm_kernels_cuda.hopper.chain import Chains
     from vllm_kernels_cuda.hopper.products import Products
 
 _LEAST_CAPABILITY = 8, 0
 
 
 class CudaPlatform(GpuPlatform):
-    attention_backends = ("hopper", *GpuPlatform.attention_backends)
+    attention_backends = ("hopper", "hopper_mla", *GpuPlatform.attention_backends)
     cards = (
         gpu_card("H100", 79.2, 3.35, 989),
         gpu_card("H200", 139.8, 4.8, 989),
@@ -55,6 +56,12 @@ class CudaPlatform(GpuPlatform):
 
         return Products(self.device)
 
+    @cached_property
+    def chains(self) -> "Chains":
+        from vllm_kernels_cuda.hopper.chain import Chains
+
+        return Chains(self.device)
+
     def group(self, handle: Any, config: EngineConfig) -> Group:
         from vllm_kernels_cuda.collectives import SymmetricGroup
 
@@ -77,6 +84,7 @@ class CudaPlatform(GpuPlatform):
 
     def close(self) -> None:
         vars(self).pop("products", None)
+        vars(self).pop("chains", None)
         super().close()
 
     @cached_property

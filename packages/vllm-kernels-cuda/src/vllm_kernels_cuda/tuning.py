@@ -24,6 +24,7 @@ def tuning_for(capability: tuple[int, int], cores: int) -> Tuning:
         decode=DecodeTiling(keys=32, warps=1, stages=5, programs_per_core=6),
         prefill=PrefillTiling(queries=64, keys=64, warps=4, stages=5),
         latent=LatentTiling(rows=32, keys=64, warps=4, stages=2),
+        latent_few_heads=LatentTiling(rows=16, keys=32, warps=4, stages=5, programs_per_core=1),
         experts={
             8: (ExpertTiling(16, 64, 128, 4, 4), ExpertTiling(16, 64, 128, 4, 3)),
             20: (ExpertTiling(32, 64, 128, 4, 4), ExpertTiling(32, 64, 128, 4, 3)),

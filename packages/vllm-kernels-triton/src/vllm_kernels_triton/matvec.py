@@ -52,10 +52,10 @@ def matvec(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, gated: bool, tuning: Tuning
 ) -> Tensor:
     outputs, inputs = len(weight) // (1 + gated), weight.shape[1]
-    width = triton.next_power_of_2(inputs)
+    width = 1 << (inputs - 1).bit_length()  # Triton's helpers are slow to call.
     rows = max(1, tuning.matvec_elements // (width * (1 + gated)))
     out = x.new_empty(1, outputs)
-    _matvec[(triton.cdiv(outputs, rows),)](
+    _matvec[(-(-outputs // rows),)](
         *(x, weight, bias, out),
         *(inputs, outputs, rows, width, activation, gated),
         num_warps=warps_for(rows * width * (1 + gated), tuning.matvec_thread_elements),

@@ -16,7 +16,7 @@ _GIB = 2**30
 _RESERVE = _GIB  # For graphs, and libraries' workspaces.
 _CONTEXT = _GIB * 6 // 10  # What the driver takes for a process.
 _DECODE_SIZES = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 513, 32))
-VERIFYING_SIZES = (2, 4, 8, 16, 32, 48, 64)  # Each token reads its request's keys by itself.
+VERIFYING_SIZES = (2, 4, 8, 16, 32, 48, 64)
 _MIXED_SIZES = (32, 64, *range(128, 512, 64), *range(512, 1025, 128))
 
 
@@ -138,7 +138,7 @@ class GpuPlatform(Platform):
 
     def download(self, tensor: Tensor) -> Callable[[], np.ndarray]:
         pinned, done = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
-        done.record()
+        done.record(torch.cuda.current_stream(self.device))
 
         def wait() -> np.ndarray:
             done.synchronize()

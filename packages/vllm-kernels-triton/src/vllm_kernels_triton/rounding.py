@@ -21,10 +21,17 @@ class Rounding(NamedTuple):
     group: int  # Features that share a scale, or 0 for all of a token's.
 
     def attach(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Room for `x`'s values and their scales, which the caller fills."""
+        """Room for `x`'s values and their scales, which the caller fills.
+
+        Scales lie group by group, each group's from a multiple of four tokens.
+        """
         size = x.shape[-1]
         values = torch.empty(x.numel() // size, size, dtype=self.dtype, device=x.device)
-        scales = x.new_empty(len(values), size // (self.group or size), dtype=torch.float32)
+        if self.group:
+            shape = size // self.group, triton.cdiv(len(values), 4) * 4
+            scales = x.new_empty(shape, dtype=torch.float32).T[: len(values)]
+        else:
+            scales = x.new_empty(len(values), 1, dtype=torch.float32)
         vars(x)["rounded"] = {self: (values, scales)}
         return values, scales
 
@@ -78,7 +85,8 @@ def store_rounded(
         scaled = tl.clamp(tl.floor(scaled + 0.5), -128, 127)
     tl.store(values + token * SIZE + block, scaled, block < SIZE)
     real: tl.constexpr = SIZE // GROUP if GROUP else 1
-    tl.store(scales + token * real + tl.arange(0, count), scale, tl.arange(0, count) < real)
+    pitch = tl.cdiv(tl.num_programs(0), 4) * 4
+    tl.store(scales + tl.arange(0, count) * pitch + token, scale, tl.arange(0, count) < real)
 
 
 @triton.jit

@@ -124,7 +124,7 @@ class TritonSample(TritonOp, SampleOp):
     def checked(
         self, logits: Tensor, temperature: Tensor, keys: Tensor, cutoff: Tensor | None
     ) -> Tensor:
-        rows, blocks = len(logits), triton.cdiv(self.vocab_size, _BLOCK.value)
+        rows, blocks = len(logits), -(-self.vocab_size // _BLOCK.value)
         best = temperature.new_empty(rows, blocks), keys.new_empty(rows, blocks)
         out, launch = keys.new_empty(2, rows), self.tuning.launch
         _best_of_block[rows, blocks](
@@ -132,7 +132,7 @@ class TritonSample(TritonOp, SampleOp):
             *(self.vocab_size, self.tuning.ptx),
             **launch,
         )
-        _best_of_row[(rows,)](*best, out, blocks, triton.next_power_of_2(blocks), **launch)
+        _best_of_row[(rows,)](*best, out, blocks, 1 << (blocks - 1).bit_length(), **launch)
         return out
 
 

@@ -60,6 +60,7 @@ class Tuning:
     decode: DecodeTiling = DecodeTiling()
     prefill: PrefillTiling = PrefillTiling()
     latent: LatentTiling = LatentTiling()
+    latent_few_heads: LatentTiling | None = None  # Where they all fit in its rows.
     matvec_elements: int = 8192  # Weights that one program multiplies.
     matvec_thread_elements: int = 128
     quantized_matvec_units: int = 8  # Runs of 16 bytes that one thread multiplies.

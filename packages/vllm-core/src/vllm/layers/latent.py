@@ -55,6 +55,7 @@ class LatentAttention(Attention):
         matrix = expand(torch.eye(norm.size, dtype=norm.weight.dtype, device=norm.weight.device))
         del expand.weights
         keys, values = matrix.unflatten(1, (self.num_heads, -1)).split(self._sizes, dim=2)
-        keys, values = keys.permute(1, 2, 0).contiguous(), values.transpose(0, 1).contiguous()
+        keys, values = (part.permute(1, 2, 0).contiguous() for part in (keys, values))
         assert self._table is not None
-        self.weights = LatentWeights(self._table, norm.weight, keys, values)
+        scales = self._cache_scales.tensor()
+        self.weights = LatentWeights(self._table, norm.weight, keys, values, scales)

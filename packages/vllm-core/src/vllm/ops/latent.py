@@ -28,13 +28,19 @@ class LatentWeights(NamedTuple):
     rope: Tensor
     norm: Tensor  # [latent_dim]
     keys: Tensor  # [heads, head_dim - rotary_dim, latent_dim]
-    values: Tensor  # [heads, latent_dim, value_dim]
+    values: Tensor  # [heads, value_dim, latent_dim]
+    cache_scales: Tensor | None = None  # An 8-bit cache's lines are in units of the first.
 
 
 class LatentBackend(AttentionBackend):
     """The reference. Queries are taken into the latents' space, and results back out of it."""
 
-    options: ClassVar[tuple[str, ...]] = ("latent_dim", "value_dim", "rotary_interleaved")
+    options: ClassVar[tuple[str, ...]] = (
+        "latent_dim",
+        "value_dim",
+        "rotary_interleaved",
+        "cache_dtype",
+    )
     spec: LatentSpec
 
     @classmethod
@@ -43,13 +49,14 @@ class LatentBackend(AttentionBackend):
 
     def block_bytes(self) -> int:
         spec = self.spec
-        return spec.block_size * (spec.latent_dim + spec.rotary_dim) * spec.dtype.itemsize
+        size = (spec.cache_dtype or spec.dtype).itemsize
+        return spec.block_size * (spec.latent_dim + spec.rotary_dim) * size
 
     def allocate(self, num_blocks: int) -> Tensor:
         """One head, whose keys are its values too."""
         spec = self.spec
         shape = (num_blocks, 1, 1, spec.block_size, spec.latent_dim + spec.rotary_dim)
-        return torch.empty(shape, dtype=spec.dtype, device=self.platform.device)
+        return torch.empty(shape, dtype=spec.cache_dtype or spec.dtype, device=self.platform.device)
 
     def forward(self, qkv: Tensor, weights: Any, cache: Tensor, plan: Any) -> Tensor:
         spec = self.spec
@@ -61,8 +68,11 @@ class LatentBackend(AttentionBackend):
         key_end = rotate(key_end, cos, sin, spec.rotary_interleaved)
         query_ends = rotate(query_ends, cos[:, None], sin[:, None], spec.rotary_interleaved)
         lines = torch.cat([rms_norm(latent, weights.norm, spec.qk_norm_eps or 0), key_end], dim=1)
-        cache.flatten(0, 3)[plan.slots.clamp(min=0)] = lines
+        scale = 1 if weights.cache_scales is None else weights.cache_scales[0]
+        most = torch.finfo(cache.dtype).max
+        lines = (lines / scale).clamp_(-most, most) if spec.cache_dtype else lines
+        cache.flatten(0, 3)[plan.slots.clamp(min=0)] = lines.to(cache.dtype)
 
         queries = torch.cat([torch.einsum("thd,hdl->thl", plain, weights.keys), query_ends], dim=2)
-        mixed = self.attend(queries, cache, plan).view_as(queries)[..., : spec.latent_dim]
-        return torch.einsum("thl,hlv->thv", mixed, weights.values).flatten(1)
+        mixed = self.attend(queries * scale, cache, plan).view_as(queries)[..., : spec.latent_dim]
+        return torch.einsum("thl,hvl->thv", mixed * scale, weights.values).flatten(1)

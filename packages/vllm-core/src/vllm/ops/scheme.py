@@ -93,6 +93,9 @@ class QuantScheme:
         middle, tensors = 2 ** (self.bits - 1), {}
         if self.element == "fp8":
             scales = torch.maximum(-low, high) / FP8_MAX
+            if self.group:  # Square blocks share a scale, as in published checkpoints.
+                blocks = F.max_pool1d(scales.T, self.group, ceil_mode=True).T
+                scales = blocks.repeat_interleave(self.group, dim=0)[: len(weight)].contiguous()
         elif self.offsets:
             scales = (high - low) / (2 * middle - 1)
             tensors["offsets"] = (low + middle * scales).to(self.scale_dtype)

@@ -89,17 +89,17 @@ def random_weights(
         return (torch.randn(shape, device=device) * scale).to(spec.dtype)
 
     heads = spec.num_heads
+    # Some values overflow.
+    scales = torch.tensor([0.031, 0.007], device=device) if spec.cache_dtype else None
     if not isinstance(spec, LatentSpec):
         q_norm, k_norm = 1 + randn(2, spec.head_dim, scale=0.2) if spec.qk_norm_eps else [None] * 2
-        # Some values overflow.
-        scales = torch.tensor([0.031, 0.007], device=device) if spec.cache_dtype else None
         width = (heads + 2 * spec.num_kv_heads) * spec.head_dim
         return AttentionWeights(rope, q_norm, k_norm, scales), width
     assert rope is not None
     latent, rotary = spec.latent_dim, spec.rotary_dim
-    shapes = (heads, spec.head_dim - rotary, latent), (heads, latent, spec.value_dim)
+    shapes = (heads, spec.head_dim - rotary, latent), (heads, spec.value_dim, latent)
     keys, values = (randn(*shape, scale=latent**-0.5) for shape in shapes)
-    weights = LatentWeights(rope, 1 + randn(latent, scale=0.2), keys, values)
+    weights = LatentWeights(rope, 1 + randn(latent, scale=0.2), keys, values, scales)
     return weights, heads * spec.head_dim + latent + rotary
 
 

@@ -84,7 +84,8 @@ class Conversion:
             if self.destination.scheme:
                 self.destination.write_shared(self.module.name, self.part, tensors)
             return
-        weight, step = tensor.t() if self.transposed else tensor, _CHUNK // self.module.inputs + 1
+        weight, block = tensor.t() if self.transposed else tensor, self.stored.scheme.group or 1
+        step = (_CHUNK // self.module.inputs // block + 1) * block  # Rows may share scales.
         for row in range(0, len(weight), step):
             self._write(row, self.stored.scheme.quantize(weight[row : row + step].to(device)))
 

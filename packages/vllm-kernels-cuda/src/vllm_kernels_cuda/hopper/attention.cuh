@@ -11,6 +11,10 @@
 #define OPERAND "f16"
 #endif
 
+#ifndef KEY_DIM  // Of a query and a key, where DIM is of a value.
+#define KEY_DIM DIM
+#endif
+
 #include "ptx.cuh"
 
 constexpr int PAGE = 64, SLICES = DIM / 64;
@@ -73,7 +77,7 @@ struct Softmax {
   INLINE void start_scores(u32 queries, u32 keys) {
     u64 left = operand(queries), right = operand(keys);
     begin_products();
-    UNROLL for (int k = 0; k < DIM / 16; k++)
+    UNROLL for (int k = 0; k < KEY_DIM / 16; k++)
       wgmma(scores, left + k / 4 * QUERY_ROWS * 8 + k % 4 * 2,
             right + k / 4 * KEYS * 8 + k % 4 * 2, k);
     commit_products();

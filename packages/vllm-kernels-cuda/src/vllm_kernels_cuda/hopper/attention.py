@@ -1,7 +1,7 @@
 """Plans a step's attention on the host, and launches the decode and prefill kernels."""
 
 import math
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,9 @@ from vllm_kernels_triton.platform import VERIFYING_SIZES
 _PAGE = 64
 _QUERIES = 128
 _LEAST_PAGES = 4  # For a block. A merge takes as long as reading about this many.
+_LEAST_PAGES_ALONE = 2  # With one token, the time to the last page is all that counts.
 _LATER_PAGES = (8, 3)  # For a block of each later wave.
+_MOST_QUERIES = 24  # That share a key head, in the decode kernel for a 16-bit cache.
 _DECODE_BYTES = 108 * 1024  # Of shared memory. Two blocks fit on a core.
 _CACHED = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
@@ -38,7 +40,9 @@ class Plan(NamedTuple):
     run_count: Tensor | None = None
 
 
-def share_pages(pages: np.ndarray, heads: int, wave: int, waves: int) -> np.ndarray:
+def share_pages(
+    pages: np.ndarray, heads: int, wave: int, waves: int, least: int = _LEAST_PAGES
+) -> np.ndarray:
     """Each block's first page and its request, and then the end: int [wave * waves + 1, 2].
 
     Pages are numbered by request, then head. `wave` blocks run at once. Some finish late, so where
@@ -48,13 +52,13 @@ def share_pages(pages: np.ndarray, heads: int, wave: int, waves: int) -> np.ndar
     total = int(ends[-1]) if len(ends) else 0
     later = [size for size in _LATER_PAGES[: waves - 1] if total >= 2 * size * wave]
     first = total - wave * sum(later)
-    busy = min(wave, -(-first // _LEAST_PAGES))
+    busy = min(wave, -(-first // least))
     sizes = np.repeat(later, wave).astype(int)
     cuts = np.append(np.arange(busy) * first // max(busy, 1), first + sizes.cumsum() - sizes)
     requests = ends.searchsorted(cuts, side="right")
     # A cut near the start or the end of a head moves there, which saves a merge.
     size = pages[requests]
-    into, reach = (cuts - ends[requests]) % size, _LEAST_PAGES // 2
+    into, reach = (cuts - ends[requests]) % size, least // 2
     cuts = np.unique(cuts - np.where(into <= reach, into, (into - size) * (size - into <= reach)))
     bounds = np.full((wave * waves + 1, 2), total)
     bounds[: len(cuts), 0], bounds[: len(cuts), 1] = cuts, ends.searchsorted(cuts, side="right")
@@ -62,9 +66,9 @@ def share_pages(pages: np.ndarray, heads: int, wave: int, waves: int) -> np.ndar
 
 
 @lru_cache(maxsize=16)
-def _shared_pages(pages: bytes, heads: int, wave: int, waves: int) -> np.ndarray:
+def _shared_pages(pages: bytes, heads: int, wave: int, waves: int, least: int) -> np.ndarray:
     """With few requests, most steps have the pages of the one before."""
-    return share_pages(np.frombuffer(pages, np.int32), heads, wave, waves)
+    return share_pages(np.frombuffer(pages, np.int32), heads, wave, waves, least)
 
 
 class HopperAttention(AttentionBackend):
@@ -81,25 +85,33 @@ class HopperAttention(AttentionBackend):
         # The kernel for an 8-bit cache declares the room for its queries itself.
         self._decode_bytes = _DECODE_BYTES - (group // 4 * 1024 if spec.cache_dtype else 0)
         self._prefill_kernel = self._kernel("prefill", 128)
-        self._decode_kernels = {
-            stores: self._kernel(
-                "decode_fp8" if spec.cache_dtype else "decode",
-                _PAGE,
-                SHARED_BYTES=self._decode_bytes,
-                BLOCKS=self._blocks,
-                STORES=int(stores),
-                ROTATED=int(stores and spec.rotary_dim > 0),
-                NORMED=int(stores and spec.qk_norm_eps is not None),
-                EPS=f"{spec.qk_norm_eps or 0.0!r}f",
-            )
-            for stores in (False, True)
-        }
-        self._partials = torch.empty(2 * self._blocks, group, spec.head_dim + 4, device=device)
+        self._decode_kernels = {stores: self._decode_kernel(stores) for stores in (False, True)}
+        self._draft_tokens = 1 if spec.cache_dtype else _MOST_QUERIES // group  # To a run.
+        shape = 2 * self._blocks, self._draft_tokens * group, spec.head_dim + 4
+        self._partials = torch.empty(shape, device=device)
         self._most_requests = max(spec.max_num_seqs, *VERIFYING_SIZES)
         self._merges = torch.zeros(
             self._most_requests * spec.num_kv_heads, dtype=torch.int32, device=device
         )
         self._jobs = torch.zeros(1, dtype=torch.int32, device=device)
+
+    @cached_property
+    def _verify_kernel(self) -> Kernel:
+        return self._decode_kernel(stores=False, tokens=self._draft_tokens)
+
+    def _decode_kernel(self, stores: bool, tokens: int = 1) -> Kernel:
+        spec = self.spec
+        return self._kernel(
+            "decode_fp8" if spec.cache_dtype else "decode",
+            _PAGE,
+            SHARED_BYTES=self._decode_bytes,
+            BLOCKS=self._blocks,
+            TOKENS=tokens,
+            STORES=int(stores),
+            ROTATED=int(stores and spec.rotary_dim > 0),
+            NORMED=int(stores and spec.qk_norm_eps is not None),
+            EPS=f"{spec.qk_norm_eps or 0.0!r}f",
+        )
 
     def _kernel(self, name: str, keys: int, **constants: object) -> Kernel:
         spec = self.spec
@@ -118,7 +130,7 @@ class HopperAttention(AttentionBackend):
 
     @classmethod
     def refusal(cls, spec: AttentionSpec, platform: Platform) -> str | None:
-        most = 16 if spec.cache_dtype else 24
+        most = 16 if spec.cache_dtype else _MOST_QUERIES
         needs = {
             "compute capability 9.0": isinstance(platform, CudaPlatform) and platform.is_hopper,
             "a 16-bit type": spec.dtype in TYPES,
@@ -138,18 +150,28 @@ class HopperAttention(AttentionBackend):
         return requests, requests + tokens // _QUERIES
 
     def plan(self, layout: BatchLayout, staging: Staging) -> Plan:
-        layout = layout.by_token() if layout.shape.verifying else layout
         shape, rows, starts, counts = layout.shape, layout.rows, layout.starts, layout.counts
         tokens, heads = counts.cumsum() - counts, self.spec.num_kv_heads
-        single = slice(None) if shape.decode_only else counts == 1
-        pages = np.maximum(-(-starts[single] // _PAGE), 1, dtype=np.int32)
-        requests = tokens[single], rows[single], starts[single], (pages.cumsum() - pages) * heads
+        if shape.verifying:
+            token, row, position, count = plan_runs(
+                tokens, rows, starts, counts, self._draft_tokens
+            ).T
+            if self._draft_tokens > 1:
+                token, position = token + (count << 16), position + count
+        else:
+            single = slice(None) if shape.decode_only else counts == 1
+            token, row, position = tokens[single], rows[single], starts[single]
+        pages = np.maximum(-(-position // _PAGE), 1, dtype=np.int32)
+        requests = token, row, position, (pages.cumsum() - pages) * heads
         most_requests, most_runs = self._capacity(shape.tokens)
         waves = 1 + len(_LATER_PAGES) if shape.tokens >= 16 else 1  # Even an idle block takes time.
+        wave, least = self._wave, _LEAST_PAGES
+        if shape.tokens == 1:  # A chain has the other half of each SM.
+            wave, least = self.tuning.cores, _LEAST_PAGES_ALONE
         plan = Plan(
             layout,
             staging.ints(np.stack(requests, 1), 4 * most_requests),
-            staging.ints(_shared_pages(pages.tobytes(), heads, self._wave, waves)),
+            staging.ints(_shared_pages(pages.tobytes(), heads, wave, waves, least)),
         )
         if shape.decode_only or shape.verifying:
             return plan
@@ -166,7 +188,10 @@ class HopperAttention(AttentionBackend):
         pages = tensor_map(cache.view(-1, _PAGE, spec.head_dim), _PAGE)
         if not decode_only:
             store_step(spec, self.tuning, qkv, weights, cache, layout)
-        self._decode_kernels[decode_only].launch(
+        decode = (
+            self._verify_kernel if layout.shape.verifying else self._decode_kernels[decode_only]
+        )
+        decode.launch(
             (len(plan.bounds) // 2 - 1, 1, 1),
             threads=160,
             shared=self._decode_bytes,

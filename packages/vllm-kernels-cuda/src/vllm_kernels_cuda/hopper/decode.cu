@@ -1,7 +1,8 @@
 // Decode attention on a 16-bit cache. The warpgroup takes each page as a whole.
 
 // A product reads 64 rows from each slice of the queries: on into the next slice, then into zeros.
-constexpr int QUERY_ROWS = (HEADS / KV_HEADS + 7) / 8 * 8, PAGES_AT = (64 + QUERY_ROWS) * 128;
+constexpr int QUERY_ROWS = (TOKENS * HEADS / KV_HEADS + 7) / 8 * 8;
+constexpr int PAGES_AT = (64 + QUERY_ROWS) * 128;
 
 #include "decode.cuh"
 
@@ -15,10 +16,19 @@ INLINE char* query_part(char* tile, int row, int part) {
 // Puts the piece's queries in their tile, and the new key and value in `own`.
 INLINE void prepare(const Arguments& a, const Piece& p, char* tile) {
   int slot = STORES ? a.slots[p.token] : 0;
-  read_token(a, p, [&](int row, int part, uint4 x) {
-    if (row < GROUP) *(uint4*)query_part(tile, row, part) = x;
-    else ((uint4*)own[row - GROUP])[part] = x, store_own(a, p, slot, row - GROUP, part, x);
-  });
+  if (TOKENS > 1) {
+    UNROLL for (int first = 0; first < MEMBERS; first += 128 / LANES) {
+      int row = first + threadIdx.x / LANES, part = threadIdx.x % LANES;
+      u64 start = u64(p.token + row / GROUP) * QKV_WIDTH + (p.head * GROUP + row % GROUP) * DIM;
+      if (row < p.tokens * GROUP)
+        *(uint4*)query_part(tile, row, part) = __ldcg((const uint4*)(a.qkv + start) + part);
+    }
+  } else {
+    read_token(a, p, [&](int row, int part, uint4 x) {
+      if (row < GROUP) *(uint4*)query_part(tile, row, part) = x;
+      else ((uint4*)own[row - GROUP])[part] = x, store_own(a, p, slot, row - GROUP, part, x);
+    });
+  }
   fence_shared_copies();
   meet(1, 128);
 }
@@ -42,21 +52,20 @@ INLINE void start_from_own(Softmax<PAGE>& s, char* tile) {
 }
 
 INLINE void finish(const Arguments& a, const Piece& p, Softmax<PAGE>& s) {
-  Half* out = a.out + (u64(p.token) * HEADS + p.head * GROUP) * DIM;
   int count = p.last - p.first, pair = threadIdx.x % 4;
   UNROLL for (int row = 0; row < ROWS; row++) {
-    float total = row_sum(s.total[row]), scale = 1 / total;
+    float total = row_sum(s.total[row]), scale = total ? 1 / total : 0;  // It may see no key.
     int member = query_row(row);
-    if (member >= GROUP) continue;
+    if (member >= p.tokens * GROUP) continue;
     float* part = partial(a, blockIdx.x, p.first == 0, member);
     UNROLL for (int j = 0; j < DIM / 8; j++) {
       float2 x = {s.out[4 * j + 2 * row] * scale, s.out[4 * j + 2 * row + 1] * scale};
-      if (count == p.pages) ((u32*)(out + member * DIM))[4 * j + pair] = pack(x.x, x.y);
+      if (count == p.pages) ((u32*)result(a, p, member))[4 * j + pair] = pack(x.x, x.y);
       else ((float2*)part)[4 * j + pair] = x;
     }
     if (count < p.pages) part[DIM] = s.peak[row] + log2f(total);
   }
-  conclude(a, p, out);
+  conclude(a, p);
 }
 
 INLINE void attend(const Arguments& a, char* memory) {
@@ -67,11 +76,12 @@ INLINE void attend(const Arguments& a, char* memory) {
   Turn turn;
   Piece p(a);
   bool more = p.read(a);
+  if (more) prefetch_constants(a, p);
   await_inputs();
   for (; more; p.advance(), more = p.read(a)) {
     prepare(a, p, memory);
     s.reset();
-    if (p.last == p.pages) start_from_own(s, memory);
+    if (TOKENS == 1 && p.last == p.pages) start_from_own(s, memory);
     int count = __shfl_sync(~0u, p.last - p.first, 0);
     ROLLED for (int i = 0; i < count; i++, turn.advance(STAGES)) {
       u32 keys = address(memory) + PAGES_AT + turn.stage * 2 * TILE_BYTES;
@@ -79,7 +89,10 @@ INLINE void attend(const Arguments& a, char* memory) {
       s.start_scores<QUERY_ROWS>(address(memory), keys);
       await_products<0>();
       pin(s.scores);
-      if (p.first + i + 1 == p.pages) s.mask(p.first + i, p.position, p.position, p.position);
+      int earliest = p.position - (TOKENS > 1 ? p.tokens : 0);  // The first token's position.
+      if ((p.first + i + 1) * PAGE > earliest)
+        s.mask(p.first + i, p.position, earliest + token_of(query_row(0)),
+               earliest + token_of(query_row(1)));
       s.weigh<ROWS>();
       s.settle<ROWS>();
       s.start_values(keys + TILE_BYTES);

@@ -3,6 +3,8 @@
 // The step's cached pages are numbered by request, then key head, then position, and each block
 // streams a run of them. Where a head's pages span blocks, the last to finish merges them.
 // If STORES, the kernel also normalizes and rotates the new token, and writes it to the cache.
+// With TOKENS above 1, a request brings up to that many draft tokens, all in the cache already, and
+// its keys are read once for all of them. Its position is then the one after the last.
 //
 // A file that includes this one defines `attend`, and PAGES_AT: the bytes that it keeps for itself.
 
@@ -16,7 +18,7 @@ struct Arguments {
   const Half *q_norm, *k_norm;
   const float* scales;  // Of an 8-bit cache's keys and values.
   const int *slots, *table;
-  const int4* requests;  // (token, row, position, number of its first page)
+  const int4* requests;  // (token + (tokens << 16), row, position, number of its first page)
   const int2* bounds;  // Each block's first page and its request, and then the end.
   float* partials;
   u32* counters;
@@ -26,7 +28,8 @@ struct Arguments {
 
 constexpr int TILE_BYTES = PAGE * LOADED_SLICES * ROW_BYTES;
 constexpr int STAGES = (SHARED_BYTES - 1024 - PAGES_AT) / (2 * TILE_BYTES);
-constexpr int ROWS = GROUP > 8 ? 2 : 1;  // Of a thread's two, those that may hold a query.
+constexpr int MEMBERS = TOKENS * GROUP;  // The queries that share a key head.
+constexpr int ROWS = MEMBERS > 8 ? 2 : 1;  // Of a thread's two, those that may hold a query.
 constexpr int PARTIAL = DIM + 4;  // A result, and the log of its weight.
 
 __shared__ Barrier full[STAGES], empty[STAGES];
@@ -35,7 +38,7 @@ __shared__ int starts[BLOCKS], merges;
 // The pages from `first` to `last` of one key head of one request.
 struct Piece {
   int number, stop, request;
-  int token, row, position, pages, head, first, last;
+  int token, tokens, row, position, pages, head, first, last;
 
   INLINE Piece(const Arguments& a) {
     int2 bound = a.bounds[blockIdx.x];
@@ -44,7 +47,8 @@ struct Piece {
   INLINE bool read(const Arguments& a) {
     if (__all_sync(~0u, number >= stop)) return false;
     int4 record = a.requests[request];
-    token = record.x, row = record.y, position = record.z;
+    token = TOKENS > 1 ? record.x & 0xFFFF : record.x, tokens = TOKENS > 1 ? record.x >> 16 : 1;
+    row = record.y, position = record.z;
     pages = max((position + PAGE - 1) / PAGE, 1);
     head = (number - record.w) / pages, first = (number - record.w) % pages;
     last = min(pages, first + stop - number);
@@ -125,14 +129,22 @@ INLINE void store_own(const Arguments& a, const Piece& p, int slot, int kind, in
 
 // A block has at most two split pieces: one that it goes on with, and one that it begins.
 INLINE float* partial(const Arguments& a, int block, bool begins, int member) {
-  return a.partials + ((2 * block + begins) * GROUP + member) * PARTIAL;
+  return a.partials + ((2 * block + begins) * MEMBERS + member) * PARTIAL;
 }
 
-INLINE void merge(const Arguments& a, const Piece& p, Half* out) {
+// Which of a request's tokens a query belongs to.
+INLINE int token_of(int member) { return TOKENS > 1 ? member / GROUP : 0; }
+
+INLINE Half* result(const Arguments& a, const Piece& p, int member) {
+  int token = token_of(member);
+  return a.out + (u64(p.token + token) * HEADS + (p.head - token) * GROUP + member) * DIM;
+}
+
+INLINE void merge(const Arguments& a, const Piece& p) {
   int begin = p.number - p.first, first = blockIdx.x, last = first;
   while (starts[first] > begin) first--;
   while (last + 1 < gridDim.x && starts[last + 1] < begin + p.pages) last++;
-  for (int i = threadIdx.x; i < GROUP * DIM / 4; i += 128) {
+  for (int i = threadIdx.x; i < p.tokens * GROUP * DIM / 4; i += 128) {
     float4 sum = {};
     float peak = NO_PEAK, total = 0;
     for (int block = first; block <= last; block += 8) {
@@ -150,12 +162,13 @@ INLINE void merge(const Arguments& a, const Piece& p, Half* out) {
         peak = most, total = total * fade + weight;
       }
     }
-    ((uint2*)out)[i] = {pack(sum.x / total, sum.y / total), pack(sum.z / total, sum.w / total)};
+    ((uint2*)result(a, p, i / (DIM / 4)))[i % (DIM / 4)] = {
+        pack(sum.x / total, sum.y / total), pack(sum.z / total, sum.w / total)};
   }
 }
 
-// Once the piece's result is written: to `out` if it has all of its head's pages, or as a partial.
-INLINE void conclude(const Arguments& a, const Piece& p, Half* out) {
+// Once the piece's result is written: in place if it has all of its head's pages, or as a partial.
+INLINE void conclude(const Arguments& a, const Piece& p) {
   int count = p.last - p.first;
   meet(1, 128);
   if (count == p.pages) return;
@@ -165,7 +178,15 @@ INLINE void conclude(const Arguments& a, const Piece& p, Half* out) {
     if (merges) *counter = 0;
   }
   meet(1, 128);
-  if (merges) merge(a, p, out);
+  if (merges) merge(a, p);
+}
+
+// What `read_token` needs that no kernel before this one writes.
+INLINE void prefetch_constants(const Arguments& a, const Piece& p) {
+  auto touch = [](const void* line) { asm volatile("prefetch.global.L1 [%0];" :: "l"(line)); };
+  if (STORES) touch(a.slots + p.token);
+  if (ROTATED) touch(a.rope + u64(p.position) * DIM + threadIdx.x % DIM);
+  if (NORMED) touch(a.q_norm + threadIdx.x % DIM), touch(a.k_norm + threadIdx.x % DIM);
 }
 
 INLINE void attend(const Arguments& a, char* memory);

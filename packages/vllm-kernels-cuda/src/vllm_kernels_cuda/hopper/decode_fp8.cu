@@ -124,7 +124,6 @@ struct Share : Softmax<16> {
 // A thread takes four features of a query's result.
 INLINE void finish(const Arguments& a, const Piece& p, const float* shares, float value_scale) {
   constexpr int QUARTERS = DIM / 4;
-  Half* out = a.out + (u64(p.token) * HEADS + p.head * GROUP) * DIM;
   int quarter = threadIdx.x % QUARTERS;
   UNROLL for (int first = 0; first < GROUP; first += 128 / QUARTERS) {
     int wanted = first + threadIdx.x / QUARTERS, member = min(wanted, GROUP - 1);
@@ -149,13 +148,13 @@ INLINE void finish(const Arguments& a, const Piece& p, const float* shares, floa
     sum = {sum.x * scale, sum.y * scale, sum.z * scale, sum.w * scale};
     if (wanted >= GROUP) continue;
     if (p.last - p.first == p.pages) {
-      ((uint2*)(out + member * DIM))[quarter] = {pack(sum.x, sum.y), pack(sum.z, sum.w)};
+      ((uint2*)result(a, p, member))[quarter] = {pack(sum.x, sum.y), pack(sum.z, sum.w)};
     } else {
       float* part = partial(a, blockIdx.x, p.first == 0, member);
       ((float4*)part)[quarter] = sum, part[DIM] = peak + log2f(total);
     }
   }
-  conclude(a, p, out);
+  conclude(a, p);
 }
 
 INLINE void attend(const Arguments& a, char* memory) {
@@ -165,6 +164,7 @@ INLINE void attend(const Arguments& a, char* memory) {
   Turn turn;
   Piece p(a);
   bool more = p.read(a);
+  if (more) prefetch_constants(a, p);
   await_inputs();
   for (; more; p.advance(), more = p.read(a)) {
     prepare(a, p, scales);

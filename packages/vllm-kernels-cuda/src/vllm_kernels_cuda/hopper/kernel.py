@@ -8,7 +8,7 @@ from functools import cache, cached_property, lru_cache
 from itertools import accumulate
 from operator import mul
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver
@@ -18,10 +18,14 @@ from vllm_kernels_cuda.hopper.wgmma import wgmma_header
 from vllm_kernels_cuda.nvrtc import build, checked
 
 TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
-_BLOCK_BYTES = 227 * 1024  # Of shared memory.
-SHARED_BYTES = _BLOCK_BYTES - 2048  # What a launch may ask for, if its kernel declares little.
+BLOCK_BYTES = 227 * 1024  # Of shared memory.
+SHARED_BYTES = BLOCK_BYTES - 2048  # What a launch may ask for, if its kernel declares little.
 _FOLDER = Path(__file__).parent
-_ARGUMENT_BYTES = 512
+
+
+class GraphNode(NamedTuple):
+    capture: int
+    handle: int
 
 
 class Kernel:
@@ -50,8 +54,12 @@ class Kernel:
             driver.cuFuncGetAttribute(kinds.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
         )
         limit = kinds.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(driver.cuFuncSetAttribute(function, limit, _BLOCK_BYTES - own))
+        checked(driver.cuFuncSetAttribute(function, limit, BLOCK_BYTES - own))
         return function
+
+    def load(self) -> None:
+        """Wait until it is compiled, and put it on the device."""
+        _ = self._function
 
     def launch(
         self,
@@ -61,39 +69,74 @@ class Kernel:
         maps: list[bytes],
         tensors: list[Tensor | None],
         ints: list[int],
+        replaces: GraphNode | None = None,
     ) -> None:
+        """`replaces` is a node of the graph being captured, which then runs this launch instead."""
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         values = struct.pack(f"{len(addresses)}Q{len(ints)}i", *addresses, *ints)
-        arguments = ctypes.create_string_buffer(b"".join([*maps, values]), _ARGUMENT_BYTES)
+        arguments = ctypes.create_string_buffer(b"".join([*maps, values, bytes(64)]))  # Padding.
         pointers = ctypes.c_void_p(ctypes.addressof(arguments))
-        config = _launch_config(grid, threads, shared, torch.cuda.current_stream().cuda_stream)
+        if replaces:
+            node = driver.CUDA_KERNEL_NODE_PARAMS()
+            node.func, node.kernelParams = self._function, ctypes.addressof(pointers)
+            node.gridDimX, node.gridDimY, node.gridDimZ = grid
+            node.blockDimX, node.blockDimY, node.blockDimZ = threads, 1, 1
+            node.sharedMemBytes = shared
+            checked(driver.cuGraphKernelNodeSetParams(driver.CUgraphNode(replaces.handle), node))
+            return
+        config = _launch_config(grid, threads, shared, _stream())
         checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))
 
 
 kernel = cache(Kernel)
 
 
+def _stream() -> int:
+    # With no device named, PyTorch first asks whether there is any, which takes long.
+    return torch.cuda.current_stream(torch.cuda.current_device()).cuda_stream
+
+
+def last_node() -> GraphNode | None:
+    """In the graph being captured, the one that the next launch follows, if there is just one."""
+    _, capture, _, nodes, *_ = checked(driver.cuStreamGetCaptureInfo(_stream()))
+    return GraphNode(int(capture), int(nodes[0])) if len(nodes) == 1 else None
+
+
 def tensor_map(tensor: Tensor, box_rows: int, box_bytes: int = 128) -> bytes:
     """How the copy engine reads a contiguous tensor, whose columns it counts in 16-bit words."""
-    return _tensor_map(tensor.data_ptr(), tensor.shape, tensor.itemsize, box_rows, box_bytes)
+    return _contiguous_map(tensor.data_ptr(), tensor.shape, tensor.itemsize, box_rows, box_bytes)
 
 
 @lru_cache(maxsize=4096)
-def _tensor_map(
+def _contiguous_map(
     address: int, shape: tuple[int, ...], itemsize: int, box_rows: int, box_bytes: int
 ) -> bytes:
-    rank, sizes = len(shape), [shape[-1] * itemsize // 2, *shape[-2::-1]]
+    sizes = [shape[-1] * itemsize // 2, *shape[-2::-1]]
+    strides = [2 * stride for stride in accumulate(sizes[:-1], mul)]
+    return _encode_map(address, sizes, strides, [box_bytes // 2, box_rows, 1][: len(shape)])
+
+
+def sliced_map(matrix: Tensor, box_rows: int, box_slices: int) -> bytes:
+    """A contiguous matrix as [slices of 128 bytes, rows, 128 bytes]."""
+    row_bytes = matrix[0].nbytes
+    sizes, box = [64, len(matrix), row_bytes // 128], [64, box_rows, box_slices]
+    return _encode_map(matrix.data_ptr(), sizes, [row_bytes, 128], box)
+
+
+def _encode_map(address: int, sizes: list[int], strides: list[int], box: list[int]) -> bytes:
+    """Each list starts at the innermost axis, except that `strides`, in bytes, leaves that out."""
+    rank = len(sizes)
     encoded = checked(
         driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
             rank,
             address,
             [driver.cuuint64_t(size) for size in sizes],
-            [driver.cuuint64_t(2 * stride) for stride in accumulate(sizes[:-1], mul)],
-            [driver.cuuint32_t(size) for size in (box_bytes // 2, box_rows, 1)[:rank]],
+            [driver.cuuint64_t(stride) for stride in strides],
+            [driver.cuuint32_t(size) for size in box],
             [driver.cuuint32_t(1)] * rank,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box_bytes}B"),
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{2 * box[0]}B"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # Zeros.
         )

@@ -1,4 +1,4 @@
-"""Linear layers on up to a few hundred tokens."""
+"""Linear layers on up to a few hundred tokens, and on many if an activation follows."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ from torch import Tensor
 from triton import cdiv
 
 from vllm.api import Platform
+from vllm_kernels_cuda.hopper.chain import Matrix
+from vllm_kernels_cuda.hopper.gemm import Gemm, Operand
 from vllm_kernels_cuda.hopper.products import Product
 from vllm_kernels_cuda.hopper.table import Tilings
 from vllm_kernels_cuda.hopper.tiling import TOKEN_STEP, Shape
@@ -24,7 +26,8 @@ class HopperLinear(TritonLinear):
     def setup(self, platform: Platform) -> None:
         super().setup(platform)
         assert isinstance(platform, CudaPlatform)
-        self._products = platform.products
+        self._products, self._chains = platform.products, platform.chains
+        self._chained = False
         self._tilings: Tilings = {}
 
     def prepare(self, tensors: dict[str, Tensor]) -> Any:
@@ -38,13 +41,28 @@ class HopperLinear(TritonLinear):
             self._product = Product(shape, activation, self.dtype)
             self._tilings = self._products.tilings(self._product)
             self._products.compile(self._product)
+            self._gemm = Gemm(
+                dtype=self.dtype,
+                sms=self.tuning.cores,
+                activation=activation,
+                gated=gated,
+                bias=self.bias,
+            )
+            sizes = self.in_features, self.out_features
+            self._chained = self._chains.admit(*sizes, gated, 16, self.dtype)
+            if activation:
+                self._gemm.kernel()
 
     def fused(
         self, x: Tensor, weights: Any, activation: str = "", gated: bool = False
     ) -> Tensor | None:
+        if self._chained and self._chains.takes(x):
+            return self._chains.linear(x, Matrix(*weights), activation, gated)
         tiling = None
         if x.ndim == 2 and len(x) > 1 and x.is_contiguous() and x.data_ptr() % 16 == 0:
             tiling = self._tilings.get(cdiv(len(x), TOKEN_STEP) * TOKEN_STEP)
+            if not tiling and activation and self._gemm.beats_library(len(x), self.out_features):
+                return self._gemm.linear(Operand(x), Operand(weights[0]), weights[1])
         if tiling is None:
             return super().fused(x, weights, activation, gated)
         return self._products.multiply(self._product, tiling, x, *weights)

@@ -5,9 +5,10 @@
 // the rest). The L2 cache's speed is a limit too, so a cluster's blocks take turns to load the
 // tokens for all of them.
 //
-// The weights have BITS 16, 8 or 4. With 8, they and the tokens are FP8.
+// The weights have BITS 16, 8 or 4. With 8, they and the tokens are FP8, scaled as in `gemm.cu`.
 
 #include "ptx.cuh"
+#include "activation.cuh"
 
 struct Arguments {
   TensorMap weights, x;
@@ -15,7 +16,7 @@ struct Arguments {
   Half* out;
   float* partials;
   u32* counters;
-  const void* scales;  // FP8: a float for each row. Integers: a float16 for each of its groups.
+  const void* scales;  // FP8: floats. Integers: a float16 for each group of each row.
   const Half* offsets;  // Of integers, if OFFSETS. Like their scales.
   const float* token_scales;  // FP8.
   int tokens, outputs, steps, stages, token_tiles;
@@ -31,6 +32,7 @@ constexpr int TOKENS_AT = ROWS * WEIGHT_BYTES, SLICE_BYTES = TOKENS * ROW_BYTES;
 constexpr int STAGE_BYTES = TOKENS_AT + SLICES * SLICE_BYTES;
 constexpr int PITCH = ROWS + 4;  // Of the sums in shared memory, clear of bank conflicts.
 constexpr int MAX_STAGES = 24, MAX_SPLITS = 8;
+constexpr bool BY_BLOCK = BITS == 8 && GROUP, BY_ROW = BITS == 8 && !GROUP;  // FP8's scales.
 
 struct Work {
   int column, token, first_step, steps;
@@ -38,25 +40,20 @@ struct Work {
 
 __shared__ Barrier full[MAX_STAGES], empty[MAX_STAGES], exchanged;
 
-INLINE float activate(float x) {
-  constexpr int none = 0, silu = 1, relu = 2, gelu = 3, gelu_tanh = 4;
-  switch (ACTIVATION) {
-    case none: break;
-    case silu: return x / (1 + expf(-x));
-    case relu: return fmaxf(x, 0);
-    case gelu: return x * (0.5f + 0.5f * erff(x * 0.70710678f));
-    case gelu_tanh: return x / (1 + expf(-1.59576912f * (x + 0.044715f * x * x * x)));
-  }
-  return x;
+// With scales by block, the tokens' scales for each stage follow the last one.
+INLINE int token_scales_at(const Arguments& a, int stage) {
+  return a.stages * STAGE_BYTES + stage * TOKENS * 4;
 }
 
 INLINE void load(const Arguments& a, Work work, u32 tiles) {
   u64 policy = cache_policy(a.token_tiles == 1), keep = cache_policy(false);
+  int scale_pitch = (a.tokens + 3) / 4 * 4;
+  int scale_bytes = BY_BLOCK ? 4 * min(TOKENS, scale_pitch - work.token) : 0;
   auto weights = [&](int step, int stage) {
     u32 to = tiles + stage * STAGE_BYTES;
     int inner = (work.first_step + step) * (WEIGHT_BYTES / 2);
     int second = GATED ? a.outputs : ROWS / 2;
-    full[stage].expect(STAGE_BYTES);
+    full[stage].expect(STAGE_BYTES + scale_bytes);
     load_box(to, a.weights, work.column, inner, full[stage], policy);
     load_box(to + TOKENS_AT / 2, a.weights, work.column + second, inner, full[stage], policy);
   };
@@ -67,6 +64,10 @@ INLINE void load(const Arguments& a, Work work, u32 tiles) {
       if (CLUSTER == 1) load_box(to, a.x, work.token, inner, full[stage], keep);
       else if ((step * SLICES + slice) % CLUSTER == blockIdx.x)
         share_box<CLUSTER>(to, a.x, work.token, inner, full[stage]);
+    }
+    if (BY_BLOCK) {
+      const float* scales = a.token_scales + (work.first_step + step) * scale_pitch + work.token;
+      load_bytes(tiles + token_scales_at(a, stage), scales, scale_bytes, full[stage], keep);
     }
   };
   int ahead = min(a.stages, work.steps);
@@ -103,12 +104,14 @@ INLINE void release(const Arguments& a, Work work, int step, int stage) {
 
 #if BITS == 4
 #include "matmul_int4.cuh"
+#elif GROUP
+#include "matmul_blocks.cuh"
 #else
-INLINE void accumulate(const Arguments& a, Work work, u32 tiles, int warp, Sums& d) {
+INLINE void accumulate(const Arguments& a, Work work, char* memory, int warp, Sums& d) {
   int first_row = warp / 4 * TILES * 64, last_stage = 0;
   Turn turn;
   ROLLED for (int step = 0; step < work.steps; step++, turn.advance(a.stages)) {
-    u32 stage = tiles + turn.stage * STAGE_BYTES;
+    u32 stage = address(memory) + turn.stage * STAGE_BYTES;
     u64 left = operand(stage + first_row * ROW_BYTES), right = operand(stage + TOKENS_AT);
     full[turn.stage].wait(turn.parity);
     begin_products();
@@ -128,9 +131,9 @@ INLINE void accumulate(const Arguments& a, Work work, u32 tiles, int warp, Sums&
 
 // Leaves sums[token * PITCH + row] where the tiles were.
 INLINE void multiply(const Arguments& a, Work work, char* memory, int warp) {
-  __shared__ float token_scales[BITS == 8 ? TOKENS : 1];
+  __shared__ float token_scales[BY_ROW ? TOKENS : 1];
   float row_scales[2 * TILES];
-  if (BITS == 8) {
+  if (BY_ROW) {
     UNROLL for (int i = 0; i < 2 * TILES; i++) {
       int row = weight_row(a, work, own_row(warp) + i / 2 * 64 + i % 2 * 8);
       row_scales[i] = __ldg((const float*)a.scales + row);
@@ -142,7 +145,7 @@ INLINE void multiply(const Arguments& a, Work work, char* memory, int warp) {
     __syncwarp();
   }
   Sums d;
-  accumulate(a, work, address(memory), warp, d);
+  accumulate(a, work, memory, warp, d);
   await_products<0>();
   UNROLL for (int t = 0; t < TILES; t++) pin(d[t]);
   meet(1, WORKERS);
@@ -151,7 +154,7 @@ INLINE void multiply(const Arguments& a, Work work, char* memory, int warp) {
   UNROLL for (int i = 0; i < TOKENS / 2; i++)
     UNROLL for (int t = 0; t < TILES; t++) {
       int token = i / 4 * 8 + i % 2, second = i / 2 % 2;
-      if (BITS == 8) d[t][i] *= row_scales[2 * t + second] * token_scales[first_token + token];
+      if (BY_ROW) d[t][i] *= row_scales[2 * t + second] * token_scales[first_token + token];
       sums[token * PITCH + t * 64 + second * 8] = d[t][i];
     }
 }
@@ -177,10 +180,8 @@ INLINE void exchange(const Arguments& a, u32 sums, int share) {
   exchanged.expect((SPLITS - 1) * bytes);
   ROLLED for (int other = 0; other < SPLITS; other++)
     if (other != own)
-      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-                   " [%0], [%1], %2, [%3];"
-                   :: "r"(sums + other * bytes), "l"(parcels + (own * SPLITS + other) * bytes),
-                      "r"(bytes), "r"(address(&exchanged)) : "memory");
+      load_bytes(sums + other * bytes, parcels + (own * SPLITS + other) * bytes, bytes, exchanged,
+                 cache_policy(false));
 }
 
 INLINE float4 bias(const Arguments& a, int column) {
@@ -217,14 +218,11 @@ INLINE void finish(const Arguments& a, Work work, const float* sums) {
     const float* own = sums + min(i, share - 1) * PITCH + row;
     float4 x = total(added, own, share), up = {1, 1, 1, 1};
     if (GATED) up = total(added_up, own + COLUMNS, share);
-    uint2 result = {pack(activate(x.x) * up.x, activate(x.y) * up.y),
-                    pack(activate(x.z) * up.z, activate(x.w) * up.w)};
+    uint2 result = {pack(activate(x.x, ACTIVATION) * up.x, activate(x.y, ACTIVATION) * up.y),
+                    pack(activate(x.z, ACTIVATION) * up.z, activate(x.w, ACTIVATION) * up.w)};
     if (i < min(share, count - first)) *(uint2*)(out + i * a.outputs) = result;
   }
 }
-
-INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-INLINE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #if CLUSTER > 1

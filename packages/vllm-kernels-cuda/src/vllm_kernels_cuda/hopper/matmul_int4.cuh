@@ -41,7 +41,7 @@ struct Factors {
   INLINE void select(int done) { value = __shfl_sync(~0u, held, done % 4, 4); }
 };
 
-INLINE void accumulate(const Arguments& a, Work work, u32 tiles, int warp, Sums& d) {
+INLINE void accumulate(const Arguments& a, Work work, char* memory, int warp, Sums& d) {
   constexpr int KINDS = 1 + OFFSETS, SPANS = 128 / SPAN;
   int groups = (a.steps * 128 + GROUP - 1) / GROUP, first_span = work.first_step * SPANS;
   Factors factors[2 * TILES * KINDS];  // By row, then scales and offsets.
@@ -56,7 +56,7 @@ INLINE void accumulate(const Arguments& a, Work work, u32 tiles, int warp, Sums&
   line += (lane / 16 ^ lane / 2 % 4) * 16;
   Turn turn;
   ROLLED for (int step = 0; step < work.steps; step++, turn.advance(a.stages)) {
-    u32 stage = tiles + turn.stage * STAGE_BYTES, words[TILES][2][4];
+    u32 stage = address(memory) + turn.stage * STAGE_BYTES, words[TILES][2][4];
     u64 right = operand(stage + TOKENS_AT);
     full[turn.stage].wait(turn.parity);
     UNROLL for (int t = 0; t < TILES; t++)

@@ -1,8 +1,4 @@
 // Attention for requests that bring several tokens, over whatever the cache already holds.
-//
-// One warp takes jobs from a shared counter and loads their tiles. Two warpgroups take turns on the
-// matrix units, so that one's softmax runs beside the other's products. Three more warps widen an
-// 8-bit cache's tiles where they land.
 
 #include "attention.cuh"
 
@@ -15,185 +11,25 @@ struct Arguments {
   u32* counter;
   Half* out;
   int table_columns;
+
+  INLINE int heads() const { return HEADS; }
+  INLINE void prefetch_maps() const { prefetch(qkv), prefetch(cache); }
 };
 
-constexpr int QUERIES = 128, KEYS = 128, STAGES = 2, WARPS = 8;
-constexpr int TILE_BYTES = KEYS * DIM * 2, OUT_PITCH = DIM * 2 + 16;
-constexpr int KEYS_AT = QUERIES * DIM * 2, VALUES_AT = KEYS_AT + STAGES * TILE_BYTES;
-constexpr int OUT_AT = VALUES_AT + STAGES * TILE_BYTES;
+// A run's heads go side by side, since they share their keys.
+struct Source {
+  int4 run;
+  int head;
 
-struct Job {
-  int token, head, start, count;  // A count of 0 ends the block.
+  INLINE Source(const Arguments& a, int job) : run(a.runs[job / HEADS]), head(job % HEADS) {}
+  INLINE int block(const Arguments& a, int page) {
+    return a.table[u64(run.y) * a.table_columns + page];
+  }
+  template <int KEYS>
+  INLINE void load(const Arguments& a, int kind, int block, int shift, u32 to, Barrier& full) {
+    int plane = (block * KV_HEADS + head / GROUP) * 2 + kind;
+    load_page<KEYS>(to, a.cache, plane, shift, full, cache_policy(false));
+  }
 };
 
-__shared__ Barrier job_full, job_empty, full[2][STAGES], empty[2][STAGES];  // Keys, then values.
-__shared__ Job posted;
-
-#ifdef CACHED
-#include "prefill_fp8.cuh"
-#else
-constexpr int FILLERS = 1;
-
-// Tiles are ready as they arrive.
-struct Arrivals {
-  INLINE Barrier& announce(int kind, int stage) { return full[kind][stage]; }
-  INLINE void close() {}
-};
-#endif
-
-INLINE void load(const Arguments& a, u32 memory) {
-  int jobs = *a.run_count * HEADS, parity = 1;
-  u64 policy = cache_policy(false);
-  Turn keys, values;
-  Arrivals arrivals;
-  await_inputs();
-  // Every block draws one number past the last job, and the final draw resets the counter.
-  for (int number; (number = atomicInc(a.counter, jobs + gridDim.x - 1)) < jobs; parity ^= 1) {
-    int4 run = a.runs[number / HEADS];
-    int head = number % HEADS, end = run.z + run.w, last_page = (end - 1) / PAGE;
-    const int* blocks = a.table + u64(run.y) * a.table_columns;
-    auto load_tile = [&](int kind, Turn& turn, int page) {
-      int pages[] = {blocks[page], blocks[min(page + 1, last_page)]};
-      u32 to = memory + (kind ? VALUES_AT : KEYS_AT) + turn.stage * TILE_BYTES;
-      to += (SLICES - LOADED_SLICES) * KEYS * ROW_BYTES;
-      empty[kind][turn.stage].wait(turn.parity ^ 1);
-      Barrier& arrived = arrivals.announce(kind, turn.stage);
-      arrived.expect(LOADED_SLICES * KEYS * ROW_BYTES);
-      UNROLL for (int i = 0; i < 2; i++)
-        load_page<KEYS>(
-            to + i * PAGE * ROW_BYTES, a.cache, (pages[i] * KV_HEADS + head / GROUP) * 2 + kind,
-            page_shift(page + i, end), arrived, policy);
-      turn.advance(STAGES);
-    };
-    load_tile(0, keys, 0);
-    job_empty.wait(parity);
-    posted = {run.x, head, run.z, run.w};
-    job_full.expect(QUERIES * DIM * 2);
-    UNROLL for (int slice = 0; slice < SLICES; slice++)
-      load_box(memory + slice * QUERIES * ROW_BYTES, a.qkv, run.x, head * DIM + slice * 64,
-               job_full, policy);
-    ROLLED for (int page = 0; page <= last_page; page += 2) {  // Keys are used a tile ahead.
-      if (page + 2 <= last_page) load_tile(0, keys, page + 2);
-      load_tile(1, values, page);
-    }
-  }
-  job_empty.wait(parity);
-  posted.count = 0;
-  job_full.arrive();
-  arrivals.close();
-  start_next();
-}
-
-// Through shared memory, so that a warp writes whole lines.
-INLINE void store(const Arguments& a, Job job, Softmax<KEYS>& s, char* memory, int warp) {
-  int lane = threadIdx.x % 32;
-  char* rows = memory + OUT_AT + warp * 16 * OUT_PITCH;
-  UNROLL for (int row = 0; row < 2; row++) {
-    float scale = 1 / row_sum(s.total[row]);
-#ifdef CACHED
-    scale *= a.scales[1];
-#endif
-    u32* pairs = (u32*)(rows + (lane / 4 + 8 * row) * OUT_PITCH) + lane % 4;
-    UNROLL for (int j = 0; j < DIM / 8; j++)
-      pairs[4 * j] = pack(s.out[4 * j + 2 * row] * scale, s.out[4 * j + 2 * row + 1] * scale);
-  }
-  __syncwarp();
-  constexpr int LANES = DIM / 8;
-  uint4* out = (uint4*)(a.out + (u64(job.token + warp * 16) * HEADS + job.head) * DIM);
-  UNROLL for (int i = 0; i < LANES / 2; i++) {
-    int row = i * (32 / LANES) + lane / LANES;
-    if (warp * 16 + row < job.count)
-      out[row * HEADS * LANES + lane % LANES] = ((uint4*)(rows + row * OUT_PITCH))[lane % LANES];
-  }
-  __syncwarp();
-}
-
-INLINE void attend(const Arguments& a, char* memory, int warp) {
-  int group = warp / 4;
-  u32 base = address(memory), queries = base + group * 64 * ROW_BYTES;
-  auto release = [](Barrier& barrier) { if (threadIdx.x % 32 == 0) barrier.arrive(); };
-  Softmax<KEYS> s;
-  Turn keys, values;
-  if (group) pass_by(1, 256);
-  for (int parity = 0;; parity ^= 1) {
-    job_full.wait(parity);
-    Job job = posted;
-    int end = __shfl_sync(~0u, job.start + job.count, 0), tiles = (end + KEYS - 1) / KEYS;
-    if (__all_sync(~0u, job.count == 0)) return;
-    int position = job.start + warp * 16 + threadIdx.x % 32 / 4;
-#ifdef CACHED
-    convert_queries(memory, warp, a.scales[0]);
-#endif
-
-    auto start_scores = [&] {
-      meet(1 + group, 256);
-      s.start_scores<QUERIES>(queries, base + KEYS_AT + keys.stage * TILE_BYTES);
-    };
-    auto weigh = [&](int tile) {
-      pin(s.scores);
-      release(empty[0][keys.stage]), keys.advance(STAGES);
-      if (tile == tiles - 1) release(job_empty);
-      if ((tile + 1) * KEYS > job.start + 1) s.mask(2 * tile, end, position, position + 8);
-      s.weigh();
-      pin(s.scores);
-      // Being a branch, this also keeps the assembler from waiting for the values first.
-      if (tile < tiles - 1) full[0][keys.stage].wait(keys.parity);
-    };
-    auto start_values = [&] {
-      full[1][values.stage].wait(values.parity);
-      s.start_values(base + VALUES_AT + values.stage * TILE_BYTES);
-    };
-    auto finish_values = [&] {
-      await_products<0>();
-      pin(s.out);
-      release(empty[1][values.stage]), values.advance(STAGES);
-    };
-
-    full[0][keys.stage].wait(keys.parity);
-    start_scores();
-    pass_by(2 - group, 256);
-    s.reset();
-    await_products<0>();
-    weigh(0);
-    s.settle();
-    ROLLED for (int tile = 1; tile < tiles; tile++) {
-      start_scores();
-      start_values();
-      pass_by(2 - group, 256);
-      await_products<1>();
-      weigh(tile);
-      finish_values();
-      s.settle();
-    }
-    start_values();
-    finish_values();
-    store(a, job, s, memory, warp);
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(WARPS * 32 + 128, 1)
-prefill(const __grid_constant__ Arguments a) {
-  if (threadIdx.x == 0) {
-    prefetch(a.qkv), prefetch(a.cache);
-    job_full.init(1), job_empty.init(WARPS);
-    for (int i = 0; i < 2 * STAGES; i++)
-      full[i % 2][i / 2].init(FILLERS), empty[i % 2][i / 2].init(WARPS);
-#ifdef CACHED
-    for (Barrier& barrier : landed) barrier.init(1);
-#endif
-    publish_barriers();
-  }
-  __syncthreads();
-  int warp = warp_index();
-  if (warp >= WARPS) {
-    give_registers<40>();
-    if (warp == WARPS && elected()) load(a, address(tile_memory()));
-#ifdef CACHED
-    if (warp > WARPS) widen_tiles(tile_memory(), warp - WARPS - 1);
-#endif
-  } else {
-    take_registers<232>();
-    await_inputs();
-    attend(a, tile_memory(), warp);
-  }
-}
+#include "prefill.cuh"

@@ -1,4 +1,4 @@
-// What `prefill.cu` adds for an 8-bit cache. A tile lands in the last slice of its buffer, and is
+// What `prefill.cuh` adds for an 8-bit cache. A tile lands in the last slice of its buffer, and is
 // widened row by row, in place.
 
 constexpr int FILLERS = 3;  // The warps that do so.

@@ -23,7 +23,7 @@ class Product(NamedTuple):
         return kernel(
             "matmul",
             self.dtype,
-            (tiling.tokens,),
+            (tiling.tokens, tiling.tokens // 2),
             ROWS=tiling.rows,
             TOKENS=tiling.tokens,
             SPLITS=tiling.splits,

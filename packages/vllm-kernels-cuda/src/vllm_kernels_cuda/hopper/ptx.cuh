@@ -55,6 +55,21 @@ template <bool TRANSPOSED = false> INLINE void load_matrices(u32 (&words)[4], u3
   else LOAD_MATRICES("");
 }
 
+// The reverse of `load_matrices`.
+INLINE void store_matrices(u32 row, const u32 (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
+
+// In the background, from global memory.
+template <int BYTES> INLINE void copy(u32 to, const void* from) {
+  if (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(to), "l"(from) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
+                 :: "r"(to), "l"(from), "n"(BYTES) : "memory");
+}
+
 // Order among kernels, blocks and threads.
 
 INLINE void start_next() { asm volatile("griddepcontrol.launch_dependents;"); }
@@ -67,6 +82,9 @@ INLINE void meet(int id, int threads) {
 INLINE void pass_by(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" :: "r"(id), "r"(threads) : "memory");
 }
+
+INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+INLINE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 INLINE u32 add_in_order(u32* counter, u32 value) {
   u32 old;
@@ -102,9 +120,18 @@ struct Barrier {
                  "mbarrier.arrive.shared::cluster.b64 _, [a]; }"
                  :: "r"(address(this)), "r"(rank) : "memory");
   }
+  // Arrives once this thread's calls of `copy` have landed.
+  INLINE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
+                 :: "r"(address(this)) : "memory");
+  }
   INLINE void expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  :: "r"(address(this)), "r"(bytes) : "memory");
+  }
+  // The phase also waits for this thread's calls of `copy`, which count as no arrival.
+  INLINE void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" :: "r"(address(this)) : "memory");
   }
   // A new barrier counts as having ended a phase of parity 1.
   INLINE void wait(int parity) {
@@ -155,12 +182,37 @@ INLINE void load_box(
                   "l"(policy) : "memory");
 }
 
+// Only into the L2 cache.
+INLINE void prefetch_box(const TensorMap& map, int plane, int row, int column) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               :: "l"(&map), "r"(column), "r"(row), "r"(plane) : "memory");
+}
+
 // Into every block of the cluster.
 template <int SIZE>
 INLINE void share_box(u32 to, const TensorMap& map, int row, int column, Barrier& full) {
   asm volatile(LOAD_BOX("2d") ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
                :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(address(&full)),
                   "h"(Half((1 << SIZE) - 1)) : "memory");
+}
+
+// Both addresses and the size are multiples of 16.
+INLINE void load_bytes(u32 to, const void* from, int bytes, Barrier& full, u64 policy) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1], %2, [%3], %4;"
+               :: "r"(to), "l"(from), "r"(bytes), "r"(address(&full)), "l"(policy) : "memory");
+}
+
+// What lies outside the tensor is left out.
+INLINE void store_box(const TensorMap& map, int row, int column, u32 from) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+               "cp.async.bulk.commit_group;"
+               :: "l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
+}
+
+// Until all but the last PENDING of this thread's stores have read their shared memory.
+template <int PENDING> INLINE void await_stores_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory");
 }
 
 // The matrix units. A tile has rows of 64 elements, swizzled as the copy engine leaves them.

@@ -42,10 +42,9 @@ class TilingTable:
 
 
 def _key(shape: Shape) -> str:
-    bits = shape.packing.bits
-    return (
-        f"{shape.inputs} to {shape.rows}" + " gated" * shape.gated + f", {bits} bits" * (bits < 16)
-    )
+    packing = shape.packing
+    held = f", {packing.bits} bits" * (packing.bits < 16) + " by block" * packing.by_block
+    return f"{shape.inputs} to {shape.rows}" + " gated" * shape.gated + held
 
 
 def _read(path: Path) -> dict[str, Tilings]:

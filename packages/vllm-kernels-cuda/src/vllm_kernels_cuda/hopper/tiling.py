@@ -12,7 +12,7 @@ from vllm_kernels_cuda.hopper.kernel import SHARED_BYTES
 TOKEN_STEP = 16
 # Past these the arithmetic outweighs the reading, and the library is as fast.
 SIZES = range(TOKEN_STEP, 257, TOKEN_STEP)
-_MORE_SIZES = 320, 384, 512, 768, 1024  # For weights that the library would need expanded.
+_MORE_SIZES = 320, 384, 512, 768, 1024  # For weights that the library can't take as they are.
 MAX_SPLITS = 8
 _MAX_STAGES = 24
 _TILE_BYTES = SHARED_BYTES - 1024
@@ -22,8 +22,13 @@ class Packing(NamedTuple):
     """How weights are held: in the model's type, in FP8 as the tokens then are, or as integers."""
 
     bits: int = 16
-    group: int = 0  # Of inputs that share an integer's scale.
+    group: int = 0  # Of inputs that share a scale.
     offsets: bool = False
+
+    @property
+    def by_block(self) -> bool:
+        """FP8 with a scale for each block of weights, and for each group of a token's inputs."""
+        return self.bits == 8 and self.group > 0
 
     @property
     def depth(self) -> int:
@@ -42,7 +47,7 @@ class Packing(NamedTuple):
     @property
     def sizes(self) -> tuple[int, ...]:
         """Each number of tokens is served as the next of these is."""
-        return (*[1] * (self.bits < 16), *SIZES, *_MORE_SIZES * (self.bits == 4))
+        return (*[1] * (self.bits < 16), *SIZES, *_MORE_SIZES * (self.group > 0))
 
 
 class Shape(NamedTuple):
@@ -75,11 +80,13 @@ class Tiling(NamedTuple):
 
     def threads(self, packing: Packing) -> int:
         """With 384, the loader has a warpgroup of its own, whose registers the others take."""
-        crowded = self.rows == 128 and packing.bits == 4 and self.tokens > 160
+        most = 80 if packing.by_block else 160 if packing.bits == 4 else 256
+        crowded = self.rows == 128 and self.tokens > most
         return 384 if crowded else {64: 160, 128: 288, 256: 384}[self.rows]
 
     def stage_bytes(self, packing: Packing) -> int:
-        return self.rows * packing.row_bytes + self.tokens * packing.token_bytes
+        token_bytes = packing.token_bytes + 4 * packing.by_block  # With its scale.
+        return self.rows * packing.row_bytes + self.tokens * token_bytes
 
     def sums_bytes(self) -> int:
         return (self.tokens + MAX_SPLITS) * (self.rows + 4) * 4
@@ -94,7 +101,9 @@ def candidates(shape: Shape, tokens: int, cores: int) -> Iterator[Tiling]:
     widths = {cdiv(tokens, parts * TOKEN_STEP) * TOKEN_STEP for parts in (1, 2, 3, 4, 6, 8)}
     choices = (64, 128, 256), sorted(widths), range(1, min(steps, MAX_SPLITS) + 1), (1, 2, 4)
     for rows, width, splits, cluster in product(*choices):
-        if width > (256 if rows < 256 else 128 if packing.bits == 4 else 192):  # For registers.
+        if rows == 256 and width > (160 if packing.by_block else 128 if packing.group else 192):
+            continue  # For registers.
+        if width > 256:
             continue
         tiling = Tiling(rows, width, splits, cluster, stages=0)
         blocks = cluster * splits * tiling.grid(shape, tokens)[2]
@@ -117,7 +126,8 @@ def cost(shape: Shape, tokens: int, cores: int, tiling: Tiling) -> float:
     steps, packing = cdiv(shape.steps, splits), shape.packing
     loaded = rows * packing.row_bytes + width * packing.token_bytes / cluster
     # Unpacking takes as long as this many tokens do, and longer in one warpgroup.
-    columns = width + (packing.bits == 4) * (128 if rows == 64 else 96)
+    columns: float = width + (packing.bits == 4) * (128 if rows == 64 else 96)
+    columns *= 1 + packing.by_block * (0.7 if rows == 64 else 0.15)  # For scaling each step.
     limits = (
         shape.weight_bytes / 3.1e6,  # Memory.
         blocks * steps * loaded / 6.3e6,  # The L2 cache.
@@ -130,9 +140,10 @@ def cost(shape: Shape, tokens: int, cores: int, tiling: Tiling) -> float:
 
 
 def estimate(shape: Shape, tokens: int, cores: int, options: list[Tiling]) -> Tiling | None:
-    """For a shape that was never timed. None where Triton or cuBLAS won on shapes of like size."""
+    """For a shape that was never timed. None where another kernel won on shapes of like size."""
     megabytes = shape.weight_bytes / 1e6
     most = 48 if not 10 < megabytes < 280 else 128 if megabytes < 40 else 224
-    if tokens == 1 or (tokens > most and shape.packing.bits == 16):
+    fills_gemm = shape.packing.by_block and tokens > 256 and tokens * shape.rows > cores * 24_000
+    if tokens == 1 or fills_gemm or (tokens > most and shape.packing.bits == 16):
         return None
     return min(options, key=partial(cost, shape, tokens, cores))

@@ -22,7 +22,7 @@ from vllm_kernels_triton.norm import TritonNorm
 logger = logging.getLogger(__name__)
 
 _FRESH_BYTES = 200 * 2**20  # Of weights in one timing, so that none stays in the L2 cache.
-_TRIED = 12  # For each number of tokens: the cheapest by estimate.
+_TRIED = 20  # For each number of tokens: the cheapest by estimate.
 
 
 def tune(platform: CudaPlatform) -> str:
@@ -108,7 +108,7 @@ class QuantizedTrial(Trial):
         (inputs, rows, _, (bits, group, offsets)), _, dtype = self._product
         scheme = QuantScheme(bits=bits, group=group, offsets=offsets)
         if bits == 8:
-            scheme = QuantScheme(element="fp8", activations="fp8")
+            scheme = QuantScheme(element="fp8", activations="fp8", group=group)
         self._op = HopperQuantizedLinear(inputs, rows, False, dtype, scheme)
         self._op.setup(self._platform)
         tensors = scheme.quantize(self._random(rows, inputs).mul_(0.02))

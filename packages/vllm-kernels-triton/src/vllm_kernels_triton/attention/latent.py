@@ -1,7 +1,7 @@
 """Latent attention. One kernel takes both single tokens, split to balance the load, and prompts."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -24,8 +24,9 @@ from vllm_kernels_triton.attention.latent_kernels import (
     store_latents,
 )
 from vllm_kernels_triton.attention.prefill import plan_runs
-from vllm_kernels_triton.platform import GpuPlatform
+from vllm_kernels_triton.platform import VERIFYING_SIZES, GpuPlatform
 
+_FEW_TOKENS = 16
 _SIZES = 16, 32, 64, 128, 256, 512
 
 
@@ -33,16 +34,24 @@ class LatentPlan(NamedTuple):
     layout: BatchLayout
     pieces: Tensor
     splits: Tensor
+    tokens: int  # The pieces' tokens are among this many first ones.
 
 
 class TritonLatentAttention(LatentBackend):
     recordable = True
-    options = ("latent_dim", "value_dim", "rotary_interleaved")
+    options: ClassVar[tuple[str, ...]] = (
+        "latent_dim",
+        "value_dim",
+        "rotary_interleaved",
+        "cache_dtype",
+    )
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
         super().__init__(spec, platform)
         assert isinstance(platform, GpuPlatform)
-        self.tuning, tiling = platform.tuning, platform.tuning.latent
+        self.tuning, few = platform.tuning, platform.tuning.latent_few_heads
+        suits = few and spec.num_heads <= few.rows and spec.dtype.itemsize == 2
+        self._tiling = tiling = few if few and suits else self.tuning.latent
         self._recorded = set(platform.graph_shapes())
         shrink = (spec.dtype.itemsize // 2) ** 2  # So that tiles fit in shared memory.
         self._rows, self._keys = max(16, tiling.rows // shrink), max(16, tiling.keys // shrink)
@@ -66,11 +75,19 @@ class TritonLatentAttention(LatentBackend):
         return self._most_pieces(max_tokens) * PIECE_WORDS.value + self._extra * SPLIT_WORDS.value
 
     def _most_pieces(self, tokens: int) -> int:
-        return min(tokens, self.spec.max_num_seqs + tokens // self._queries) + self._extra
+        requests = max(self.spec.max_num_seqs, *VERIFYING_SIZES)
+        return min(tokens, requests + tokens // self._queries) + self._extra
 
     def plan(self, layout: BatchLayout, staging: Staging) -> LatentPlan:
+        layout = layout.by_token() if layout.shape.verifying else layout
+        return self.plan_requests(layout, layout.counts > 0, staging)
+
+    def plan_requests(
+        self, layout: BatchLayout, chosen: np.ndarray, staging: Staging
+    ) -> LatentPlan:
+        """The results for requests that aren't `chosen` are left to the caller."""
         shape, rows, starts, counts = layout.shape, layout.rows, layout.starts, layout.counts
-        tokens, single = counts.cumsum() - counts, counts == 1
+        tokens, single = counts.cumsum() - counts, chosen & (counts == 1)
         ends, least = starts[single] + 1, self.tuning.decode.least_keys
         pieces = plan_pieces(
             tokens[single], rows[single], 0 * ends, ends, self._keys, least, self._extra
@@ -78,49 +95,56 @@ class TritonLatentAttention(LatentBackend):
         pieces[:, 4] -= 1  # A token reads its own key from the cache.
         splits = pieces[(pieces[:, 5] > 1) & (pieces[:, 6] == pieces[:, 7])][:, [0, 5, 6]]
         if not shape.decode_only:
-            many = ~single
+            many = chosen & ~single
             prompts = tokens[many], rows[many], starts[many], counts[many]
             token, row, position, count = plan_runs(*prompts, self._queries).T
             zero = 0 * row
             runs = [token, row, zero, position + count, position, zero + 1, zero, zero]
             pieces = np.concatenate([np.stack(runs, axis=1), pieces])
         if shape not in self._recorded:
-            return LatentPlan(layout, staging.ints(pieces), staging.ints(splits))
+            reach = int((tokens + counts)[chosen].max(initial=1))
+            return LatentPlan(layout, staging.ints(pieces), staging.ints(splits), reach)
         return LatentPlan(
             layout,
             staging.ints(pieces, self._most_pieces(shape.tokens) * PIECE_WORDS.value),
             staging.ints(splits, min(shape.tokens, self._extra) * SPLIT_WORDS.value),
+            shape.tokens,
         )
 
     def forward(self, qkv: Tensor, weights: Any, cache: Tensor, plan: LatentPlan) -> Tensor:
-        spec, layout, tiling = self.spec, plan.layout, self.tuning.latent
+        spec, layout, tiling = self.spec, plan.layout, self._tiling
         heads, size, qkv = spec.num_heads, spec.num_heads * spec.head_dim, qkv.contiguous()
+        scales = weights.cache_scales
         line = spec.latent_dim, spec.rotary_dim, spec.rotary_interleaved
         store_latents[(len(qkv),)](
-            *(qkv, cache, weights.rope, weights.norm, layout.positions, layout.slots),
+            *(qkv, cache, weights.rope, weights.norm, scales, layout.positions, layout.slots),
             *(size, *line, spec.qk_norm_eps),
             num_warps=1,
             **self.tuning.launch,
         )
-        plain = qkv[:, :size].unflatten(1, (heads, -1))[..., : -spec.rotary_dim]
-        latents = _by_head(plain, weights.keys)
+        plain = qkv[: plan.tokens, :size].unflatten(1, (heads, -1))[..., : -spec.rotary_dim]
+        latents = _by_head(plain, weights.keys, qkv.new_empty(plan.tokens, heads, spec.latent_dim))
         parts = self._part_outs, self._part_weights
         attend_latents[(len(plan.pieces) // PIECE_WORDS.value * self._programs,)](
-            *(qkv, latents, cache, weights.rope, layout.device_table, plan.pieces, *parts),
+            *(qkv, latents, cache, scales, weights.rope, layout.device_table, plan.pieces, *parts),
             *(heads, spec.head_dim, *line, spec.block_size, spec.scale * math.log2(math.e)),
             *(layout.device_table.shape[1], self._rows, self._keys),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             **self.tuning.launch,
         )
-        merge_latents[len(plan.splits) // SPLIT_WORDS.value, heads](
-            plan.splits, *parts, latents, heads, spec.latent_dim, **self.tuning.launch
+        # Few requests are cut into many parts each, so that their heads are shared out further.
+        few = layout.shape.tokens <= _FEW_TOKENS and layout.shape in self._recorded
+        width = min(64, spec.latent_dim) if few else spec.latent_dim
+        merge_latents[len(plan.splits) // SPLIT_WORDS.value, heads, spec.latent_dim // width](
+            plan.splits, *parts, latents, heads, spec.latent_dim, width, **self.tuning.launch
         )
-        return _by_head(latents, weights.values).flatten(1)
+        out = qkv.new_empty(len(qkv), heads, spec.value_dim)
+        _by_head(latents, weights.values.mT, out[: plan.tokens])
+        return out.flatten(1)
 
 
-def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
+def _by_head(x: Tensor, matrices: Tensor, out: Tensor) -> Tensor:
     """[tokens, heads, in] times [heads, in, out], with no copies."""
-    out = x.new_empty(*x.shape[:2], matrices.shape[2])
     torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
     return out

@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 
 from vllm_kernels_triton.attention.decode import PIECE_WORDS
-from vllm_kernels_triton.attention.store import load_heads
+from vllm_kernels_triton.attention.store import as_cached, load_heads, rescaled
 from vllm_kernels_triton.attention.tiles import NO_PEAK
 from vllm_kernels_triton.launch import await_inputs, start_next
 
 SPLIT_WORDS = tl.constexpr(3)
-_MERGED_PARTS = tl.constexpr(16)
+_MERGED = tl.constexpr(4096)  # Numbers that a program merges at a time.
 
 
 @triton.jit
@@ -18,6 +18,7 @@ def store_latents(
     cache: tl.tensor,
     rope: tl.tensor,
     norm: tl.tensor,
+    scales: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     QUERIES_SIZE: tl.constexpr,
@@ -35,8 +36,8 @@ def store_latents(
     latent = load_heads(own, real, norm, None, position, LATENT, LATENT, 0, False, EPS)
     end = load_heads(own + LATENT, real, None, rope, position, ROTARY, ROTARY, ROTARY, PAIRED, 0)
     line = cache + slot * (LATENT + ROTARY)
-    tl.store(line + tl.arange(0, LATENT)[None, :], latent, real)
-    tl.store(line + LATENT + tl.arange(0, ROTARY)[None, :], end, real)
+    tl.store(line + tl.arange(0, LATENT)[None, :], as_cached(latent, cache, scales, 0), real)
+    tl.store(line + LATENT + tl.arange(0, ROTARY)[None, :], as_cached(end, cache, scales, 0), real)
 
 
 @triton.jit
@@ -44,6 +45,7 @@ def attend_latents(
     qkv: tl.tensor,
     heads: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     rope: tl.tensor,
     table: tl.tensor,
     pieces: tl.tensor,
@@ -86,6 +88,7 @@ def attend_latents(
         (ends - ROTARY)[:, None], present[:, None], None, rope, positions[:, None],
         ROTARY, ROTARY, ROTARY, PAIRED, 0,
     )  # fmt: skip
+    query, query_end = rescaled(query, scales, 0), rescaled(query_end, scales, 0)
 
     result = tl.zeros([LATENT, ROWS], tl.float32)
     peak, total = tl.full([ROWS], NO_PEAK, tl.float32), tl.zeros([ROWS], tl.float32)
@@ -96,9 +99,9 @@ def attend_latents(
         else:
             page = tl.load(table + row * COLUMNS + keys // BLOCK, keys < end, other=0)
         line = cache + (page.to(tl.int64) * BLOCK + keys % BLOCK) * (LATENT + ROTARY)
-        latents = tl.load(line + features, keys < end, other=0)
-        key_ends = tl.load(line + LATENT + tl.arange(0, ROTARY)[None, :], keys < end, other=0)
-        scores = tl.dot(key_ends, query_end.T, input_precision="ieee")
+        latents = tl.load(line + features, keys < end, other=0.0).to(query.dtype)
+        key_ends = tl.load(line + LATENT + tl.arange(0, ROTARY)[None, :], keys < end, other=0.0)
+        scores = tl.dot(key_ends.to(query.dtype), query_end.T, input_precision="ieee")
         scores = tl.dot(latents, query.T, scores, input_precision="ieee") * SCALE
         scores = tl.where(keys <= positions[None, :], scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 0))
@@ -106,7 +109,7 @@ def attend_latents(
         peak, total = higher, total * fade + tl.sum(weights, 0)
         result *= fade[None, :]
         result = tl.dot(latents.T, weights.to(latents.dtype), result, input_precision="ieee")
-    result = (result / total[None, :]).T
+    result = rescaled(result / total[None, :], scales, 0).T
 
     if parts == 1:
         tl.store(heads + lines * LATENT + features, result, present[:, None])
@@ -124,19 +127,20 @@ def merge_latents(
     out: tl.tensor,
     HEADS: tl.constexpr,
     LATENT: tl.constexpr,
+    WIDTH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A program takes one head of a request that was split: (token, parts, first part)."""
+    """A request that was split is (token, parts, first part). A program takes WIDTH of a head."""
     start_next(EARLY)
     split, head = splits + tl.program_id(0) * SPLIT_WORDS, tl.program_id(1)
     token, parts, first = tl.load(split).to(tl.int64), tl.load(split + 1), tl.load(split + 2)
     await_inputs(EARLY)
     if parts == 0:
         return
-    features, result = tl.arange(0, LATENT), tl.zeros([LATENT], tl.float32)
+    features, result = tl.program_id(2) * WIDTH + tl.arange(0, WIDTH), tl.zeros([WIDTH], tl.float32)
     peak, total = tl.full([1], NO_PEAK, tl.float32), tl.zeros([1], tl.float32)
-    for done in range(0, parts, _MERGED_PARTS):
-        part = done + tl.arange(0, _MERGED_PARTS)[:, None]
+    for done in range(0, parts, _MERGED // WIDTH):
+        part = done + tl.arange(0, _MERGED // WIDTH)[:, None]
         places = (first + part) * HEADS + head
         logs = tl.load(part_weights + places, part < parts, other=float("-inf"))
         values = tl.load(part_outs + places * LATENT + features[None, :], part < parts, other=0)

@@ -1,18 +1,21 @@
 """For many tokens: pairs are listed by expert, so that a tile of them reads its weights once."""
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from vllm_kernels_triton.activation import activate
 from vllm_kernels_triton.launch import await_inputs, start_next
+from vllm_kernels_triton.tuning import Tuning
 
 _LISTED_TOKENS = tl.constexpr(512)
 _NEIGHBOURS = tl.constexpr(8)  # Tiles of pairs that run side by side, to share weights in cache.
-COMBINED_FEATURES = tl.constexpr(1024)
+_COMBINED_FEATURES = tl.constexpr(1024)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def list_pairs(
+def _list_pairs(
     ids: tl.tensor,
     lists: tl.tensor,
     counts: tl.tensor,
@@ -34,6 +37,55 @@ def list_pairs(
         tl.store(lists + expert * tokens + count + tl.cumsum(found, 0) - 1, pair, pair >= 0)
         count += tl.sum(found)
     tl.store(counts + expert, count)
+
+
+def list_pairs(ids: Tensor, experts: int, tuning: Tuning) -> tuple[Tensor, Tensor]:
+    """Each expert's pairs, [experts, tokens], and how many they are."""
+    tokens, top_k = ids.shape
+    lists, counts = ids.new_empty(experts, tokens), ids.new_empty(experts)
+    places = triton.next_power_of_2(top_k)
+    _list_pairs[(experts,)](ids, lists, counts, tokens, top_k, places, **tuning.launch)
+    return lists, counts
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _place_pairs(
+    lists: tl.tensor,
+    counts: tl.tensor,
+    sources: tl.tensor,
+    places: tl.tensor,
+    tokens: tl.int32,
+    TOP_K: tl.constexpr,
+    EXPERTS_WIDTH: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    start_next(EARLY)
+    await_inputs(EARLY)
+    expert, others = tl.program_id(0), tl.arange(0, EXPERTS_WIDTH)
+    earlier = tl.load(counts + others, others < expert, other=0)
+    start, count = tl.sum(tl.cdiv(earlier, ALIGNMENT)) * ALIGNMENT, tl.load(counts + expert)
+    for first in range(0, count, _LISTED_TOKENS):
+        run = first + tl.arange(0, _LISTED_TOKENS)
+        pairs = tl.load(lists + expert * tokens + run, run < count)
+        tl.store(sources + start + run, pairs // TOP_K, run < count)
+        tl.store(places + pairs, start + run, run < count)
+
+
+def sort_pairs(
+    ids: Tensor, experts: int, alignment: int, tuning: Tuning
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Puts pairs in lines by expert, each expert's from a multiple of `alignment`.
+
+    Returns each expert's count, each line's token, and each pair's line.
+    """
+    (tokens, top_k), width = ids.shape, triton.next_power_of_2(experts)
+    lists, counts = list_pairs(ids, experts, tuning)
+    sources, places = ids.new_empty(ids.numel() + experts * alignment), torch.empty_like(ids)
+    _place_pairs[(experts,)](
+        lists, counts, sources, places, tokens, top_k, width, alignment, **tuning.launch
+    )
+    return counts, sources, places
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -109,8 +161,9 @@ def multiply_groups(
 
 
 @triton.jit
-def combine_pairs(
+def _combine_pairs(
     results: tl.tensor,
+    places: tl.tensor,
     ids: tl.tensor,
     shares: tl.tensor,
     addend: tl.tensor,
@@ -122,12 +175,31 @@ def combine_pairs(
     start_next(EARLY)
     await_inputs(EARLY)
     token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * COMBINED_FEATURES + tl.arange(0, COMBINED_FEATURES)
-    total = tl.zeros([COMBINED_FEATURES], tl.float32)
+    columns = tl.program_id(1) * _COMBINED_FEATURES + tl.arange(0, _COMBINED_FEATURES)
+    total = tl.zeros([_COMBINED_FEATURES], tl.float32)
     if addend is not None:
         total += tl.load(addend + token * SIZE + columns, columns < SIZE)
     for place in tl.static_range(TOP_K):
         pair = token * TOP_K + place
-        result = tl.load(results + pair * SIZE + columns, columns < SIZE)
-        total += tl.where(tl.load(ids + pair) >= 0, result * tl.load(shares + pair), 0)
+        chosen = tl.load(ids + pair) >= 0
+        line = pair if places is None else tl.load(places + pair, chosen, other=0).to(tl.int64)
+        result = tl.load(results + line * SIZE + columns, columns < SIZE)
+        total += tl.where(chosen, result * tl.load(shares + pair), 0)
     tl.store(out + token * SIZE + columns, total, columns < SIZE)
+
+
+def combine(
+    results: Tensor,
+    ids: Tensor,
+    shares: Tensor,
+    addend: Tensor | None,
+    tuning: Tuning,
+    places: Tensor | None = None,
+) -> Tensor:
+    """Each token's weighted sum. `results` is in the pairs' order, unless they have `places`."""
+    (tokens, top_k), size = ids.shape, results.shape[1]
+    out, addend = results.new_empty(tokens, size), None if addend is None else addend.contiguous()
+    _combine_pairs[tokens, triton.cdiv(size, _COMBINED_FEATURES.value)](
+        results, places, ids, shares.contiguous(), addend, out, size, top_k, **tuning.launch
+    )
+    return out

@@ -50,16 +50,13 @@ class TritonExperts(TritonOp, ExpertsOp):
         self, x: Tensor, ids: Tensor, shares: Tensor, weights: Any, addend: Tensor | None = None
     ) -> Tensor:
         x, ids, shares = x.contiguous(), ids.contiguous(), shares.contiguous()
-        out, addend = torch.empty_like(x), None if addend is None else addend.contiguous()
         if len(x) <= self._direct_tokens:
+            out, addend = torch.empty_like(x), None if addend is None else addend.contiguous()
             self._direct(x, ids, shares, weights, addend, out)
             return out
         gate_up, down = weights
         results = self._grouped(x, ids, gate_up, down, self._tilings(len(x)))
-        grouped.combine_pairs[len(x), triton.cdiv(self._size, grouped.COMBINED_FEATURES.value)](
-            results, ids, shares, addend, out, self._size, self.top_k, **self.tuning.launch
-        )
-        return out
+        return grouped.combine(results, ids, shares, addend, self.tuning)
 
     def _direct(
         self,
@@ -102,10 +99,7 @@ class TritonExperts(TritonOp, ExpertsOp):
         tilings: tuple[ExpertTiling, ExpertTiling],
     ) -> Tensor:
         """Each pair's result."""
-        lists, counts = ids.new_empty(self.experts, len(x)), ids.new_empty(self.experts)
-        grouped.list_pairs[(self.experts,)](
-            ids, lists, counts, len(x), self.top_k, self._places, **self.tuning.launch
-        )
+        lists, counts = grouped.list_pairs(ids, self.experts, self.tuning)
         inner = self._multiply(x, gate_up, lists, counts, self.top_k, self._activation, tilings[0])
         return self._multiply(inner, down, lists, counts, 1, "", tilings[1])
 

@@ -47,13 +47,9 @@ class TritonQuantizedExperts(TritonOp, ExpertsOp):
     def __call__(
         self, x: Tensor, ids: Tensor, shares: Tensor, weights: Any, addend: Tensor | None = None
     ) -> Tensor:
-        x, ids, shares = x.contiguous(), ids.contiguous(), shares.contiguous()
-        out, addend = torch.empty_like(x), None if addend is None else addend.contiguous()
-        results = self._each_pair(x, ids, weights, self._tile(len(x)))
-        grouped.combine_pairs[len(x), triton.cdiv(x.shape[1], grouped.COMBINED_FEATURES.value)](
-            results, ids, shares, addend, out, x.shape[1], self.top_k, **self.tuning.launch
-        )
-        return out
+        ids = ids.contiguous()
+        results = self._each_pair(x.contiguous(), ids, weights, self._tile(len(x)))
+        return grouped.combine(results, ids, shares, addend, self.tuning)
 
     def _tile(self, tokens: int) -> tuple[int, int] | None:
         """None if pairs so seldom share an expert that each reads its own weights."""
@@ -67,13 +63,7 @@ class TritonQuantizedExperts(TritonOp, ExpertsOp):
     ) -> Tensor:
         if max(self.down.in_features, self.down.out_features) > MAX_INPUTS:
             tile = tile or min(_TILES.values())
-        listing = None
-        if tile:
-            listing = ids.new_empty(self.experts, len(x)), ids.new_empty(self.experts)
-            places = triton.next_power_of_2(self.top_k)
-            grouped.list_pairs[(self.experts,)](
-                ids, *listing, len(x), self.top_k, places, **self.tuning.launch
-            )
+        listing = grouped.list_pairs(ids, self.experts, self.tuning) if tile else None
         activation = self.gate_up.activation.name
         inner = self._multiply(self._widen, x, ids, weights[0], activation, tile, listing)
         return self._multiply(self._narrow, inner, ids, weights[1], "", tile, listing)
@@ -95,7 +85,7 @@ class TritonQuantizedExperts(TritonOp, ExpertsOp):
             return quantized_matvec(x, op.form, packed, None, ids, out, activation, gated, tuning)
         rows, pairs, _, warps, stages = shaped(op.form, *tile, 1, tuning.shared_bytes)
         quantized_groups[triton.cdiv(op.out_features, rows), self.experts](
-            *(*op.inputs(x), tuple(weights.packed), *listing, out),
+            *(*op.input_arguments(x), tuple(weights.packed), *listing, out),
             *(len(ids), op.in_features, out.shape[1]),
             *(op.form, rows, pairs, len(out) // len(x), activation),
             num_warps=warps,

@@ -49,6 +49,7 @@ class Weights(NamedTuple):
     packed: Packed
     order: Tensor | None
     bias: Tensor | None
+    kernel_scales: Tensor | None = None  # For a subclass whose kernels want them laid out apart.
 
 
 class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
@@ -104,7 +105,7 @@ class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
 
     def multiply(self, x: Tensor, weights: Weights, activation: ActivationOp | None) -> Tensor:
         if len(x) == 1 and self.in_features <= MAX_INPUTS:
-            (name, gated), (packed, _, bias) = described(activation), weights
+            (name, gated), packed, bias = described(activation), weights.packed, weights.bias
             out = x.new_empty(1, self.out_features // (1 + gated))
             return quantized_matvec(x, self.form, packed, bias, None, out, name, gated, self.tuning)
         if len(x) > (_LIBRARY_FP8_TOKENS if self._has_library else tiling.SIZES[-1]):
@@ -114,7 +115,7 @@ class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
 
     def multiply_many(self, x: Tensor, weights: Weights, activation: ActivationOp | None) -> Tensor:
         """For so many that the arithmetic takes most of the time."""
-        packed, _, bias = weights
+        packed, bias = weights.packed, weights.bias
         if self.rounding and self._has_library:
             values, scales = self.rounding.of(x, self.tuning)
             out = torch._scaled_mm(
@@ -125,7 +126,7 @@ class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
         elif self.rounding:
             return self._tiled(x, weights, activation, tiling.SIZES[-1])
         else:  # Expanding this one layer for the library now costs little.
-            out = F.linear(x, self._expand(packed, None), bias)
+            out = F.linear(x, self.expand(packed), bias)
         if activation is None:
             return out
         if after := self._roundings.get(out.shape[1] // (1 + activation.gated)):
@@ -142,7 +143,7 @@ class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
         out = x.new_empty(len(x), self.out_features // (1 + gated))
         tiles = triton.cdiv(self.out_features, rows) * triton.cdiv(len(x), tokens)
         quantized_matmul[tiles, splits if len(x) <= size else 1](
-            *(*self.inputs(x), tuple(weights.packed), weights.bias, out, *self._workspace),
+            *(*self.input_arguments(x), tuple(weights.packed), weights.bias, out, *self._workspace),
             *(*x.shape, out.shape[1], self.form, rows, tokens, name, gated),
             num_warps=warps,
             num_stages=stages,
@@ -153,6 +154,11 @@ class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
     def inputs(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """`x` as a product on many tokens takes it, and its scales."""
         return self.rounding.of(x, self.tuning) if self.rounding else (x, None)
+
+    def input_arguments(self, x: Tensor) -> tuple[Tensor, Tensor | None, int]:
+        """Those, and how far apart the groups' scales lie."""
+        values, scales = self.inputs(x)
+        return values, scales, 0 if scales is None else scales.stride(1)
 
     def reordered(self, x: Tensor, order: Tensor | None, ids: Tensor | None = None) -> Tensor:
         """In the order of the weight's columns. Given `ids`, with a row for each of them."""
@@ -165,13 +171,13 @@ class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
         return out
 
     def row_reader(self, weights: Any) -> Callable[[Tensor], Tensor]:
-        read = partial(self._expand, weights.packed)
+        read = partial(self.expand, weights.packed)
         if weights.order is None:
             return read
         inverse = weights.order.argsort().int()
         return lambda index: self.reordered(read(index), inverse)
 
-    def _expand(self, packed: Packed, index: Tensor | None) -> Tensor:
+    def expand(self, packed: Packed, index: Tensor | None = None) -> Tensor:
         count, rows = (self.out_features, 64) if index is None else (len(index), 16)
         out = torch.empty(count, self.in_features, dtype=self.dtype, device=self.device)
         expand[(triton.cdiv(count, rows) * triton.cdiv(self.in_features, STEP),)](

@@ -23,6 +23,7 @@ def _tile_rows(
 def _product(
     x: tl.tensor,
     x_scales: tl.tensor,
+    scale_pitch: tl.int32,
     w: tl.tuple,
     rows: tl.tensor,
     tokens: tl.tensor,
@@ -48,7 +49,7 @@ def _product(
             total = tl.dot(left, right, total)
         elif FORM.group:
             left = load_stored(w, rows, step * STEP, steps * STEP, FORM, STEP)
-            factors = tl.load(x_scales + tokens * steps + step)[None, :]
+            factors = tl.load(x_scales + step * scale_pitch + tokens)[None, :]
             total += tl.dot(left, right, out_dtype=sum_type) * (scales * factors)
         else:
             left = load_stored(w, rows, step * STEP, steps * STEP, FORM, STEP)
@@ -80,10 +81,11 @@ def _finish(
     tl.store(places, result, present[:, None] & (columns < outputs))
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["scale_pitch", "count"])
 def quantized_matmul(
     x: tl.tensor,
     x_scales: tl.tensor,
+    scale_pitch: tl.int32,
     w: tl.tuple,
     bias: tl.tensor,
     out: tl.tensor,
@@ -112,7 +114,9 @@ def quantized_matmul(
     )
     first, end = steps * split // splits, steps * (split + 1) // splits
     await_inputs(EARLY)
-    total = _product(x, x_scales, w, rows, tl.minimum(tokens, count - 1), first, end, inputs, FORM)
+    total = _product(
+        x, x_scales, scale_pitch, w, rows, tl.minimum(tokens, count - 1), first, end, inputs, FORM
+    )
     if splits > 1:
         cells = tl.arange(0, ROWS)[:, None] * TOKENS + tl.arange(0, TOKENS)[None, :]
         parts = partials + tl.program_id(0) * splits * (ROWS * TOKENS)
@@ -127,10 +131,11 @@ def quantized_matmul(
     _finish(total, out, tokens, tokens < count, tile, outputs, ACTIVATION, GATED)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["scale_pitch", "count"])
 def quantized_groups(
     x: tl.tensor,
     x_scales: tl.tensor,
+    scale_pitch: tl.int32,
     w: tl.tuple,
     lists: tl.tensor,
     counts: tl.tensor,
@@ -156,5 +161,7 @@ def quantized_groups(
         listed = done + tl.arange(0, PAIRS)
         pairs = tl.load(lists + expert * count + tl.minimum(listed, own - 1))
         steps = tl.cdiv(inputs, STEP)
-        total = _product(x, x_scales, w, rows, pairs // SHARING, 0, steps, inputs, FORM)
+        total = _product(
+            x, x_scales, scale_pitch, w, rows, pairs // SHARING, 0, steps, inputs, FORM
+        )
         _finish(total, out, pairs, listed < own, tile, outputs, ACTIVATION, gated)
