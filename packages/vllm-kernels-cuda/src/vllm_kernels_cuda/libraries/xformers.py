@@ -3,7 +3,10 @@
 Its own paged attention has no sliding window, and its masks can't be recorded.
 """
 
+import ctypes
 from collections.abc import Iterator
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, distribution
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -35,8 +38,15 @@ class XFormersAttention(TritonAttention):
 
     @classmethod
     def refusal(cls, spec: AttentionSpec, platform: Platform) -> str | None:
+        _load_cuda_12()
         reason = super().refusal(spec, platform)
-        return reason or library_refusal("xformers.ops.fmha", "xformers", spec)
+        if reason := reason or library_refusal("xformers.ops.fmha", "xformers", spec):
+            return reason
+        from xformers._cpp_lib import _built_with_cuda
+
+        if platform.device.type == "cuda" and not _built_with_cuda:
+            return "xformers can't load its extension. Install the extra 'xformers', whole"
+        return None
 
     def plan(self, layout: BatchLayout, staging: Staging) -> Any:
         """Its `runs`, which only `_prefill` reads, are the library's calls."""
@@ -83,6 +93,13 @@ class XFormersAttention(TritonAttention):
                 query, key, value, mask, scale=spec.scale
             )
             out[tokens] = result[0].flatten(1)
+
+
+def _load_cuda_12() -> None:
+    """The library's wheels link to this runtime, and a PyTorch for CUDA 13 doesn't load it."""
+    with suppress(PackageNotFoundError):
+        runtime = distribution("nvidia-cuda-runtime-cu12")
+        ctypes.CDLL(str(runtime.locate_file("nvidia/cuda_runtime/lib/libcudart.so.12")))
 
 
 def _ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
