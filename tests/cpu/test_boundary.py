@@ -82,7 +82,7 @@ def calls(platform):
         "penalize": [logits, ints(1), torch.ones(3, 40).int(), ints(2), torch.ones(1, 3)],
         "mask": [logits, ints(1), ints([5, 5])],
         "cutoff": [torch.empty(2), logits, ones, ints(3, 0), ones / 2, ones / 9],
-        "sample": [ints(0, 0), logits, ones, ints([1, 2], [3, 4]), -ones],
+        "sample": [ints([0, 0], [0, 0]), logits, ones, ints([1, 2], [3, 4]), -ones],
         "score": [torch.empty(2), ints([0], [0]), logits, ints([0], [39])],
         "likeliest": [ints([0, 0], [0, 0]), logits],
     }

@@ -32,10 +32,14 @@ def test_cutoff(native, logits):
 def test_sample(native, logits):
     op = SampleOp(logits.shape[1])
     logits[2, 0], logits[4] = torch.nan, torch.nan
+    logits[5, -1], logits[6] = torch.inf, -torch.inf
     for cutoff in None, logits.float().nan_to_num(0).amax(1) - 2:
         keys = torch.randint(-(2**31), 2**31, (ROWS, 2), dtype=torch.int32)
         arguments = choices(0, 0.01, 0.6, 1, 50), keys, cutoff
         assert torch.equal(native(op)(logits, *arguments), op(logits.clone(), *arguments))
+        checked = native(op).checked(logits, *arguments)
+        assert torch.equal(checked, op.checked(logits, *arguments))
+        assert checked[1, :8].tolist() == [0, 0, 2, 0, 2, 2, 1, 0]
 
 
 def test_logprobs(native, logits):

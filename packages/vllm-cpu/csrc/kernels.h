@@ -107,6 +107,14 @@ struct Piece {
   Size kv_head, chunk;
 };
 
+// As SampleOp.checked gives them.
+enum class Fault : std::int32_t { none, no_token_left, not_finite };
+
+struct Draw {
+  std::int32_t token;
+  Fault fault;
+};
+
 struct Filter {
   float temperature, top_p, min_p;
   std::int32_t top_k;
@@ -136,8 +144,8 @@ struct Kernels {
   void (*merge)(float* summary, const float* next, Size queries, Size width);
   void (*finish)(const Attention&, const Run&, Size kv_head, const float* summary);
 
-  std::int32_t (*sample)(const void* logits, Size size, float temperature, float least,
-                         const std::int32_t* keys);
+  Draw (*sample)(const void* logits, Size size, float temperature, float least,
+                 const std::int32_t* keys);
   // `scratch` holds twice `size` floats, each rounded up to a multiple of 16.
   float (*cutoff)(const void* logits, Size size, const Filter&, float* scratch);
   float (*log_sum_exp)(const void* logits, Size size);

@@ -82,15 +82,17 @@ Call cutoff(Array out, Array logits, Array temperature, Array top_k, Array top_p
 Call sample(Array out, Array logits, Array temperature, Array keys, OptionalArray cutoff) {
   logits.expect_rows("The logits");
   const Size rows = logits.shape[0];
-  out.expect("The output", Type::i32, {rows});
+  out.expect("The output", Type::i32, {2, rows});
   temperature.expect("The temperature", Type::f32, {rows});
   keys.expect("The keys", Type::i32, {rows, 2});
   if (cutoff) cutoff->expect("The cutoff", Type::f32, {rows});
   return {[=](Machine& machine) {
     machine.for_rows(rows, logits.columns(), [&](Size row) {
-      out.as<std::int32_t>()[row] = machine.kernels(logits.type).sample(
+      const Draw draw = machine.kernels(logits.type).sample(
           logits.row(row), logits.columns(), temperature.as<float>()[row],
           cutoff ? cutoff->as<float>()[row] : -INFINITY, keys.as<std::int32_t>() + 2 * row);
+      out.as<std::int32_t>()[row] = draw.token;
+      out.as<std::int32_t>()[rows + row] = std::int32_t(draw.fault);
     });
   }};
 }

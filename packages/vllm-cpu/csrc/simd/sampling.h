@@ -33,19 +33,23 @@ INLINE Floats gumbel(Ints tokens, std::uint32_t first_key, std::uint32_t second_
 }
 
 template <class T>
-std::int32_t sample(const void* logits, Size size, float temperature, float least,
-                    const std::int32_t* keys) {
+Draw sample(const void* logits, Size size, float temperature, float least,
+            const std::int32_t* keys) {
   Floats best = splat(-kInfinity);
-  Ints tokens = {};
+  Ints tokens = {}, finite = Ints{} - 1;
   for (Size i = 0; i < size; i += kLanes) {
     Floats x = logits_at<T>(logits, i, size);
+    finite &= x < kInfinity;
     x = x >= least ? x : splat(-kInfinity);
     if (temperature > 0) x = x / temperature + gumbel(indices(i), keys[0], keys[1]);
     tokens = x > best ? indices(i) : tokens;
     best = larger(best, x);
   }
-  tokens = best == greatest(best) ? tokens : Ints{} + INT32_MAX;
-  return fold(tokens, [](Ints a, Ints b) { return a < b ? a : b; })[0];
+  const float top = greatest(best);
+  tokens = best == top ? tokens : Ints{} + INT32_MAX;
+  const std::int32_t token = fold(tokens, [](Ints a, Ints b) { return a < b ? a : b; })[0];
+  if (sum(finite) != -kLanes) return {token, Fault::not_finite};
+  return {token, top == -kInfinity ? Fault::no_token_left : Fault::none};
 }
 
 // The greatest float in [low, high] that is `enough`, by bisecting its bits. `low` must be.

@@ -33,7 +33,12 @@ class CpuSample(NativeOp, SampleOp):
     def __call__(
         self, logits: Tensor, temperature: Tensor, keys: Tensor, cutoff: Tensor | None
     ) -> Tensor:
-        out = self.runtime.empty(logits.shape[:1], torch.int32)
+        return self.checked(logits, temperature, keys, cutoff)[0]
+
+    def checked(
+        self, logits: Tensor, temperature: Tensor, keys: Tensor, cutoff: Tensor | None
+    ) -> Tensor:
+        out = self.runtime.empty((2, len(logits)), torch.int32)
         self.runtime.run(_native.sample, out, logits.contiguous(), temperature, keys, cutoff)
         return out
 
