@@ -36,7 +36,8 @@ BAD_VALUES = {
     "logits_processors": [[1], [lambda: 0], len],
     "ignore_eos": ["yes"],
     "use_beam_search": ["yes"],
-    "thinking_token_budget": [5],
+    "thinking_token_budget": [5, -2],
+    "truncation_side": ["middle"],
 }
 
 

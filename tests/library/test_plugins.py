@@ -124,6 +124,14 @@ def test_an_unusable_upstream_plugin_is_fatal_only_if_named(
     assert says() and cause in caplog.text
 
 
+def test_a_logits_processor_plugin_is_never_passed_over(install, monkeypatch):
+    install("marker", "class Mark: pass", {"vllm.logits_processors": "mark = marker:Mark"})
+    with pytest.raises(PluginError, match=r"'mark'.*vllm\.logits_processors"):
+        says()
+    monkeypatch.setenv("VLLM_PLUGINS", "")
+    assert says()
+
+
 def test_a_platform_with_one_kernel_runs_every_model(install, reference):
     source = """
         import torch

@@ -169,6 +169,7 @@ def test_special_tokens_and_truncation(server):
 
     assert ids() == [BOS, *ids(add_special_tokens=False)]
     assert ids(truncate_prompt_tokens=2) == ids()[-2:]
+    assert ids(truncate_prompt_tokens=2, truncation_side="right") == ids()[:2]
 
 
 def test_request_ids_need_not_be_unique(server):

@@ -13,7 +13,7 @@ from typing_extensions import get_type_hints
 
 from support.client_types import Walk
 from support.clients import MOVE, anthropic_client, openai_client
-from support.replies import tool
+from support.replies import tool, with_think_tokens
 from support.servers import CHAT, COMPLETIONS, HELLO, Server, essence, join
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -29,7 +29,8 @@ TEMPLATE = (
     "{% endif %}{% endif %}"
 )
 SCHEMA = {"type": "object"}
-SHARED = {"seed": 1, "ignore_eos": True, "chat_template_kwargs": {"switch": True}}
+AT_ONCE = {"logit_bias": {372: -100}}  # That is <think>, which a constraint lets come first.
+SHARED = {**AT_ONCE, "seed": 1, "ignore_eos": True, "chat_template_kwargs": {"switch": True}}
 APIS = {
     CHAT: (
         chat_params.CompletionCreateParamsNonStreaming,
@@ -78,9 +79,10 @@ EXCUSED = {
 
 
 @pytest.fixture(scope="module")
-def server(model):
+def server(tmp_path_factory):
+    model = with_think_tokens(tmp_path_factory.mktemp("thinker"), max_position_embeddings=16384)
     flags = "--chat-template", TEMPLATE, "--tool-call-parser", "hermes"
-    with Server(model, *flags, "--disable-uvicorn-access-log") as server:
+    with Server(model, *flags, "--reasoning-parser", "qwen3") as server:
         yield server.ready()
 
 
@@ -148,18 +150,40 @@ def test_reasoning_effort_turns_reasoning_on_and_off(server):
         text = prompt(server, reasoning_effort=effort, chat_template_kwargs=variables)
         return text.removeprefix("<user>hello<assistant>")
 
-    assert ending("none", switch=True) == "none(False)"
+    assert ending("none", switch=True) == "(False)"
     assert ending("low", switch=True) == "low(True)"
-    assert ending("none", switch=True, enable_thinking=True) == "none(True)"
+    assert ending("none", switch=True, enable_thinking=True) == "(True)"
     assert ending("low", always=True) == "low<think>\n"
-    assert ending("none", always=True) == "none<think>\n\n</think>\n\n"
-    closed = count(server, "<user>hello<assistant>none<think>\n\n</think>\n\n")
+    assert ending("none", always=True) == "<think>\n\n</think>\n\n"
+    closed = count(server, "<user>hello<assistant><think>\n\n</think>\n\n")
     for path, body in (
         (f"{RESPONSES}/input_tokens", {"input": "hello", "reasoning": {"effort": "none"}}),
         (f"{MESSAGES}/count_tokens", {"messages": HELLO, "thinking": {"type": "disabled"}}),
     ):
         reply = server.json(path, **body, chat_template_kwargs={"always": True})
         assert reply["input_tokens"] == closed
+
+
+def test_a_budget_ends_thinking(server):
+    [x] = server.json("/tokenize", prompt="x", add_special_tokens=False)["tokens"]
+    body = {"messages": HELLO, "max_tokens": 6, "logit_bias": {x: 100}}
+    body["chat_template_kwargs"] = {"always": True}
+    message = server.chat(**body, thinking_token_budget=3)["choices"][0]["message"]
+    assert (message["reasoning"], message["content"]) == ("xxx", "xx")
+    for display, shown in ("summarized", "xxx"), ("omitted", ""):
+        thinking = {"type": "enabled", "budget_tokens": 3, "display": display}
+        thought, answer = server.json(MESSAGES, **body, thinking=thinking)["content"]
+        assert (thought["thinking"], answer["text"]) == (shown, "xx")
+
+
+def test_earlier_turns_reasoning_can_be_left_out(server):
+    def length(*thoughts, **reasoning):
+        parts = [{"type": "reasoning_text", "text": text} for text in thoughts]
+        items = [{"type": "reasoning", "content": parts}, {"role": "assistant", "content": "a"}]
+        body = {"input": [*HELLO, *items, *HELLO], "reasoning": reasoning}
+        return server.json(f"{RESPONSES}/input_tokens", **body)["input_tokens"]
+
+    assert length("Hmm.", context="current_turn") == length() < length("Hmm.")
 
 
 def test_a_developer_is_heard_on_each_api(server):
@@ -184,6 +208,7 @@ def test_functions_are_called_in_the_older_form(server):
     functions = [{"name": "move", "parameters": MOVE}, {"name": "rest"}]
     body = {"messages": HELLO, "functions": functions, "temperature": 0, "max_tokens": 200}
     tools = [{"type": "function", "function": function} for function in functions]
+    body |= AT_ONCE
     assert prompt(server, functions=functions) == prompt(server, tools=tools)
     call = '<tool_call>{"name": "move", "arguments": {"x": 2}}</tool_call>'
     with openai_client(server) as client:
@@ -206,7 +231,7 @@ def test_only_allowed_tools_are_offered_and_called(server):
     tools = [tool("move", MOVE), tool("rest")]
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[1:]}}
     assert prompt(server, tools=tools, tool_choice=choice) == prompt(server, tools=tools[1:])
-    body = {"parallel_tool_calls": False, "max_output_tokens": 200, "input": "hello"}
+    body = {**AT_ONCE, "parallel_tool_calls": False, "max_output_tokens": 200, "input": "hello"}
     tools = [{"type": "function", **each["function"]} for each in tools]
     choice = {"type": "allowed_tools", "mode": "required", "tools": tools[1:]}
     [call] = server.json(RESPONSES, **body, tools=tools, tool_choice=choice)["output"]

@@ -2,6 +2,10 @@
 
 from typing import NamedTuple
 
+from transformers import AutoTokenizer
+
+from support.checkpoints import save_checkpoint
+
 
 class Message(NamedTuple):
     content: str
@@ -12,6 +16,14 @@ class Message(NamedTuple):
 
 def tool(name, parameters=None):
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+def with_think_tokens(folder, **config):
+    """A tiny checkpoint in whose vocabulary each tag of reasoning is one token."""
+    tokenizer = AutoTokenizer.from_pretrained(folder := save_checkpoint(folder, **config))
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def read(plan, pieces, reason="stop"):

@@ -158,6 +158,34 @@ def test_images_that_do_not_fit_the_prompt(llm, ids, data, message):
 def test_truncation_never_cuts_an_image(llm):
     with pytest.raises(VLLMValidationError, match="cut through an image"):
         llm.generate(with_images(FAMILY, PHOTO, 2), greedy(truncate_prompt_tokens=9))
+    first = greedy(1, truncate_prompt_tokens=9, truncation_side="right")
+    with pytest.raises(VLLMValidationError, match="cut through an image"):
+        llm.generate(with_images(FAMILY, PHOTO, 2), first)
+    prompt = with_images(FAMILY, 9, PHOTO)
+    [cut], [plain] = (
+        llm.generate(prompt, first),
+        llm.generate([prompt["prompt_token_ids"][:9]], first),
+    )
+    assert (cut.prompt_token_ids, cut.outputs) == (plain.prompt_token_ids, plain.outputs)
+
+
+def test_low_detail_fits_an_image_into_512_pixels(monkeypatch):
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    photo = picture(1000, 100)
+
+    def length(image, **detail):
+        part = {"type": "image_url", "image_url": {"url": data_url(image), **detail}}
+        return len(llm.chat([{"role": "user", "content": [part]}], greedy(1))[0].prompt_token_ids)
+
+    sizes = {"mm_processor_kwargs": {"max_pixels": 10**5}, "max_model_len": 2048}
+    with start(checkpoint(FAMILY), **sizes) as llm:
+        assert length(photo, detail="low") == length(photo.resize((512, 51))) < length(photo)
+
+
+def test_redirects_can_be_turned_off(llm, site, monkeypatch):
+    monkeypatch.setenv("VLLM_MEDIA_URL_ALLOW_REDIRECTS", "0")
+    with pytest.raises(VLLMValidationError, match="VLLM_MEDIA_URL_ALLOW_REDIRECTS"):
+        seen(llm, f"{site.url}/to?/photo")
 
 
 def test_files_come_only_from_the_allowed_folder(llm, folder):

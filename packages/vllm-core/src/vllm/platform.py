@@ -63,6 +63,8 @@ class Platform(ABC):
     # If Ray counts its devices: under what name, and the variable by which it assigns them.
     ray_devices: ClassVar[tuple[str, str] | None] = None
     cards: ClassVar[Sequence[Card]] = ()  # That `vllm plan` knows by name.
+    # Whether its kernels give a request the same bits in any batch. See `batch_variance` too.
+    batch_invariant: ClassVar[bool] = False
     device: torch.device
 
     @classmethod
@@ -147,6 +149,10 @@ class Platform(ABC):
         The step reads its inputs from fixed addresses. Its result must last until the next replay
         of any recorded step.
         """
+        return None
+
+    def batch_variance(self, step: Callable[[], torch.Tensor]) -> str | None:
+        """If `batch_invariant`: what in `step` isn't the work of such kernels, if anything."""
         return None
 
     def tune(self) -> str:

@@ -17,6 +17,7 @@ _NOT_FOR_BEAMS = (
     *("allowed_token_ids", "logits_processors", "structured_outputs", "guided_decoding"),
     "logprob_token_ids",
     "repetition_detection",
+    "thinking_token_budget",
 )
 
 
@@ -81,11 +82,12 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = None  # Its older name.
     extra_args: dict[str, Any] | None = None
-    thinking_token_budget: int | None = None  # Refused.
+    thinking_token_budget: int | None = None  # Reasoning ends after so many tokens. -1 is off.
     use_beam_search: bool = False  # With `best_of` beams, or else `n`.
     length_penalty: float = 1.0  # A beam's score is its logprob over its length to this power.
     early_stopping: bool | str = False  # Or "never".
     repetition_detection: RepetitionDetectionParams | None = None
+    truncation_side: str | None = None  # With "right", `truncate_prompt_tokens` keeps the first.
 
     def __post_init__(self) -> None:
         for name, default in _DEFAULTS.items():
@@ -93,7 +95,6 @@ class SamplingParams:
                 setattr(self, name, default)
             elif isinstance(default, bool) and name != "early_stopping":
                 setattr(self, name, checks.boolean(name, getattr(self, name)))
-        self._refuse_unbuilt()
         self._check_randomness()
         self._check_counts()
         self._check_lists()
@@ -122,10 +123,6 @@ class SamplingParams:
         changed = (f"{key}={x!r}" for key, x in vars(self).items() if x != plain.get(key))
         return f"SamplingParams({', '.join(changed)})"
 
-    def _refuse_unbuilt(self) -> None:
-        if self.thinking_token_budget is not None:
-            checks.unsupported("thinking_token_budget", "budget for reasoning")
-
     def _check_randomness(self) -> None:
         self.presence_penalty = checks.number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
@@ -153,6 +150,11 @@ class SamplingParams:
             if value is True and name.endswith("logprobs"):
                 value = 1
             setattr(self, name, value if value is None else checks.integer(name, value, low))
+        if self.thinking_token_budget is not None:
+            budget = checks.integer("thinking_token_budget", self.thinking_token_budget, -1)
+            self.thinking_token_budget = None if budget == -1 else budget
+        if self.truncation_side is not None:
+            checks.choice("truncation_side", self.truncation_side, ("left", "right"))
         if self.truncate_prompt_tokens == 0:
             checks.refuse("truncate_prompt_tokens", 0, "at least 1, or -1")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -182,7 +184,7 @@ class SamplingParams:
         names = _NOT_FOR_BEAMS if self.use_beam_search else ("length_penalty", "early_stopping")
         for name in names:
             value = getattr(self, name)
-            if value != _DEFAULTS[name] if name in _DEFAULTS else value:
+            if value != _DEFAULTS[name] if name in _DEFAULTS else value or value == 0:
                 word = "with" if self.use_beam_search else "without"
                 checks.refuse(name, value, f"unset {word} use_beam_search")
 

@@ -56,6 +56,7 @@ def instruction_set() -> str:
 
 class CpuPlatform(Platform):
     device = torch.device("cpu")
+    batch_invariant = True
     runtime: Runtime | None = None
     _recordings: Recordings | None = None
     _ranks = 1  # That share this machine's memory.
@@ -118,6 +119,9 @@ class CpuPlatform(Platform):
 
     def capture(self, step: Step) -> Step | None:
         return self._recordings.capture(step) if self._recordings else None
+
+    def batch_variance(self, step: Step) -> str | None:
+        return self._recordings.foreign_op(step) if self._recordings else "PyTorch's ops"
 
     def close(self) -> None:
         self._recordings = None

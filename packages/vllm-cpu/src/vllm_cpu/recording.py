@@ -134,8 +134,12 @@ class Recordings:
 
         return replay
 
-    def _record(self, step: Step) -> Step | None:
-        runtime = self._runtime
+    def foreign_op(self, step: Step) -> str | None:
+        """The first thing in `step` that is no native kernel."""
+        return self._watch(step)[0].refusal
+
+    def _watch(self, step: Step) -> tuple[Recorder, Tensor | None]:
+        runtime, result = self._runtime, None
         runtime.recorder = recorder = Recorder(self._buffers)
         try:
             with recorder:
@@ -144,6 +148,11 @@ class Recordings:
             pass
         finally:
             runtime.recorder = None
+        return recorder, result
+
+    def _record(self, step: Step) -> Step | None:
+        runtime = self._runtime
+        recorder, result = self._watch(step)
         if recorder.refusal:
             logger.info("Steps run op by op, since the model uses %s.", recorder.refusal)
             return None

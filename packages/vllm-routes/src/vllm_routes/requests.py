@@ -75,8 +75,8 @@ def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def image_part(url: str) -> Json:
-    return {"type": "image_url", "image_url": {"url": url}}
+def image_part(url: str, detail: Any = None) -> Json:
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
 
 def function_tool(name: str, tool: Mapping[str, Any], schema_key: str) -> Json:

@@ -21,6 +21,7 @@ from vllm.config import (
 )
 from vllm.config.args import DTYPES, EngineArgs
 from vllm.config.context_length import resolve_max_model_len
+from vllm.config.environment import check_batch_invariance, check_model_source
 from vllm.config.generation import resolve_generation
 from vllm.config.hub import ModelFiles
 from vllm.config.images import image_settings
@@ -76,6 +77,7 @@ def resolve_engine_config(args: EngineArgs, serving: bool) -> EngineConfig:
         image_config=_fill(ImageConfig, args, **image_settings(args)),
         structured_outputs_config=resolve_structured_outputs(args),
     )
+    check_batch_invariance(config)
     if parallel.devices > 1:
         EXECUTORS.load(device_config.executor).check_parallel(config)
     return config
@@ -85,6 +87,7 @@ def resolve_model_config(args: EngineArgs, platform: str | None = None) -> Model
     load_format = _installed(WEIGHT_LOADERS, args.load_format)
     files = args.files
     model = files.name
+    check_model_source(model)
     if single := SingleFile.find(files):
         if load_format not in ("auto", single.load_format):
             checks.refuse("load_format", load_format, f"auto or {single.load_format}, for a file")

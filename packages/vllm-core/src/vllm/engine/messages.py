@@ -5,6 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
+@dataclass(frozen=True, slots=True)
+class ReasoningBudget:
+    """Reasoning that is still open after so many tokens of output is made to end."""
+
+    tokens: int
+    start: int  # The ids of its tags.
+    end: int
+    opened: bool  # By the prompt.
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
     """How one sequence picks its tokens."""
@@ -22,6 +32,7 @@ class Sampling:
     logit_bias: dict[int, float] = field(default_factory=dict)
     allowed_token_ids: tuple[int, ...] | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()  # Runs of tokens that the output may not complete.
+    reasoning_budget: ReasoningBudget | None = None
     logprobs: int | None = None  # How many alternatives to report.
     logprob_token_ids: tuple[int, ...] = ()  # Tokens to report as well.
     prompt_logprobs: int | None = None

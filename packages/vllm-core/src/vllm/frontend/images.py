@@ -9,9 +9,11 @@ from vllm.config import EngineConfig, ImageConfig
 from vllm.engine.messages import Image
 from vllm.exceptions import VLLMValidationError
 from vllm.frontend.media import open_image, reading, refuse_image, to_rgb
+from vllm.frontend.messages import LowDetail
 from vllm.layers.vision import ImageProcessor, load_image_processor
 
 _MAX_ASPECT = 200  # Fitting a sliver's short side would make its long one huge.
+_LOW_DETAIL_SIZE = 512, 512  # As OpenAI's.
 
 
 class ImageReader:
@@ -44,14 +46,14 @@ class ImageReader:
                 return ids, tuple(placed)
         self._miscounted(len(places), len(sources))
 
-    def drop_start(self, images: tuple[Image, ...], count: int) -> tuple[Image, ...]:
-        """The images of a prompt that has lost its first `count` tokens."""
-        if any(image.start < count < image.end for image in images):
+    def within(self, images: tuple[Image, ...], start: int, end: int) -> tuple[Image, ...]:
+        """The images of a prompt that keeps only its tokens from `start` to `end`."""
+        if any(image.start < cut < image.end for image in images for cut in (start, end)):
             raise VLLMValidationError(
                 "truncate_prompt_tokens would cut through an image. Shorten the prompt instead.",
                 parameter="truncate_prompt_tokens",
             )
-        return tuple(_moved(image, image.start - count) for image in images if image.start >= count)
+        return tuple(_moved(x, x.start - start) for x in images if start <= x.start < end)
 
     def _sources(self, data: Any) -> list[Any]:
         data = checks.mapping("multi_modal_data", {} if data is None else data)
@@ -80,10 +82,14 @@ class ImageReader:
     def _image(
         self, number: int, source: Any, processor: ImageProcessor, start: int, salt: str | None
     ) -> Image:
+        small = isinstance(source, LowDetail)
         with reading(number):
-            image = open_image(source, self._config)
+            image = open_image(source.source if small else source, self._config)
             if max(image.size) > _MAX_ASPECT * min(image.size):
                 refuse_image(number, f"one side is over {_MAX_ASPECT} times the other")
+            if small:
+                image = to_rgb(image).copy()
+                image.thumbnail(_LOW_DETAIL_SIZE)
             end = start + processor.tokens(*processor.size_for(*image.size))
             if end > self._max_model_len:  # Found before the work of decoding it.
                 refuse_image(

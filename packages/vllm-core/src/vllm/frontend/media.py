@@ -13,6 +13,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from vllm import checks
 from vllm.config import ImageConfig
 from vllm.exceptions import VLLMValidationError
 
@@ -144,6 +145,8 @@ def _fetch(url: str, config: ImageConfig) -> bytes:
         def redirect_request(self, request: Any, body: Any, *details: Any) -> Any:
             body.close()  # Or it would be read to its end, however long.
             check_time()
+            if not checks.env_flag("VLLM_MEDIA_URL_ALLOW_REDIRECTS", default=True):
+                raise _RefusedError("its URL redirects, and VLLM_MEDIA_URL_ALLOW_REDIRECTS is off")
             _check_host(details[-1], config)
             return super().redirect_request(request, body, *details)
 

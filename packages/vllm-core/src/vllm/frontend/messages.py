@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from vllm import checks, sliced_json
@@ -16,6 +17,13 @@ _IMAGE_KEYS = {
     "image_pil": "image_pil",
     "image": "image",
 }
+
+
+@dataclass(frozen=True)
+class LowDetail:
+    """An image that the model is to see in a small size."""
+
+    source: Any
 
 
 def normalize_messages(
@@ -56,7 +64,10 @@ def chat_images(messages: Any) -> dict[str, list[Any]]:
             fields = {} if isinstance(part, str) else _fields(name, part)
             if key := _IMAGE_KEYS.get(str(fields.get("type"))):
                 source = fields.get(key)
-                images.append(source.get("url") if isinstance(source, Mapping) else source)
+                detail = fields.get("detail")
+                if isinstance(source, Mapping):
+                    source, detail = source.get("url"), source.get("detail")
+                images.append(LowDetail(source) if detail == "low" else source)
     return {"image": images} if images else {}
 
 

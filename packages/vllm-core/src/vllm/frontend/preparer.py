@@ -12,6 +12,7 @@ from vllm.engine.messages import BeamSearch, EngineRequest, Sampling
 from vllm.frontend.detokenizer import TokenBytes
 from vllm.frontend.pooling import PoolingReader, refuse_task
 from vllm.frontend.prompts import PromptReader
+from vllm.frontend.reasoning import ReasoningBudgets
 from vllm.frontend.request import Request
 from vllm.frontend.sampling import SamplingRules, adapt_processor
 from vllm.inputs import PromptType
@@ -50,6 +51,8 @@ class Preparer:
         if model.pooling is not None:
             self._pooling = PoolingReader(model, tokenizer, self._prompts, max_model_len)
         self._specs = SpecBuilder(config, tokenizer)
+        parser_name = config.structured_outputs_config.reasoning_parser
+        self._budgets = ReasoningBudgets(tokenizer, parser_name)
         self._ids = itertools.count()
         self._seeds = random.Random(model.seed % 2**64)
         self._tables: dict[tuple[bool, bool], TokenBytes] = {}
@@ -109,7 +112,11 @@ class Preparer:
         else:
             checks.refuse("sampling_params", params, "a SamplingParams")
         text, ids, salt, images = self._prompts.read(
-            prompt, params.max_tokens, params.truncate_prompt_tokens, add_special_tokens
+            prompt,
+            params.max_tokens,
+            params.truncate_prompt_tokens,
+            add_special_tokens,
+            keep_start=params.truncation_side == "right",
         )
         constraint = None
         if like is not None and like.constraint is not None:
@@ -117,6 +124,10 @@ class Preparer:
         elif structure := params.structured_outputs or params.guided_decoding:
             constraint = self._specs.build(structure, ids)
         room = max(self.max_model_len - len(ids), 1)
+        max_tokens = min(params.max_tokens or room, room)
+        if params.thinking_token_budget is not None:
+            budget = self._budgets.after(ids, params.thinking_token_budget, max_tokens)
+            sampling = replace(sampling, reasoning_budget=budget)
         width, search = params.best_of or params.n, None
         sequences = tuple(
             itertools.islice(self._ids, params.n if params.use_beam_search else width)
@@ -128,7 +139,7 @@ class Preparer:
             EngineRequest(
                 id=sequence,
                 prompt=ids,
-                max_tokens=min(params.max_tokens or room, room),
+                max_tokens=max_tokens,
                 sampling=self._for_sequence(sampling, params, index),
                 priority=priority,
                 cache_salt=salt,

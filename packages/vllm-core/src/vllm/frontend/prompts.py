@@ -55,9 +55,14 @@ class PromptReader:
         self._max_model_len = max_model_len
 
     def read(
-        self, prompt: Any, max_tokens: int | None, keep: int | None, add_special_tokens: bool
+        self,
+        prompt: Any,
+        max_tokens: int | None,
+        keep: int | None,
+        add_special_tokens: bool,
+        keep_start: bool = False,
     ) -> Prompt:
-        """`keep` cuts the prompt to its last so many tokens, or with -1 to as many as fit."""
+        """`keep` cuts the prompt to so many tokens, or with -1 to as many as fit."""
         text, ids, salt = _parts(prompt)
         if ids is None:
             if text is None:
@@ -80,9 +85,10 @@ class PromptReader:
         if keep == -1:
             keep = max(self._max_model_len - (max_tokens or 1), 0) or most
         if keep:
+            start = 0 if keep_start else max(len(ids) - keep, 0)
             if self._images is not None:
-                images = self._images.drop_start(images, max(len(ids) - keep, 0))
-            ids = ids[-keep:]
+                images = self._images.within(images, start, start + keep)
+            ids = ids[start : start + keep]
         if not ids:
             raise VLLMValidationError(
                 "The prompt is empty. It needs at least one token.", parameter="prompt"

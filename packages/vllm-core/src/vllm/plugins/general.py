@@ -38,6 +38,8 @@ def load_general_plugins() -> None:
                 message = f"The plugin {entry.name!r} ({entry.value}) can't be used: {problem}"
                 if named is not None:
                     raise PluginError(f"{message}. Repair it, or take it out of VLLM_PLUGINS.")
+                if group == "vllm.logits_processors":  # Without it, the tokens would be others.
+                    raise PluginError(f"{message}. Uninstall it, or set VLLM_PLUGINS without it.")
                 logger.warning("Going on without a plugin. %s", message)
 
 

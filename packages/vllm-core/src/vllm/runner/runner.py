@@ -12,6 +12,7 @@ from torch import Tensor
 
 from vllm.cache.sizing import plan_cache
 from vllm.config import EngineConfig
+from vllm.config.environment import refuse_batch_invariance, wants_batch_invariance
 from vllm.engine.messages import Sampling
 from vllm.layers.batch import Batch
 from vllm.layers.model import CausalLM, build_model
@@ -74,6 +75,8 @@ class Runner:
         self._allocate_cache(platform.cache_budget(config.cache_config, self._run_trials))
         original_length = model._rope_tables.original_length
         self.cache.layout = replace(self.cache.layout, rope_original_length=original_length)
+        if wants_batch_invariance():
+            self._check_batch_invariance()
         self._record_all(ops)
 
     @torch.inference_mode()
@@ -199,6 +202,21 @@ class Runner:
     def _allocate_cache(self, budget: int) -> None:
         cache = self.cache
         cache.allocate(plan_cache(self._config, cache.block_bytes, budget, cache.slot_bytes))
+
+    @torch.inference_mode()
+    def _check_batch_invariance(self) -> None:
+        for op, _, kernel in (line.partition(": ") for line in self.kernels):
+            if kernel.startswith("reference"):
+                refuse_batch_invariance(f"{op} runs on its PyTorch reference")
+        if self._images is not None:
+            refuse_batch_invariance("the image encoder runs on PyTorch's ops")
+        plan = made_up_plan([1], [Sampling()], 0)
+        batch = self._build(plan, Spans.of(plan), StepShape(1, True), adapted=False)
+        self._staging.flush()
+        if what := self._platform.batch_variance(
+            lambda: self._model.logits(self._run_model(batch))
+        ):
+            refuse_batch_invariance(f"the model uses {what}")
 
     def _record_all(self, ops: OpBinder) -> None:
         adapters_too = self._adapters is not None and self._may_record(self._adapters.ops)

@@ -22,6 +22,7 @@ from vllm.sampler.editor import LogitsEditor, Targets
 from vllm.sampler.logprobs import Logprobs
 from vllm.sampler.penalties import Penalties
 from vllm.sampler.processors import HostProcessors
+from vllm.sampler.reasoning import ReasoningLimit
 from vllm.scheduler.plan import Admission, StepPlan, StepResult, TokenMasks
 
 # Bits of a row's features. Editor `i` has the bit `_EDITOR << i`.
@@ -62,6 +63,7 @@ class Sampler:
             Bias(platform),
             penalties(platform, ops.bind(PenaltyOp(vocab_size)), rows),
             MinTokens(platform),
+            ReasoningLimit(platform, rows),
             AllowedTokens(platform, self._mask),
         ]
         self._samplings = [Sampling()] * rows

@@ -89,6 +89,7 @@ class GenerationRequest(Body):
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
+    truncation_side: str | None = None
     prompt_logprobs: int | None = None
     logprob_token_ids: TokenIds | None = None
     use_beam_search: bool | None = None

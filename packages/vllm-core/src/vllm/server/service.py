@@ -1,6 +1,7 @@
 """One model, answering the API's requests. Routes, plugins' routes and batches all use this."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -169,7 +170,8 @@ class Service:
         if chat.media_io_kwargs:
             checks.unsupported("media_io_kwargs", "options for decoding media")
         chat, template = with_plain_tools(chat), chat.chat_template or self.chat_template
-        variables = self._style(chat, template) | variables
+        if chat.reasoning_effort is not None or chat.verbosity is not None:
+            variables = self._style(chat, template) | variables
         hidden = chat.tool_choice == "none" and options.exclude_tools_when_tool_choice_none
         limits.check_arguments(chat.messages or (), options)
         prompt = render_chat(
@@ -225,11 +227,13 @@ class Service:
     def _style(self, chat: Conversation, template: str | None) -> Json:
         """The template's variables for `reasoning_effort` and `verbosity`."""
         variables: Json = {}
+        text = resolve_chat_template(self.tokenizer(), template, chat.tools) or ""
         if (effort := chat.reasoning_effort) is not None:
             variables = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
-            variables["reasoning_effort"] = effort
+            # A template with a switch may raise for a level that it doesn't name.
+            if effort != "none" or "enable_thinking" not in text or re.search("[\"']none", text):
+                variables["reasoning_effort"] = effort
         if chat.verbosity is not None:
-            text = resolve_chat_template(self.engine.tokenizer, template, chat.tools) or ""
             if chat.verbosity != "medium" and "verbosity" not in text:
                 expected = '"medium", as the chat template has no such setting'
                 checks.refuse("verbosity", chat.verbosity, expected)

@@ -79,8 +79,9 @@ class Speculator(DraftPlanner):
 
     def _guesser(self, request: Request) -> _Guesser | None:
         if request.id not in self._guessers:
-            # The host would have to see each token before the next is drawn.
-            if request.sampling.logits_processors or request.sampling.bad_words or request.is_beam:
+            sampling = request.sampling  # These must see each token before the next is drawn.
+            stepwise = sampling.logits_processors or sampling.bad_words or sampling.reasoning_budget
+            if stepwise or request.is_beam:
                 return None
             proposer = None if self._kind.runs_model else self._kind(self._config.options)
             self._guessers[request.id] = _Guesser(proposer, request.prompt_len)

@@ -33,6 +33,11 @@ class MessageReply(BlockReply):
 
     def __init__(self, service: Service, body: MessagesRequest, request_id: str | None) -> None:
         chat, suffix = body.translate(), uuid.uuid4().hex
+        budget = (body.thinking or {}).get("budget_tokens")
+        if (
+            budget is not None and service.parsers.reasoning_parser is not None
+        ):  # Or it can't think.
+            chat.thinking_token_budget = budget
         with renaming(NAMES):
             super().__init__(service, chat, request_id or suffix)
         self._id, self._max_tokens = f"msg_{suffix}", body.max_tokens

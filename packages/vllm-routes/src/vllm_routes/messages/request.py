@@ -18,7 +18,12 @@ from vllm_routes.requests import (
 )
 
 # This API's names for a chat's fields.
-NAMES = {"messages": "messages", "stop": "stop_sequences", "response_format": "output_config"}
+NAMES = {
+    "messages": "messages",
+    "stop": "stop_sequences",
+    "response_format": "output_config",
+    "thinking_token_budget": "thinking.budget_tokens",
+}
 
 _BLOCKS = "text", "image", "document", "search_result", "tool_reference"
 _CHOICES = {"auto": "auto", "any": "required", "none": "none", "tool": None}

@@ -161,7 +161,7 @@ def _parts(name: str, content: Any) -> list[Json]:
 def _part(name: str, part: Mapping[str, Any]) -> Json:
     kind = checks.choice(f"{name}.type", part.get("type"), (*_TEXT_KEYS, "input_image"))
     if kind == "input_image":
-        return image_part(text_of(name, part, "image_url"))
+        return image_part(text_of(name, part, "image_url"), part.get("detail"))
     return text_part(text_of(name, part, _TEXT_KEYS[kind]))
 
 

@@ -1,0 +1,32 @@
+"""From `thinking_token_budget` to the tokens that the sampler watches for."""
+
+from functools import cached_property
+from typing import Any
+
+from vllm import checks
+from vllm.engine.messages import ReasoningBudget
+from vllm.parsers import Parsers
+
+
+class ReasoningBudgets:
+    def __init__(self, tokenizer: Any, parser_name: str | None) -> None:
+        self._tokenizer, self._parser_name = tokenizer, parser_name
+
+    def after(self, prompt: list[int], tokens: int, max_tokens: int) -> ReasoningBudget | None:
+        """None if the budget can't be passed."""
+        name, parser = "thinking_token_budget", self._parsers.reasoning_parser
+        if parser is None or self._tokenizer is None:
+            checks.refuse(name, tokens, "unset without a reasoning_parser (--reasoning-parser)")
+        if tokens >= max_tokens or (state := self._parsers.reasoning_state(prompt)) == "closed":
+            return None
+        start, end = (self._tokenizer.convert_tokens_to_ids(x) for x in (parser.start, parser.end))
+        if {start, end} & {None, self._tokenizer.unk_token_id}:
+            expected = (
+                f"unset, as this model has no single tokens for {parser.start} and {parser.end}"
+            )
+            checks.refuse(name, tokens, expected)
+        return ReasoningBudget(tokens, start, end, opened=state == "open")
+
+    @cached_property
+    def _parsers(self) -> Parsers:
+        return Parsers(self._tokenizer, reasoning_parser=self._parser_name)
