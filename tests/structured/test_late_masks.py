@@ -143,6 +143,8 @@ WAYS = [
 @pytest.mark.parametrize(("model", "way"), WAYS)
 def test_sitting_out_changes_no_token(gate, monkeypatch, model, way):
     in_threads(monkeypatch)
+    if TIGHT.items() <= way.items():  # These also join steps only with their masks in hand.
+        monkeypatch.setattr(masks, "BLAMELESS_SECONDS", 0)
     speculating = model in ("ngram", "draft_model", "eagle3")
     drafts = {"speculative_config": speculation(model)} if speculating else {}
     lora = adapter("llama", 64)[0] if way.get("enable_lora") else None
@@ -182,6 +184,24 @@ def test_sitting_out_changes_no_token(gate, monkeypatch, model, way):
         assert engine.stats().cache_usage == 0
         assert engine.stats().preemptions > before.preemptions or TIGHT.items() - way.items()
         assert not speculating or counts(llm)["accepted_tokens"] > sum(before.drafts.kept)
+
+
+@pytest.mark.parametrize("to_blame", [False, True])
+def test_only_a_request_that_was_to_blame_stays_wary(gate, monkeypatch, to_blame):
+    """With overlap, one that waits for its masks can join at most every other step."""
+    monkeypatch.setattr(masks, "BLAMELESS_SECONDS", 0 if to_blame else TIMEOUT)
+    monkeypatch.setattr(masks, "SLOW_SECONDS", TIMEOUT)
+    with toy_engine(**OVERLAP) as llm:
+        engine, length = llm.llm_engine, 0
+        engine.add_request("fitful", "a", under("fitful", 40))
+        while length < 17:
+            gate.let_go()
+            for output in engine.step() + engine.step() + engine.step():
+                length = len(output.outputs[0].token_ids)
+        monkeypatch.setattr(masks, "GRACE_SECONDS", TIMEOUT)
+        while not engine.step():
+            pass
+        assert all(engine.step() for _ in range(4)) != to_blame
 
 
 def test_a_late_mask_that_fails_ends_its_request_alone(gate):

@@ -58,7 +58,9 @@ class Engine:
             drafts=self._speculator,
         )
         self._beams = Beams(self._scheduler, config)
-        self._constraints = Constraints(self._scheduler, config.model_config.vocab_size)
+        self._constraints = Constraints(
+            self._scheduler, config.model_config.vocab_size, recurrent=bool(layout.state_slots)
+        )
         self.lifeline = executor.lifeline
         self.takes_functions = executor.takes_functions
         self.info = EngineInfo(

@@ -1,8 +1,8 @@
 """Holds requests to their constraints: a mask before each draw, and the token after it.
 
 Masks are computed on other threads while the device runs the step that needs them. If one is late,
-the step goes on: that draw is dropped, and the request sits out until its mask is ready. For a
-while after that, the request joins a step only with its mask in hand.
+the step goes on: that draw is dropped, and the request sits out until its mask is ready. If its
+own grammar was to blame, then for a while it joins a step only with its mask in hand.
 """
 
 import math
@@ -21,6 +21,7 @@ from vllm.speculation.masks import draft_masks
 
 GRACE_SECONDS = 0.002  # How long the device may be left idle for a step's masks.
 IDLE_SECONDS = 0.005  # With nothing to run, the longest wait for a mask before the caller's turn.
+BLAMELESS_SECONDS = 0.0005  # A late mask that cost less than this was held up by something else.
 _BLOCKED_SECONDS = 0.0002  # A longer wait for a result shows that the device was still at work.
 
 
@@ -29,13 +30,13 @@ class _Sequence(Task):
         self.id, self.constraint = request.id, constraint
         # A caller's functions may keep state, so none of their draws may be dropped.
         self.may_be_late = not request.sampling.logits_processors
-        self.masks = np.empty(
-            (0, 0), np.int32
-        )  # For its next draw, then one after each draft token.
+        # For its next draw, then one after each draft token.
+        self.masks = np.empty((0, 0), np.int32)
         self.tokens: list[int] = []  # Committed, and not yet given to the constraint.
         self.drafts: list[int] = []
         self.draft_errors: dict[int, Exception] = {}  # They count if that token is accepted.
-        self.times_late = 0
+        self.was_late = False
+        self.strikes = 0
         self.probation = 0  # Quick masks that it owes before it may join a step without one.
 
     def run(self) -> int:
@@ -61,7 +62,8 @@ class MaskedStep(NamedTuple):
 class Constraints:
     """Those of the unfinished requests. One that raises ends its request."""
 
-    def __init__(self, scheduler: Scheduler, vocab_size: int) -> None:
+    def __init__(self, scheduler: Scheduler, vocab_size: int, recurrent: bool) -> None:
+        self._recurrent = recurrent  # A dropped draw then costs many tokens, whoever is to blame.
         self.patient = False  # Whether steps wait for every mask.
         self._scheduler, self._words = scheduler, -(-vocab_size // 32)
         self._workers = MaskWorkers()
@@ -94,6 +96,10 @@ class Constraints:
             if sequence.error is not None:
                 outputs.append(self._fail(sequence))
                 continue
+            if sequence.was_late and (self._recurrent or sequence.cost > BLAMELESS_SECONDS):
+                sequence.probation = 4**sequence.strikes
+                sequence.strikes += 1
+            sequence.was_late = False
             sequence.probation -= sequence.cost < SLOW_SECONDS
             self._scheduler.release(sequence.id, may_draft=not sequence.probation)
 
@@ -142,8 +148,7 @@ class Constraints:
         places, rows, held = [], [], []
         for sequence, own in draws.items():
             if sequence.id in late:
-                sequence.probation = 4**sequence.times_late
-                sequence.times_late += 1
+                sequence.was_late, sequence.probation = True, 1
             elif sequence.error is not None:
                 outputs.append(self._fail(sequence))
                 continue
