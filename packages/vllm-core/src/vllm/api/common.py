@@ -1,0 +1,21 @@
+"""For every plugin: the resolved config, errors, and `hookimpl`."""
+
+from typing import TYPE_CHECKING
+
+from vllm.api._lazy import export
+
+if TYPE_CHECKING:
+    from vllm import checks as checks
+    from vllm.config import CacheConfig as CacheConfig
+    from vllm.config import DeviceConfig as DeviceConfig
+    from vllm.config import EngineConfig as EngineConfig
+    from vllm.config import ModelConfig as ModelConfig
+    from vllm.config import SchedulerConfig as SchedulerConfig
+    from vllm.config.hub import ModelFiles as ModelFiles
+    from vllm.exceptions import CheckpointError as CheckpointError
+    from vllm.exceptions import NotEnoughMemoryError as NotEnoughMemoryError
+    from vllm.exceptions import PluginError as PluginError
+    from vllm.exceptions import VLLMValidationError as VLLMValidationError
+    from vllm.plugins.hooks import hookimpl as hookimpl
+else:
+    __all__, __getattr__ = export(__name__)

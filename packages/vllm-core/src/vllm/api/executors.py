@@ -1,0 +1,25 @@
+"""For executors and speculative methods: a step's plan, and what runs it."""
+
+from typing import TYPE_CHECKING
+
+from vllm.api._lazy import export
+
+if TYPE_CHECKING:
+    from vllm.cache.spec import CacheGroup as CacheGroup
+    from vllm.cache.spec import CacheLayout as CacheLayout
+    from vllm.cache.spec import Retention as Retention
+    from vllm.cache.spec import StateMove as StateMove
+    from vllm.engine.executor import Executor as Executor
+    from vllm.engine.local_executor import LocalExecutor as LocalExecutor
+    from vllm.engine.local_executor import open_platform as open_platform
+    from vllm.engine.whole_model import TokenRun as TokenRun
+    from vllm.engine.whole_model import WholeModelExecutor as WholeModelExecutor
+    from vllm.layers.model import load_model as load_model
+    from vllm.runner.runner import Runner as Runner
+    from vllm.scheduler.plan import StepPlan as StepPlan
+    from vllm.scheduler.plan import StepResult as StepResult
+    from vllm.scheduler.plan import TokenMasks as TokenMasks
+    from vllm.speculation.drafter import Drafter as Drafter
+    from vllm.speculation.proposer import Proposer as Proposer
+else:
+    __all__, __getattr__ = export(__name__)

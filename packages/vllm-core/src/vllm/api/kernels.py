@@ -1,0 +1,56 @@
+"""For kernels and attention backends: the ops that they subclass, and their specs."""
+
+from typing import TYPE_CHECKING
+
+from vllm.api._lazy import export
+
+if TYPE_CHECKING:
+    from vllm.cache.spec import NULL_BLOCK as NULL_BLOCK
+    from vllm.ops.attention import AttentionBackend as AttentionBackend
+    from vllm.ops.attention import AttentionSpec as AttentionSpec
+    from vllm.ops.attention import AttentionWeights as AttentionWeights
+    from vllm.ops.attention import BatchLayout as BatchLayout
+    from vllm.ops.base import Op as Op
+    from vllm.ops.base import OpBinder as OpBinder
+    from vllm.ops.dense import ActivatedLinearOp as ActivatedLinearOp
+    from vllm.ops.dense import ActivationOp as ActivationOp
+    from vllm.ops.dense import GatherOp as GatherOp
+    from vllm.ops.dense import LinearOp as LinearOp
+    from vllm.ops.dense import NormOp as NormOp
+    from vllm.ops.dense import PendingTokensOp as PendingTokensOp
+    from vllm.ops.dense import ScaleOp as ScaleOp
+    from vllm.ops.dual_chunk import DualChunk as DualChunk
+    from vllm.ops.dual_chunk import DualChunkBackend as DualChunkBackend
+    from vllm.ops.dual_chunk import DualChunkSpec as DualChunkSpec
+    from vllm.ops.dual_chunk import DualChunkWeights as DualChunkWeights
+    from vllm.ops.experts import ExpertsOp as ExpertsOp
+    from vllm.ops.experts import RouteOp as RouteOp
+    from vllm.ops.experts import Routing as Routing
+    from vllm.ops.latent import LatentBackend as LatentBackend
+    from vllm.ops.latent import LatentSpec as LatentSpec
+    from vllm.ops.latent import LatentWeights as LatentWeights
+    from vllm.ops.lora import LORA_TILE as LORA_TILE
+    from vllm.ops.lora import LoraOp as LoraOp
+    from vllm.ops.lora import LoraRouting as LoraRouting
+    from vllm.ops.lora import LoraWeights as LoraWeights
+    from vllm.ops.packing import pack_bits as pack_bits
+    from vllm.ops.packing import unpack_bits as unpack_bits
+    from vllm.ops.quantized import QuantizedLinearOp as QuantizedLinearOp
+    from vllm.ops.sampling import LOGIT_LIMIT as LOGIT_LIMIT
+    from vllm.ops.sampling import CutoffOp as CutoffOp
+    from vllm.ops.sampling import LogprobsOp as LogprobsOp
+    from vllm.ops.sampling import MaskOp as MaskOp
+    from vllm.ops.sampling import PenaltyOp as PenaltyOp
+    from vllm.ops.sampling import SampleOp as SampleOp
+    from vllm.ops.scheme import QuantScheme as QuantScheme
+    from vllm.ops.sparse import SPARSE_TILE as SPARSE_TILE
+    from vllm.ops.sparse import LineBudgets as LineBudgets
+    from vllm.ops.sparse import SparsePattern as SparsePattern
+    from vllm.ops.sparse import Sparsity as Sparsity
+    from vllm.ops.state import ConvolutionOp as ConvolutionOp
+    from vllm.ops.state import ScanOp as ScanOp
+    from vllm.ops.state import ScanWeights as ScanWeights
+    from vllm.ops.state import StateLayout as StateLayout
+    from vllm.ops.vision import GridRopeOp as GridRopeOp
+else:
+    __all__, __getattr__ = export(__name__)

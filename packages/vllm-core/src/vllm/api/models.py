@@ -1,0 +1,38 @@
+"""For models, quantization methods and weight loaders: layers, and how checkpoints fill them."""
+
+from typing import TYPE_CHECKING
+
+from vllm.api._lazy import export
+
+if TYPE_CHECKING:
+    from vllm.layers.attention import Attention as Attention
+    from vllm.layers.base import BuildContext as BuildContext
+    from vllm.layers.base import Layer as Layer
+    from vllm.layers.batch import Batch as Batch
+    from vllm.layers.dual_chunk import DualChunkAttention as DualChunkAttention
+    from vllm.layers.embedding import Embedding as Embedding
+    from vllm.layers.embedding import LMHead as LMHead
+    from vllm.layers.embedding import PositionEmbedding as PositionEmbedding
+    from vllm.layers.experts import Experts as Experts
+    from vllm.layers.experts import Router as Router
+    from vllm.layers.latent import LatentAttention as LatentAttention
+    from vllm.layers.linear import Linear as Linear
+    from vllm.layers.model import CausalLM as CausalLM
+    from vllm.layers.norm import LayerNorm as LayerNorm
+    from vllm.layers.norm import RMSNorm as RMSNorm
+    from vllm.layers.recurrent import Convolution as Convolution
+    from vllm.layers.recurrent import Recurrent as Recurrent
+    from vllm.layers.recurrent import SelectiveScan as SelectiveScan
+    from vllm.layers.recurrent import StateSpec as StateSpec
+    from vllm.layers.rope import Rope as Rope
+    from vllm.layers.vision import ImageProcessor as ImageProcessor
+    from vllm.layers.vision import VisionLM as VisionLM
+    from vllm.lora.adapter import AdapterTargets as AdapterTargets
+    from vllm.plugins.kinds import ModelRegistry as ModelRegistry
+    from vllm.weights.loader import WeightLoader as WeightLoader
+    from vllm.weights.quantization import QuantizationMethod as QuantizationMethod
+    from vllm.weights.quantization import StoredModule as StoredModule
+    from vllm.weights.quantization import StoredWeight as StoredWeight
+    from vllm.weights.slots import Slots as Slots
+else:
+    __all__, __getattr__ = export(__name__)

@@ -1,0 +1,24 @@
+"""For tool parsers, reasoning parsers and grammar backends."""
+
+from typing import TYPE_CHECKING
+
+from vllm.api._lazy import export
+
+if TYPE_CHECKING:
+    from vllm.engine.constraint import TokenConstraint as TokenConstraint
+    from vllm.parsers.base import ReasoningParser as ReasoningParser
+    from vllm.parsers.base import ToolParser as ToolParser
+    from vllm.parsers.cursor import Cursor as Cursor
+    from vllm.parsers.cursor import Reading as Reading
+    from vllm.parsers.json_calls import read_arguments as read_arguments
+    from vllm.parsers.json_calls import read_call as read_call
+    from vllm.parsers.reply import Reply as Reply
+    from vllm.parsers.reply import ToolCallDelta as ToolCallDelta
+    from vllm.plugins.kinds import GRAMMAR_BACKENDS as GRAMMAR_BACKENDS
+    from vllm.plugins.kinds import REASONING_PARSERS as REASONING_PARSERS
+    from vllm.plugins.kinds import TOOL_PARSERS as TOOL_PARSERS
+    from vllm.structured.backend import Grammar as Grammar
+    from vllm.structured.backend import GrammarBackend as GrammarBackend
+    from vllm.structured.vocabulary import Vocabulary as Vocabulary
+else:
+    __all__, __getattr__ = export(__name__)
