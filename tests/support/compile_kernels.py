@@ -25,6 +25,7 @@ from vllm_kernels_cuda.tuning import tuning_for
 from vllm_kernels_triton.attention import TritonAttention
 from vllm_kernels_triton.attention.dual_chunk import TritonDualChunk
 from vllm_kernels_triton.attention.latent import TritonLatentAttention
+from vllm_kernels_triton.experts.grouped import sort_pairs
 from vllm_kernels_triton.rounding import Rounding
 
 HALF, VOCAB = torch.bfloat16, 128256
@@ -119,6 +120,7 @@ def launch_experts(platform):
     for tokens in 1, 2048:
         x, real = torch.empty(tokens, size, dtype=HALF), torch.empty(1, dtype=torch.int32)
         experts(x, *route(x, x[:count], torch.empty(count), real), weights, x)
+    sort_pairs(torch.empty(2048, 8, dtype=torch.int32), count, 16, platform.tuning)
 
 
 def launch_quantized(platform):
@@ -242,7 +244,7 @@ def build(name, once):
     launch_lora(platform)
     launch_state(platform)
     launch_dual_chunk(platform)
-    if backend == "hip":  # On NVIDIA's cards, tests run these.
+    if name not in ("cuda:86", "cuda:90"):  # Tests on an H100 run these.
         launch_quantized_extras(platform)
         launch_8_bit_cache(platform)
         if not once:

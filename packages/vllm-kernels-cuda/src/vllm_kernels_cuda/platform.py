@@ -21,6 +21,8 @@ _LEAST_CAPABILITY = 8, 0
 class CudaPlatform(GpuPlatform):
     attention_backends = ("hopper", "hopper_mla", *GpuPlatform.attention_backends)
     cards = (
+        gpu_card("B200", 178.3, 7.7, 2250),
+        gpu_card("B300", 267.7, 7.7, 2250),
         gpu_card("H100", 79.2, 3.35, 989),
         gpu_card("H200", 139.8, 4.8, 989),
         gpu_card("A100-80GB", 79.2, 2.04, 312, fp8=False),
@@ -28,6 +30,8 @@ class CudaPlatform(GpuPlatform):
         gpu_card("A10", 22.0, 0.6, 125, fp8=False),
         gpu_card("L40S", 44.4, 0.864, 362),
         gpu_card("L4", 22.0, 0.3, 121),
+        gpu_card("RTX-PRO-6000", 95.0, 1.79, 503),
+        gpu_card("RTX-5090", 31.4, 1.79, 209),
         gpu_card("RTX-4090", 23.5, 1.01, 165),
         gpu_card("RTX-3090", 23.5, 0.936, 71, fp8=False),
     )

@@ -12,9 +12,15 @@ from vllm_kernels_triton.tuning import (
 
 
 def tuning_for(capability: tuple[int, int], cores: int) -> Tuning:
-    if capability[0] != 9:
-        room = (150 if capability == (8, 0) else 90) * 1024
-        return Tuning(cores=cores, ptx=True, fp8=capability >= (8, 9), shared_bytes=room)
+    if capability[0] != 9:  # None of these has been timed.
+        has_large_sms = capability == (8, 0) or capability[0] == 10  # A100; B200 and B300.
+        return Tuning(
+            cores=cores,
+            ptx=True,
+            fp8=capability >= (8, 9),
+            shared_bytes=(150 if has_large_sms else 90) * 1024,
+            dependent_launch=capability[0] > 9,
+        )
     return Tuning(
         cores=cores,
         ptx=True,
