@@ -27,8 +27,8 @@ def llm(engine_for):
 
 
 @pytest.fixture(scope="package")
-def masks(engine_for):
-    masks = Masks(engine_for("auto"))
+def masks():
+    masks = Masks()
     yield masks
     masks.close()
 

@@ -79,6 +79,10 @@ def test_a_valid_answer_gets_out_and_one_near_it_does_not(llm, schema, good, bad
     assert accepts(llm, good, json=schema) and not accepts(llm, bad, json=schema)
 
 
+def test_a_branch_that_nothing_fits_is_never_entered(llm):
+    assert set(samples(llm, json={"anyOf": [{"not": {}}, {"const": 1}]})) == {"1"}
+
+
 def test_an_object_with_very_many_optional_keys(masks):
     schema = {"type": "object", "properties": {f"k{i}": INT64 for i in range(100)}}
     assert masks.accepts('{"k3": 1, "k70": 2, "k99": 3}', json=schema)
@@ -91,13 +95,13 @@ class Colour(enum.Enum):
 
 
 class Cat(pydantic.BaseModel):
-    kind: Literal["cat"]
+    kind: Literal["cat"] = "cat"
     kittens: list["Cat"] = pydantic.Field([], max_length=1)
 
 
 class Dog(pydantic.BaseModel):
-    kind: Literal["dog"]
-    weight: float = pydantic.Field(gt=0, le=99.5)
+    kind: Literal["dog"] = "dog"
+    weight: float = pydantic.Field(1, gt=0, le=99.5)
 
 
 @pytest.mark.parametrize(

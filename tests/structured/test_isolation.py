@@ -1,36 +1,51 @@
 """Sequences with one grammar share nothing that could fail or stall another."""
 
+import json
 import multiprocessing
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from support.constraints import Masks, accepts
-from support.engines import greedy
+from support.engines import SMOL, greedy
 from vllm.structured import guidance
+from vllm.structured.breaches import BreachFinder
 
 WORDS = r"^(\S+\s*){1,200}$"
 
 
-@pytest.mark.parametrize("quote", ["", '"'])
-def test_a_long_answer_between_two_short_ones(masks, quote):
-    constraint = {"json": {"type": "string", "pattern": WORDS}} if quote else {"regex": WORDS}
-    for text in "hi there", "the quick brown foxes jump " * 39, "hi there":
-        assert masks.accepts(quote + text + quote, **constraint)
-    assert not masks.accepts(quote + "a " * 201 + quote, **constraint)
+def test_a_long_answer_between_two_short_ones():
+    """It takes a real vocabulary to make the lexer work this hard."""
+    with closing(Masks(SMOL)) as masks:
+        schema = {"type": "string", "pattern": WORDS}
+        for text in "hi there", "internationalization éléphant " * 99, "hi there":
+            assert masks.accepts(f'"{text}"', json=schema)
+        assert not masks.accepts(f'"{"a " * 201}"', json=schema)
 
 
-def test_what_one_sequence_used_up_is_not_counted_against_the_next(llm, monkeypatch):
+def test_what_one_sequence_used_up_is_not_counted_against_the_next(monkeypatch):
     """The lexer needs a state for each letter of a text that it hasn't seen."""
     monkeypatch.setitem(guidance.LIMITS, "max_lexer_states", 400)
-    masks, regex = Masks(llm), "(a|b)*a(a|b){12}"
+    masks, regex = Masks(), "(a|b)*a(a|b){12}"
     rng = random.Random(0)
     short = ["".join(rng.choices("ab", k=10)) + "a" * 13 for _ in range(40)]
     assert all(masks.accepts(text, regex=regex) for text in short)
     assert not masks.accepts("".join(short), regex=regex)
     assert masks.accepts(short[0], regex=regex)
     masks.close()
+
+
+def test_answers_that_are_slow_to_validate_hold_up_no_other():
+    doubling = {f"{i}": {"allOf": [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range(60)}
+    slow = json.dumps({"$defs": doubling | {"60": {"minItems": 1}}, "$ref": "#/$defs/0"})
+    with closing(BreachFinder(seconds=1)) as finder, ThreadPoolExecutor(3) as threads:
+        stuck = [threads.submit(finder.find, slow, "[1]") for _ in range(3)]
+        assert "'uniqueItems'" in finder.find('{"uniqueItems": true}', "[1, 1]")
+        assert not any(each.done() for each in stuck)
+        assert all("did not validate" in str(each.exception()) for each in stuck)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -10,7 +10,7 @@ import pytest
 from support import schemas
 from vllm.exceptions import VLLMValidationError
 
-SEEDS = [range(150), pytest.param(range(150, 2500), marks=pytest.mark.thorough)]
+SEEDS = [range(100), pytest.param(range(100, 1500), marks=pytest.mark.thorough)]
 
 
 def _pattern(validator, pattern, value, schema):

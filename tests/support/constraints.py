@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from support.checkpoints import EOS
+from support.checkpoints import EOS, checkpoint
 from support.engines import complete, encode, scripted
-from vllm import SamplingParams
+from vllm import EngineArgs, SamplingParams
+from vllm.frontend import load_tokenizer
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.structured.compiler import GrammarCompiler
 from vllm.structured.spec import SpecBuilder
@@ -34,8 +35,9 @@ def accepts(llm, text, prompt="a", **constraint):
 class Masks:
     """An engine's constraints with no model, for tests that try thousands of texts."""
 
-    def __init__(self, llm):
-        config, self._tokenizer = llm.llm_engine.vllm_config, llm.get_tokenizer()
+    def __init__(self, model=None):
+        config = EngineArgs(model=str(model or checkpoint()), device="cpu").create_engine_config()
+        self._tokenizer = load_tokenizer(config.model_config)
         self._specs = SpecBuilder(config, self._tokenizer)
         self._compiler = GrammarCompiler(config, self._tokenizer)
         self._mask = np.zeros(-(-config.model_config.vocab_size // 32), np.int32)
@@ -56,7 +58,7 @@ class Masks:
                 if not self.allowed(state)[token]:
                     return False
                 state.advance(token)
-            return self.allowed(state)[EOS]
+            return self.allowed(state)[self._tokenizer.eos_token_id]
         except ValueError:
             return False
 

@@ -70,6 +70,7 @@ def pattern(rng, depth=2):
         if depth and rng.random() < 0.3:
             opening = rng.choice(["(", "(?:", "(?=", "(?!"])
             repeat = rng.choice(["", "", "?", "*"]) if opening in ("(", "(?:") else ""
+            opening += rng.choice(ATOMS) if repeat else ""
             items.append(f"{opening}{pattern(rng, depth - 1)}){repeat}")
         else:
             items.append(rng.choice(ATOMS) + rng.choice(["", "", "?", "*", "+", "{1,2}", "*?"]))
@@ -152,4 +153,9 @@ def _combined(rng, depth):
         schema = {"allOf": [first], "not": second}
     elif keyword == "if":
         schema = {"anyOf": [first, second], "if": {"type": "number"}, "then": {"minimum": 1}}
-    return schema, lambda: rng.choice([make_first, make_second])()
+
+    def value():  # The oracle takes 1.0 for an integer, which the masks write only as 1.
+        made = rng.choice([make_first, make_second])()
+        return int(made) if isinstance(made, float) and made.is_integer() else made
+
+    return schema, value

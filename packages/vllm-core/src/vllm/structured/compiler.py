@@ -13,6 +13,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.frontend.detokenizer import TokenBytes
 from vllm.plugins.kinds import GRAMMAR_BACKENDS
 from vllm.structured.backend import Grammar, GrammarBackend
+from vllm.structured.breaches import REMEDY, BreachFinder
 from vllm.structured.helpers import CrashError, Helpers, TimeLimitError
 from vllm.structured.spec import ConstraintSpec, Reasoning
 from vllm.structured.vocabulary import Vocabulary
@@ -21,9 +22,6 @@ from vllm.structured.wrappers import AfterReasoning, ReasoningMasks, Validated, 
 CACHE_ENTRIES = 256
 CACHE_CHARACTERS = 2**22  # Of source text, which compiled size follows.
 MOST_TRIALS = 4  # At one time.
-PATIENCE = 0.1  # Seconds: about as long as it takes to start another helper.
-
-_REMEDY = "Make it simpler, or raise --max-grammar-compile-seconds"
 
 
 @dataclass
@@ -43,10 +41,7 @@ class GrammarCompiler:
         self._backend: GrammarBackend | None = None
         self._seconds = config.limits.max_grammar_compile_seconds
         self._trials: Helpers | None = None
-        self._trial_slots = threading.Semaphore(MOST_TRIALS)
-        self._validators = Helpers(
-            "vllm.structured.validation:breach_finder", seconds=self._seconds, patience=PATIENCE
-        )
+        self._breaches = BreachFinder(self._seconds)
         self._cache: OrderedDict[Grammar, _Entry] = OrderedDict()
         self._reasoning: dict[Reasoning, ReasoningMasks] = {}
 
@@ -78,7 +73,7 @@ class GrammarCompiler:
         with self._lock:
             if self._trials is not None:
                 self._trials.close()
-            self._validators.close()
+            self._breaches.close()
             self._cache.clear()
 
     def _load_backend(self, parameter: str) -> GrammarBackend:
@@ -93,7 +88,7 @@ class GrammarCompiler:
                     backend if backend.tried_apart else None,
                     vocabulary.reduced(),
                     seconds=self._seconds,
-                    patience=PATIENCE,
+                    most=MOST_TRIALS,
                 )
                 self._backend = backend(vocabulary)
             return self._backend
@@ -118,9 +113,9 @@ class GrammarCompiler:
             translated, exact = self._try(backend, grammar) or backend.translate(grammar)
             start = backend.compile(translated)
             if not exact:  # So that no answer waits for a helper to start.
-                self._validators.call(grammar.text, "")
+                self._breaches.find(grammar.text, "")
         except TimeLimitError:
-            return f"it did not compile in {self._seconds} s. {_REMEDY}"
+            return f"it did not compile in {self._seconds} s. {REMEDY}"
         except CrashError:
             return "it is too complex to compile. Shorten its chains of references"
         except RecursionError:
@@ -129,23 +124,13 @@ class GrammarCompiler:
             return f"{error!s:.1000}"
         if exact:
             return start
-        find_breach = partial(_find_breach, self._validators, self._seconds, grammar.text)
+        find_breach = partial(self._breaches.find, grammar.text)
         return lambda: Validated(start(), backend.vocabulary, find_breach)
 
     def _try(self, backend: GrammarBackend, grammar: Grammar) -> tuple[Grammar, bool] | None:
         if self._trials is None or not (backend.tried_apart or grammar.kind == "json"):
             return None
-        with self._trial_slots:
-            return self._trials.call(grammar)
-
-
-def _find_breach(validators: Helpers, seconds: int, schema: str, text: str) -> str | None:
-    try:
-        return validators.call(schema, text)
-    except TimeLimitError:
-        raise ValueError(f"it did not validate the answer in {seconds} s. {_REMEDY}") from None
-    except CrashError:
-        raise ValueError("it is too complex to validate the answer against") from None
+        return self._trials.call(grammar)
 
 
 def _vocabulary(tokenizer: Any, model: ModelConfig) -> Vocabulary:

@@ -87,6 +87,12 @@ def _respelled(node: Schema) -> Schema:
             keyword = "dependentRequired" if isinstance(needs, list) else "dependentSchemas"
             if isinstance(others := node.get(keyword, {}), dict):
                 node[keyword] = others | {name: needs}
+    match (
+        node
+    ):  # OpenAPI's, as pydantic writes it. A tag that has a default is needed all the same.
+        case {"discriminator": {"propertyName": str(tag)}} if "oneOf" in node or "anyOf" in node:
+            if isinstance(required := node.get("required", []), list):
+                node["required"] = [*required, tag]
     for keyword in "required", "type":
         if isinstance(names := node.get(keyword), list) and all(isinstance(n, str) for n in names):
             node[keyword] = list(dict.fromkeys(names))

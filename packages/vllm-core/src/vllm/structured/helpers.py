@@ -5,6 +5,7 @@ stack, and Python code holds the lock that the engine's loop needs. In a helper,
 the helper.
 """
 
+import math
 import os
 import pickle
 import pkgutil
@@ -13,6 +14,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from contextlib import suppress
 from typing import IO, Any
@@ -20,12 +22,13 @@ from typing import IO, Any
 from vllm.children import start_child
 
 MOST_IDLE = 2
+PATIENCE = 0.1  # Seconds: about as long as it takes to start a helper.
 
 _Helper = subprocess.Popen[bytes]
 
 
 class TimeLimitError(Exception):
-    """A call used up its CPU time."""
+    """A call used up its CPU time, or waited too long for its turn."""
 
 
 class CrashError(Exception):
@@ -36,12 +39,20 @@ class Helpers:
     """Calls the function that `factory(*arguments)` returns. Safe on any thread, and after a fork.
 
     `factory` is a name, such as "package.module:name", which only the helpers import. A call that
-    finds all helpers busy waits for one, and after `patience` seconds starts another.
+    finds all helpers busy waits for one, and soon starts another, up to `most`.
     """
 
-    def __init__(self, factory: str, *arguments: Any, seconds: int, patience: float) -> None:
+    def __init__(
+        self,
+        factory: str,
+        *arguments: Any,
+        seconds: float,
+        most: int,
+        longest_wait: float = math.inf,
+    ) -> None:
         self._setup = factory, arguments, min(seconds, 2**31 - 1)
-        self._patience = patience
+        self._most = most
+        self._longest_wait = min(longest_wait, 2**31 - 1)
         self._owner = os.getpid()
         self._changed = threading.Condition()
         self._idle: list[_Helper] = []
@@ -76,17 +87,26 @@ class Helpers:
             _stop_all(self._idle)
         with self._changed:
             self._waiting += 1
-            while self._busy and not self._idle:
-                busy = self._busy
-                if not self._changed.wait(self._patience) and self._busy <= busy:
-                    break  # Of all that wait, one at a time gives up.
-            self._waiting -= 1
+            try:
+                self._wait_for_turn()
+            finally:
+                self._waiting -= 1
             self._busy += 1
             helper = self._idle.pop() if self._idle else None
         if helper is not None and helper.poll() is not None:
             _stop_all([helper])
             return None
         return helper
+
+    def _wait_for_turn(self) -> None:
+        began = time.monotonic()
+        while self._busy and not self._idle:
+            waited = time.monotonic() - began
+            if self._busy < self._most and waited >= PATIENCE * self._busy:
+                return
+            if waited > self._longest_wait:
+                raise TimeLimitError
+            self._changed.wait(PATIENCE)
 
     def _give_back(self, helper: _Helper | None) -> None:
         with self._changed:

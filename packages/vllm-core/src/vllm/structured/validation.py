@@ -2,8 +2,10 @@
 
 import copy
 import json
+import math
 import re
 from collections.abc import Callable
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -66,7 +68,7 @@ def _find_breach(schema: str, text: str) -> str | None:
     """How `text` breaks `schema`, if it does. It quotes no value, since it may be logged."""
     validate = _validator_of_text(schema).validate
     try:
-        value = json.loads(text)
+        value = json.loads(text, parse_float=_number)
     except ValueError:
         return "the answer is not JSON"
     try:
@@ -76,6 +78,13 @@ def _find_breach(schema: str, text: str) -> str | None:
         where = f"the answer's {place:.200}" if place else "the answer"
         return f"{where} breaks the schema's {_keyword(error)!r}"
     return None
+
+
+def _number(text: str) -> float | Decimal:
+    """A large double is compared by its value, as in the masks, and not by its shortest digits."""
+    if math.isinf(value := float(text)):
+        return Decimal(text)
+    return int(value) if abs(value) >= 2**53 else value
 
 
 def _keyword(error: Any) -> str:
@@ -92,4 +101,4 @@ def _keyword(error: Any) -> str:
 
 @lru_cache(maxsize=16)
 def _validator_of_text(schema: str) -> Any:
-    return validator(modernize(json.loads(schema)))
+    return validator(modernize(json.loads(schema, parse_float=_number)))

@@ -13,7 +13,7 @@ from fractions import Fraction
 from vllm.structured.lark import either
 from vllm.structured.schema import Schema
 
-ANY_NUMBER = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/"
+ANY_NUMBER = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?/"
 
 _WHOLE = "/0|[1-9][0-9]*/"
 _DECIMAL = r"/(0|[1-9][0-9]*)\.[0-9]+/"

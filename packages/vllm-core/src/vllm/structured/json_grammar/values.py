@@ -81,6 +81,8 @@ class Values(Scalars):
                 return
             if schema is True or id(schema) in parts:
                 continue
+            if schema.get("not") in (True, {}):  # As zod writes "never".
+                return
             parts[id(schema)] = schema
             self.exact &= schema.keys().isdisjoint(_LEFT_TO_VALIDATION)
             inner = [self._referred(schema)] if "$ref" in schema else []
