@@ -14,6 +14,7 @@ from support.quantized import SAVED, expected
 from vllm import testing
 from vllm.api import (
     AttentionBackend,
+    AttentionStyle,
     LocalExecutor,
     MaskOp,
     NormOp,
@@ -25,7 +26,7 @@ from vllm.api import (
 )
 from vllm.plugins import kinds
 from vllm_models import baichuan_m1
-from vllm_models.llama import AttentionStyle, Mistral
+from vllm_models.llama import Mistral
 from vllm_quant import awq
 
 

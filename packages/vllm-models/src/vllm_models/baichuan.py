@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import torch.nn.functional as F
 from torch import nn
 
-from vllm.api import Linear
-from vllm_models.llama import AttentionStyle, Llama, SelfAttention, as_llama
+from vllm.api import AttentionStyle, Linear, SelfAttention
+from vllm_models.llama import Llama, as_llama
 
 _HIDDEN_SIZE_13B = 5120
 _VOCAB_SIZE_2 = 125696

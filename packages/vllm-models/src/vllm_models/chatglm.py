@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from vllm.api import Rope
-from vllm_models.llama import MLP, AttentionStyle, Llama, as_llama
+from vllm.api import AttentionStyle, GatedMLP, Rope
+from vllm_models.llama import Llama, as_llama
 
 _LLAMA_KEYS = {
     "num_layers": "num_hidden_layers",
@@ -63,10 +63,10 @@ class ChatGLM(Llama):
         return AttentionStyle(
             qkv_bias=config.add_qkv_bias or config.add_bias_linear,
             output_bias=config.add_bias_linear,
-            storage="merged" if config.multi_query_attention else "by key head",
+            storage="merged" if config.multi_query_attention else "by KV head",
             rope=partial(Rope, interleaved=True),
         )
 
     def make_mlp(self, index: int) -> nn.Module:
         size, inner = self.config.hidden_size, self.config.intermediate_size
-        return MLP(size, inner, "silu", self.config.add_bias_linear, merged=True)
+        return GatedMLP(size, inner, "silu", self.config.add_bias_linear, merged=True)

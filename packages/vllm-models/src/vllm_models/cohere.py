@@ -7,8 +7,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vllm.api import Attention, Batch, BuildContext, LayerNorm, RMSNorm, Rope
-from vllm_models.llama import Llama, SelfAttention
+from vllm.api import Attention, Batch, BuildContext, LayerNorm, RMSNorm, Rope, SelfAttention
+from vllm_models.llama import Llama
 
 
 class NormedAttention(Attention):

@@ -10,15 +10,16 @@ from vllm.api import (
     Batch,
     CheckpointError,
     Experts,
+    GatedMLP,
     LatentAttention,
     Linear,
     RMSNorm,
     Rope,
     Router,
     Routing,
+    SparseMLP,
 )
-from vllm_models.llama import MLP, Llama
-from vllm_models.mixtral import SparseMLP
+from vllm_models.llama import Llama
 
 _LATENT_EPS = 1e-6  # Whatever the config's epsilon is.
 _GROUP_LEADERS = {"greedy": 0, "group_limited_greedy": 1, "noaux_tc": 2}  # By `topk_method`.
@@ -60,7 +61,7 @@ def _yarn_gain(rope: dict[str, Any]) -> float:
 
 
 class SharingMLP(SparseMLP):
-    def __init__(self, router: Router, experts: Experts, shared: MLP) -> None:
+    def __init__(self, router: Router, experts: Experts, shared: GatedMLP) -> None:
         super().__init__(router, experts)
         self.shared_experts = shared
 
@@ -87,10 +88,11 @@ class DeepseekV2(Llama):
         if index < config.first_k_dense_replace or index % getattr(config, "moe_layer_freq", 1):
             return super().make_mlp(index)
         count, top_k = config.n_routed_experts, config.num_experts_per_tok
-        parts = self.make_router(), Experts(count, top_k, size, inner, config.hidden_act)
+        router, experts = self.make_router(), Experts(count, top_k, size, inner, config.hidden_act)
         if not config.n_shared_experts:
-            return SparseMLP(*parts)
-        return SharingMLP(*parts, MLP(size, inner * config.n_shared_experts, config.hidden_act))
+            return SparseMLP(router, experts)
+        shared = GatedMLP(size, inner * config.n_shared_experts, config.hidden_act)
+        return SharingMLP(router, experts, shared)
 
     def make_router(self) -> Router:
         config = self.config

@@ -9,21 +9,23 @@ import torch
 from torch import Tensor, nn
 
 from vllm.api import (
+    AttentionStyle,
     Batch,
     BuildContext,
     CausalLM,
     CheckpointError,
     Drafter,
     Embedding,
+    GatedMLP,
     Layer,
     Linear,
     ModelConfig,
     OpBinder,
     RMSNorm,
+    SelfAttention,
     StepPlan,
     load_model,
 )
-from vllm_models.llama import MLP, AttentionStyle, SelfAttention
 
 
 class BorrowedEmbedding(Embedding):
@@ -93,7 +95,7 @@ class Head(CausalLM):
         self.self_attn = SelfAttention(config, AttentionStyle(qkv_bias=bias, output_bias=bias))
         self.self_attn.qkv_proj.in_features = 2 * size
         self.post_attention_layernorm, self.norm = norm(), norm()
-        self.mlp = MLP(size, config.intermediate_size, config.hidden_act, config.mlp_bias)
+        self.mlp = GatedMLP(size, config.intermediate_size, config.hidden_act, config.mlp_bias)
         known = getattr(config, "draft_vocab_size", None) or config.vocab_size
         self.lm_head, self.widening = Linear(size, known), Widening(known, config.vocab_size)
         self._norm_first = getattr(config, "norm_before_residual", False)

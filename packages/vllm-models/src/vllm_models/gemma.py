@@ -7,8 +7,18 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from vllm.api import Batch, Embedding, RMSNorm, Rope
-from vllm_models.llama import MLP, AttentionStyle, DecoderLayer, Llama, SelfAttention, layer_window
+from vllm.api import (
+    AttentionStyle,
+    Batch,
+    DecoderLayer,
+    Embedding,
+    GatedMLP,
+    RMSNorm,
+    Rope,
+    SelfAttention,
+    layer_window,
+)
+from vllm_models.llama import Llama
 
 GemmaNorm = partial(RMSNorm, plus_one=True)
 
@@ -25,7 +35,7 @@ class Gemma(Llama):
         config = self.config
         # The first release says "gelu", but was trained with the approximation.
         activation = "gelu_tanh" if config.hidden_act == "gelu" else config.hidden_act
-        return MLP(config.hidden_size, config.intermediate_size, activation)
+        return GatedMLP(config.hidden_size, config.intermediate_size, activation)
 
 
 class SandwichLayer(DecoderLayer):
@@ -57,7 +67,7 @@ class Gemma2(Gemma):
 
     def make_mlp(self, index: int) -> nn.Module:
         config = self.config
-        return MLP(config.hidden_size, config.intermediate_size, config.hidden_activation)
+        return GatedMLP(config.hidden_size, config.intermediate_size, config.hidden_activation)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits, cap = self.lm_head(hidden), self.config.final_logit_softcapping

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from vllm.api import Batch, LayerNorm, Linear, RMSNorm
-from vllm_models.llama import AttentionStyle, DecoderLayer, Llama
+from vllm.api import AttentionStyle, Batch, DecoderLayer, LayerNorm, Linear, RMSNorm
+from vllm_models.llama import Llama
 
 
 class PlainMLP(nn.Module):
@@ -47,4 +47,4 @@ class GPTNeoX(Llama):
         return LayerNorm(self.config.hidden_size, self.config.layer_norm_eps)
 
     def style(self, index: int) -> AttentionStyle:
-        return replace(super().style(index), storage="by key head")
+        return replace(super().style(index), storage="by KV head")

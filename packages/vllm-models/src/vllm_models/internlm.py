@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from vllm_models.llama import AttentionStyle, Llama, as_llama
+from vllm.api import AttentionStyle
+from vllm_models.llama import Llama, as_llama
 
 
 class InternLM(Llama):
@@ -32,4 +33,4 @@ class InternLM2(InternLM):
     }
 
     def style(self, index: int) -> AttentionStyle:
-        return replace(super().style(index), storage="by key head")
+        return replace(super().style(index), storage="by KV head")

@@ -5,10 +5,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from vllm.api import Batch, Experts, RMSNorm, Router, Routing
-from vllm_models.llama import AttentionStyle, Llama
+from vllm.api import AttentionStyle, Batch, Experts, RMSNorm, Router, Routing, SparseMLP
+from vllm_models.llama import Llama
 from vllm_models.mamba import Mixer
-from vllm_models.mixtral import SparseMLP
 
 
 class NormedMixer(Mixer):

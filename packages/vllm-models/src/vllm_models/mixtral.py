@@ -2,19 +2,10 @@
 
 from typing import ClassVar
 
-from torch import Tensor, nn
+from torch import nn
 
-from vllm.api import Batch, Experts, Router, Routing
+from vllm.api import Experts, Router, Routing, SparseMLP
 from vllm_models.llama import Mistral
-
-
-class SparseMLP(nn.Module):
-    def __init__(self, router: Router, experts: Experts) -> None:
-        super().__init__()
-        self.gate, self.experts = router, experts
-
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.experts(x, *self.gate(x, batch))
 
 
 class Mixtral(Mistral):

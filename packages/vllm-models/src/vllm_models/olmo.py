@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vllm.api import Batch, LayerNorm, RMSNorm
-from vllm_models.llama import AttentionStyle, Llama, SelfAttention
+from vllm.api import AttentionStyle, Batch, LayerNorm, RMSNorm, SelfAttention
+from vllm_models.llama import Llama
 
 
 class ClippedAttention(SelfAttention):

@@ -4,8 +4,17 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from vllm.api import Batch, CausalLM, Embedding, LayerNorm, Linear, LMHead, PositionEmbedding
-from vllm_models.llama import AttentionStyle, SelfAttention
+from vllm.api import (
+    AttentionStyle,
+    Batch,
+    CausalLM,
+    Embedding,
+    LayerNorm,
+    Linear,
+    LMHead,
+    PositionEmbedding,
+    SelfAttention,
+)
 
 
 def _norm(config: Any) -> LayerNorm:

@@ -2,7 +2,8 @@
 
 from torch import nn
 
-from vllm_models.llama import MLP, AttentionStyle, Llama
+from vllm.api import AttentionStyle, GatedMLP
+from vllm_models.llama import Llama
 
 
 class Phi3(Llama):
@@ -10,5 +11,5 @@ class Phi3(Llama):
         return AttentionStyle(storage="merged", window=self.config.sliding_window)
 
     def make_mlp(self, index: int) -> nn.Module:
-        config = self.config
-        return MLP(config.hidden_size, config.intermediate_size, config.hidden_act, merged=True)
+        size, inner = self.config.hidden_size, self.config.intermediate_size
+        return GatedMLP(size, inner, self.config.hidden_act, merged=True)

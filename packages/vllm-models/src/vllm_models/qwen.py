@@ -1,7 +1,7 @@
 """Qwen2, which is Llama with biases, and Qwen3, which normalizes queries and keys."""
 
-from vllm.api import RMSNorm
-from vllm_models.llama import AttentionStyle, Llama, layer_window
+from vllm.api import AttentionStyle, RMSNorm, layer_window
+from vllm_models.llama import Llama
 
 
 class Qwen2(Llama):

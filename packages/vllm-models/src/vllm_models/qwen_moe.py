@@ -4,16 +4,26 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vllm.api import Batch, Experts, Linear, RMSNorm, Router, Routing
-from vllm_models.llama import MLP, AttentionStyle, Llama, layer_window
-from vllm_models.mixtral import SparseMLP
+from vllm.api import (
+    AttentionStyle,
+    Batch,
+    Experts,
+    GatedMLP,
+    Linear,
+    RMSNorm,
+    Router,
+    Routing,
+    SparseMLP,
+    layer_window,
+)
+from vllm_models.llama import Llama
 
 
 class SharingMLP(SparseMLP):
     def __init__(self, config: Any, router: Router, experts: Experts) -> None:
         super().__init__(router, experts)
-        size = config.hidden_size
-        self.shared_expert = MLP(size, config.shared_expert_intermediate_size, config.hidden_act)
+        size, inner = config.hidden_size, config.shared_expert_intermediate_size
+        self.shared_expert = GatedMLP(size, inner, config.hidden_act)
         self.shared_expert_gate = Linear(size, 1)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:

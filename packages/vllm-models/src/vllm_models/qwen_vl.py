@@ -14,15 +14,16 @@ from vllm.api import (
     Batch,
     BuildContext,
     CheckpointError,
+    GatedMLP,
     GridRopeOp,
     ImageProcessor,
     Layer,
     Linear,
     RMSNorm,
     Rope,
+    SelfAttention,
     VisionLM,
 )
-from vllm_models.llama import MLP, SelfAttention
 from vllm_models.qwen import Qwen2
 from vllm_models.vision import PatchEmbedding, attend_within
 
@@ -93,7 +94,7 @@ class VisionBlock(nn.Module):
             {"qkv": Linear(size, 3 * size, bias=True), "proj": Linear(size, size, bias=True)}
         )
         self.rope = GridRope(2 * self.heads, head_dim, (head_dim // 4,) * 2)
-        self.mlp = MLP(size, config.intermediate_size, config.hidden_act, bias=True)
+        self.mlp = GatedMLP(size, config.intermediate_size, config.hidden_act, bias=True)
 
     def forward(
         self, x: Tensor, residual: Tensor | None, turns: tuple[Tensor, Tensor], windows: list[Any]

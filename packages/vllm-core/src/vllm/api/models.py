@@ -9,6 +9,14 @@ if TYPE_CHECKING:
     from vllm.layers.base import BuildContext as BuildContext
     from vllm.layers.base import Layer as Layer
     from vllm.layers.batch import Batch as Batch
+    from vllm.layers.decoder import AttentionStyle as AttentionStyle
+    from vllm.layers.decoder import Decoder as Decoder
+    from vllm.layers.decoder import DecoderLayer as DecoderLayer
+    from vllm.layers.decoder import DecoderLM as DecoderLM
+    from vllm.layers.decoder import GatedMLP as GatedMLP
+    from vllm.layers.decoder import SelfAttention as SelfAttention
+    from vllm.layers.decoder import SparseMLP as SparseMLP
+    from vllm.layers.decoder import layer_window as layer_window
     from vllm.layers.dual_chunk import DualChunkAttention as DualChunkAttention
     from vllm.layers.embedding import Embedding as Embedding
     from vllm.layers.embedding import LMHead as LMHead
