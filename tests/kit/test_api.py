@@ -2,48 +2,74 @@
 
 import subprocess
 import sys
-from abc import abstractmethod
+import textwrap
 from importlib import import_module
-from types import SimpleNamespace
 
 import pytest
 
-from support.api_snapshot import COMMAND, SNAPSHOT, breaks, describe
+from support.api_snapshot import COMMAND, SNAPSHOT, Description, breaks
+from support.definitions import scope
 from vllm import api
 
 AUDIENCES = ("common", "models", "kernels", "platforms", "executors", "parsers", "serving")
 HTTP_LIBRARIES = {"aiohttp", "fastapi", "prometheus_client", "starlette", "uvicorn", "zmq"}
+RUN = "def run(self, a: Sizes, b=1) -> int: ..."
 
 
 def test_the_snapshot():
-    old, new = SNAPSHOT.read_text(), describe()
+    old, new = SNAPSHOT.read_text(), str(Description())
     assert not breaks(old, new), "These could break plugins. docs/plugins.md has the rule."
     assert new == old, f"vllm.api has grown. Run `{COMMAND}`."
 
 
-def snapshot(**members):
-    return describe(SimpleNamespace(__all__=["Part"], Part=type("Part", (), members)))
+@pytest.fixture
+def describe(tmp_path, monkeypatch):
+    """Describes a package that exports the class `Part`, given that class's body."""
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "vllm_sample").mkdir()
+
+    def describe(body):
+        header = '__all__ = ["Part"]\nclass Hidden: ...\nSizes = list[int]\n'
+        header += "from abc import abstractmethod\nclass Part:\n"
+        (tmp_path / "vllm_sample/__init__.py").write_text(header + textwrap.indent(body, " "))
+        scope.cache_clear()
+        return Description("vllm_sample")
+
+    yield describe
+    del sys.modules["vllm_sample"]
 
 
 @pytest.mark.parametrize(
-    ("members", "allowed"),
+    ("body", "allowed"),
     [
-        ({"run": lambda self, a, b=1, c=2, *, d=3: 0}, True),
-        ({"run": lambda self, a=0, b=1: 0, "more": lambda self: 0, "size": 3}, True),
-        ({}, False),
-        ({"run": 3}, False),
-        ({"run": lambda self, a: 0}, False),
-        ({"run": lambda self, a, b: 0}, False),
-        ({"run": lambda self, x, b=1: 0}, False),
-        ({"run": lambda self, a, c=2, b=1: 0}, False),
-        ({"run": lambda self, a, *, b=1: 0}, False),
-        ({"run": lambda self, a, b=1, *, c: 0}, False),
-        ({"run": abstractmethod(lambda self, a, b=1: 0)}, False),
-        ({"run": lambda self, a, b=1: 0, "more": abstractmethod(lambda self: 0)}, False),
+        ("def run(self, a: Sizes, b=1, c=2, *, d=3) -> int: ...", True),
+        ("def run(self, a: 'list[int]' = 0, b=1) -> int: ...\ndef more(self): ...\nsize = 3", True),
+        ("pass", False),
+        ("run = 3", False),
+        ("def run(self, a: Sizes) -> int: ...", False),
+        ("def run(self, a: Sizes, b) -> int: ...", False),
+        ("def run(self, x: Sizes, b=1) -> int: ...", False),
+        ("def run(self, a: Sizes, c=2, b=1) -> int: ...", False),
+        ("def run(self, a: Sizes, *, b=1) -> int: ...", False),
+        ("def run(self, a: Sizes, b=1, *, c) -> int: ...", False),
+        ("def run(self, a: list[str], b=1) -> int: ...", False),
+        ("def run(self, a: Sizes, b=1) -> int | None: ...", False),
+        (f"async {RUN}", False),
+        (f"@abstractmethod\n{RUN}", False),
+        (f"{RUN}\n@abstractmethod\ndef more(self): ...", False),
     ],
 )
-def test_the_rule(members, allowed):
-    assert (not breaks(snapshot(run=lambda self, a, b=1: 0), snapshot(**members))) == allowed
+def test_the_rule(describe, body, allowed):
+    assert (not breaks(str(describe(RUN)), str(describe(body)))) == allowed
+
+
+def test_a_field_may_not_change_its_type(describe):
+    assert breaks(str(describe("size: int")), str(describe("size: float"))) == ["Part.size"]
+
+
+def test_a_type_that_is_not_exported_is_noticed(describe):
+    found = describe("def run(self) -> 'list[Hidden] | None': ...").unexported
+    assert found == {"vllm_sample.Hidden": "Part.run"}
 
 
 def test_each_name_has_one_audience():
