@@ -94,6 +94,19 @@ def test_a_broken_plugin_fails_only_whoever_asks_for_it(install, parrot, caplog)
     assert listing().count("broken: OSError: no driver") == 3
 
 
+def test_an_extra_that_is_not_installed_is_named_and_is_not_broken(install, parrot):
+    needs = "Provides-Extra: wild-birds\nRequires-Dist: feathers>=1; extra == 'wild-birds'\n"
+    source = f"    import feathers{PARROT}"
+    install("aviary", source, {MODELS: "Parrot = aviary:Parrot [wild-birds]"}, needs)
+    reason = "it needs the extra 'wild-birds' of aviary, which isn't installed"
+    assert f"unavailable: {reason}" in listing() and "broken" not in listing()
+    with pytest.raises(PluginError, match=f"'Parrot' can't be used: {reason}"):
+        says(parrot)
+    install("feathers", "", {})
+    assert reason not in listing()
+    assert says(parrot) == {9}
+
+
 @pytest.mark.parametrize(
     ("allowed", "loads"), [(None, True), ("other, birds", True), ("other", False), ("", False)]
 )

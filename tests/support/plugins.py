@@ -14,12 +14,13 @@ def site(folder):
     """Gives `install(name, source, entry_points)`, which writes a package as pip would."""
     names = []
 
-    def install(name, source, entry_points):
+    def install(name, source, entry_points, metadata=""):
         names.append(name)
         (folder / f"{name}.py").write_text(textwrap.dedent(source))
         info = folder / f"{name}-1.0.dist-info"
         info.mkdir()
-        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        header = f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n"
+        (info / "METADATA").write_text(header + metadata)
         sections = (f"[{group}]\n{entry}\n" for group, entry in entry_points.items())
         (info / "entry_points.txt").write_text("".join(sections))
         _forget()

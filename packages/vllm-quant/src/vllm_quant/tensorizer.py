@@ -100,7 +100,8 @@ def _library() -> ModuleType:
     try:
         import tensorizer
     except ImportError as error:
-        raise PluginError("This needs the tensorizer package. Install it.") from error
+        message = "This needs the extra 'tensorizer' of vllm-quant, which isn't installed."
+        raise PluginError(message) from error
     return tensorizer
 
 

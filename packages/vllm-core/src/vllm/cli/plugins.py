@@ -55,9 +55,11 @@ def _rows(registry: Registry[Any]) -> Iterator[Row]:
     for name in registry.names():
         package = ""
         try:
-            package = registry.claim(name).package
-            plugin = registry.load(name)
-            reason = plugin.unavailable() if registry.kind == "platforms" else None
+            claim = registry.claim(name)
+            package, reason = claim.package, claim.missing_extra()
+            if reason is None:
+                plugin = registry.load(name)
+                reason = plugin.unavailable() if registry.kind == "platforms" else None
             state = f"unavailable: {reason}" if reason else "ok"
         except PluginError as error:
             cause = error.__cause__

@@ -1,6 +1,7 @@
 """Plugins that are asked for by name. A lookup imports only the entry it needs."""
 
 import pkgutil
+import re
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import metadata
@@ -21,6 +22,14 @@ class Claim:
     target: Any  # The object, or "module:attribute".
     package: str
     overrides: bool = False
+    extras: tuple[str, ...] = ()  # Of its package, from an entry point that ends in `[extra]`.
+
+    def missing_extra(self) -> str | None:
+        """Says which of its extras isn't installed, if one isn't."""
+        for extra in self.extras:
+            if not _is_installed(self.package, extra):
+                return f"it needs the extra {extra!r} of {self.package}, which isn't installed"
+        return None
 
 
 class Registry(Generic[T]):
@@ -40,7 +49,9 @@ class Registry(Generic[T]):
         for group, overrides in (self.group, False), (f"{self.group}.override", True):
             for entry in entry_points().select(group=group):
                 package = entry.dist.name if entry.dist else entry.module
-                claims.setdefault(entry.name, []).append(Claim(entry.value, package, overrides))
+                target, *extras = re.findall(r"[\w.:-]+", entry.value)  # "module:name [extra]"
+                claim = Claim(target, package, overrides, tuple(extras))
+                claims.setdefault(entry.name, []).append(claim)
         return claims
 
     def __contains__(self, name: str) -> bool:
@@ -83,6 +94,8 @@ class Registry(Generic[T]):
         try:
             return pkgutil.resolve_name(claim.target)
         except Exception as error:
+            if reason := claim.missing_extra():
+                raise PluginError(f"The {self.noun} {name!r} can't be used: {reason}.") from error
             raise PluginError(
                 f"The {self.noun} {name!r} ({claim.package}) failed to load: "
                 f"{type(error).__name__}: {error}"
@@ -93,6 +106,16 @@ def registries() -> list[str]:
     """Every kind of plugin that something installed provides."""
     groups = (group for group in entry_points().groups if group.startswith(f"{GROUP_PREFIX}."))
     return sorted({group.removeprefix(f"{GROUP_PREFIX}.").split(".")[0] for group in groups})
+
+
+def _is_installed(package: str, extra: str) -> bool:
+    from packaging.requirements import Requirement
+
+    for requirement in map(Requirement, metadata.requires(package) or ()):
+        needed = requirement.marker and requirement.marker.evaluate({"extra": extra})
+        if needed and not any(metadata.distributions(name=requirement.name)):
+            return False
+    return True
 
 
 @cache

@@ -16,6 +16,7 @@ from vllm.exceptions import EngineDeadError, VLLMValidationError
 from vllm.plugins.hooks import load_hooks
 from vllm.server import demo, routes
 from vllm.server.bodies import LimitBody, parse_off_loop
+from vllm.server.clashes import check_routes
 from vllm.server.errors import APIError, schema_error
 from vllm.server.guards import AddHeaders, RequireKey, SetRootPath
 from vllm.server.options import ServerOptions
@@ -33,6 +34,7 @@ def build_app(service: Service, options: ServerOptions) -> FastAPI:
     built_in = (make(service, options) for make in (*routes.BUILT_IN, demo.generate_route))
     for router in chain(built_in, *load_hooks().vllm_routes(service=service)):
         app.include_router(parse_off_loop(router))
+    check_routes(app)
     for kind in APIError, VLLMValidationError, EngineDeadError, Exception:
         app.add_exception_handler(kind, _on_error)
     app.add_exception_handler(HTTPException, _on_http_error)  # type: ignore[arg-type]

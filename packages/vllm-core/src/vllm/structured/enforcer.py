@@ -7,16 +7,12 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
+import lmformatenforcer as lmfe
 import numpy as np
 
 from vllm.structured.backend import Grammar, GrammarBackend
 from vllm.structured.schema import subschemas
 from vllm.structured.vocabulary import Vocabulary
-
-try:
-    import lmformatenforcer as lmfe
-except ModuleNotFoundError as error:
-    raise ImportError(f"{error}. Install the package lm-format-enforcer.") from None
 
 # It would pass over these without a word.
 UNENFORCED = (
