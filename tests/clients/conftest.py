@@ -1,5 +1,6 @@
-"""Other projects' clients, unmodified. docs/clients.md says how to run these."""
+"""Other projects' clients, unmodified. `.ci/clients` runs these."""
 
+import psutil
 import pytest
 
 from support.engines import SMOL
@@ -19,6 +20,8 @@ QUIET = {  # No client reports its use, or looks for a data set elsewhere.
 
 @pytest.fixture(scope="package", autouse=True)
 def _quiet(tmp_path_factory):
+    links = [name for name, link in psutil.net_if_stats().items() if link.isup]
+    assert links == ["lo"], "Run these with .ci/clients, which leaves them only loopback."
     with pytest.MonkeyPatch.context() as patch:
         for name, value in QUIET.items():
             patch.setenv(name, value)

@@ -19,7 +19,7 @@ from vllm.config.parser import FlexibleArgumentParser
 
 NOT_RUN = {
     "They install, or deploy": ("pip ", "uv ", "docker ", "kubectl ", "sky "),
-    "They are tests themselves": ("--group dev pytest", "pytest ", "FUZZ_SCALE", "../clients/"),
+    "They are tests themselves": ("--group dev pytest", "pytest ", "FUZZ_SCALE", ".ci/"),
     "tests/clients has the like": ("lm_eval ",),
     "tests/parallel has the like, with no network": ("ray ", "vllm serve MODEL -tp"),
     "They need a GPU": ("vllm bench tune", "vllm serve MODEL --attention-backend", "PYTORCH_NO_"),

@@ -33,7 +33,8 @@ def every_kernel():
     "words",
     [
         pytest.param(["--once", "cuda:86"], id="one shape each"),
-        *(pytest.param([target], id=target, marks=pytest.mark.slow) for target in LIMITS),
+        pytest.param(["cuda:86"], id="cuda:86", marks=pytest.mark.thorough),
+        pytest.param(["cuda:90"], id="cuda:90", marks=pytest.mark.slow),
     ],
 )
 def test_builds_and_fits_in_shared_memory(words):

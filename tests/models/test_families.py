@@ -35,6 +35,6 @@ class TestFamily(ModelSuite):
     def test_replayed(self, case, llm, monkeypatch):
         super().test_replayed(case, llm, monkeypatch)
 
-    @pytest.mark.parametrize("overlap", [True, pytest.param(False, marks=pytest.mark.slow)])
+    @pytest.mark.parametrize("overlap", [True, pytest.param(False, marks=pytest.mark.thorough)])
     def test_chunked_and_under_preemption(self, case, overlap):
         super().test_chunked_and_under_preemption(case, overlap)

@@ -14,11 +14,13 @@ from hypothesis import HealthCheck, given, seed, settings
 from support.engines import SMOL
 from support.oracle import oracle
 from support.servers import Server, wait_for
+from vllm.api import ChatCompletionRequest, CompletionRequest
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, of completions.
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 VALID = {"/v1/completions": {"prompt": "Hello"}, "/v1/chat/completions": {"messages": QUESTION}}
+KNOWN = {*CompletionRequest.model_fields, *ChatCompletionRequest.model_fields}
 
 
 @pytest.fixture(scope="module")
@@ -112,27 +114,41 @@ def test_the_clients_own_errors(client):
     assert caught.value.param == "prompt"
 
 
-@pytest.mark.parametrize("examples", [6, pytest.param(50, marks=pytest.mark.slow)])
-def test_schemathesis_finds_no_server_error(smol, examples):
+@pytest.mark.parametrize(
+    ("examples", "least"),
+    [
+        (6, 0),
+        pytest.param(25, 10, marks=pytest.mark.thorough),
+        pytest.param(50, 10, marks=pytest.mark.slow),
+    ],
+)
+def test_schemathesis_finds_no_server_error(smol, examples, least):
+    """On each route that generates, a fuzzed value of at least `least` fields must do so."""
     schema = schemathesis.openapi.from_url(f"{smol.url}/openapi.json")
-    statuses = {}
     for operation in (result.ok() for result in schema.get_all_operations()):
+        statuses, generating = set(), set()
         for mode in schemathesis.GenerationMode:
             if operation.body or mode.is_positive:
-                fuzz(operation, mode, examples, statuses.setdefault(operation.path, set()))
-    for path in VALID:
-        assert {200, 400} <= statuses[path], path
+                fields = fuzz(operation, mode, examples, statuses)
+                if operation.path in VALID:
+                    fields = random.Random(0).sample(fields, min(len(fields), examples + 2 * least))
+                    generating |= send_alone(smol, operation, fields, statuses)
+        if operation.path in VALID:
+            assert {200, 400} <= statuses, operation.path
+            assert len(generating) >= least, (operation.path, generating)
     assert "Traceback" not in smol.log
     wait_for(smol.is_idle)
 
 
-def fuzz(operation, mode, examples, statuses):
-    seen = {}
+def send(case):
+    reply = case.call(timeout=300)
+    assert reply.status_code < 500 and b'"code":5' not in reply.content, case.body
+    return reply.status_code
 
-    def send(case):
-        reply = case.call(timeout=300)
-        assert reply.status_code < 500 and b'"code":5' not in reply.content, case.body
-        statuses.add(reply.status_code)
+
+def fuzz(operation, mode, examples, statuses):
+    """Returns the bodies' fields that the routes know, each with a value that sets it."""
+    seen = {}
 
     @seed(0)
     @settings(
@@ -143,11 +159,23 @@ def fuzz(operation, mode, examples, statuses):
         if isinstance(case.body, dict):
             case.body.pop("model", None)  # Or nearly every reply would be a 404.
             seen.update({repr(field): field for field in case.body.items()})
-        send(case)
+        statuses.add(send(case))
 
     run()
-    # One field or another gets nearly every random body refused. Alone, each goes deeper.
-    if valid := VALID.get(operation.path):
-        fields = random.Random(0).sample(list(seen.values()), min(len(seen), examples))
-        for body in [valid, *({**valid, name: value} for name, value in fields)]:
-            send(operation.Case(body=body, media_type="application/json"))
+    return [(name, value) for name, value in seen.values() if name in KNOWN and value is not None]
+
+
+def send_alone(server, operation, fields, statuses):
+    """One field or another gets nearly every random body refused. Alone, each goes deeper.
+
+    Returns the names of those with which the model generated.
+    """
+
+    def generates(fields):
+        before = server.metric("generation_tokens_total")
+        body = VALID[operation.path] | fields
+        statuses.add(status := send(operation.Case(body=body, media_type="application/json")))
+        return status == 200 and server.metric("generation_tokens_total") > before
+
+    assert generates({})
+    return {name for name, value in fields if generates({name: value})}
