@@ -16,7 +16,7 @@ from unittest.mock import patch
 import numpy as np
 
 from vllm import LLM, SamplingParams
-from vllm.api import DualChunkBackend
+from vllm_models.dual_chunk.reference import DualChunkBackend
 
 _SHAPE = Path(__file__).parent / "shapes" / "qwen2.5-7b-1m"
 _VARIANTS = {

@@ -9,17 +9,18 @@ import torch
 from support.gpu import DEVICE, HALVES, REAL, assert_rows_close, gpu_platform, randn
 from vllm.api import (
     AttentionWeights,
-    DualChunk,
-    DualChunkBackend,
-    DualChunkSpec,
-    DualChunkWeights,
-    LineBudgets,
     Retention,
-    Sparsity,
     StepShape,
 )
 from vllm.testing import AttentionRun as Run
 from vllm_kernels_triton.attention.dual_chunk import TritonDualChunk
+from vllm_models.dual_chunk.reference import (
+    DualChunk,
+    DualChunkBackend,
+    DualChunkSpec,
+    DualChunkWeights,
+)
+from vllm_models.dual_chunk.sparse import LineBudgets, Sparsity
 
 _DUAL = DualChunk(reach=160, chunk=128, trained=150)
 _SPARSE = replace(_DUAL, sparsity=Sparsity(threshold=200, probes=16, max_spread=0))

@@ -9,7 +9,7 @@ from support.checkpoints import checkpoint, copy_checkpoint, random_prompts
 from support.engines import greedy, start
 from support.oracle import Oracle, oracle
 from support.papers import chunk_distances
-from vllm.ops.sparse import LineBudgets, Sparsity, choose_pattern
+from vllm_models.dual_chunk.sparse import LineBudgets, Sparsity, choose_pattern
 
 FAMILY, NAME = "qwen2-dual-chunk", "dual_chunk_attention_config"
 PROMPT = random_prompts(500)

@@ -27,6 +27,8 @@ from vllm_kernels_triton.attention.dual_chunk import TritonDualChunk
 from vllm_kernels_triton.attention.latent import TritonLatentAttention
 from vllm_kernels_triton.experts.grouped import sort_pairs
 from vllm_kernels_triton.rounding import Rounding
+from vllm_models.dual_chunk.reference import DualChunk, DualChunkSpec, DualChunkWeights
+from vllm_models.dual_chunk.sparse import Sparsity
 
 HALF, VOCAB = torch.bfloat16, 128256
 SCHEMES = (
@@ -188,8 +190,8 @@ def launch_attention(platform):
 
 
 def launch_dual_chunk(platform):
-    sparsity = api.Sparsity(threshold=32768, probes=64, max_spread=0)
-    spec = api.DualChunkSpec(
+    sparsity = Sparsity(threshold=32768, probes=64, max_spread=0)
+    spec = DualChunkSpec(
         num_heads=28,
         num_kv_heads=4,
         head_dim=128,
@@ -200,9 +202,9 @@ def launch_dual_chunk(platform):
         dtype=HALF,
         block_size=64,
         max_num_seqs=8,
-        dual_chunk=api.DualChunk(reach=262144, chunk=253952, trained=262144, sparsity=sparsity),
+        dual_chunk=DualChunk(reach=262144, chunk=253952, trained=262144, sparsity=sparsity),
     )
-    weights = api.DualChunkWeights(api.AttentionWeights(torch.empty(8, 128), None, None), None)
+    weights = DualChunkWeights(api.AttentionWeights(torch.empty(8, 128), None, None), None)
     launch_steps(TritonDualChunk(spec, platform), weights, 36 * 128)
 
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from vllm.api import AttentionStyle, DecoderLM, DualChunkAttention, SelfAttention, layer_window
+from vllm.api import AttentionStyle, DecoderLM, SelfAttention, layer_window
 
 
 class Llama(DecoderLM):
@@ -13,6 +13,8 @@ class Llama(DecoderLM):
 
     def make_attention(self, index: int) -> nn.Module:
         if getattr(self.config, "dual_chunk_attention_config", None):
+            from vllm_models.dual_chunk.layer import DualChunkAttention  # Few checkpoints ask.
+
             return SelfAttention(self.config, self.style(index), partial(DualChunkAttention, index))
         return super().make_attention(index)
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from vllm.ops.attention import AttentionSpec as AttentionSpec
     from vllm.ops.attention import AttentionWeights as AttentionWeights
     from vllm.ops.attention import BatchLayout as BatchLayout
+    from vllm.ops.attention import rotate as rotate
     from vllm.ops.base import Op as Op
     from vllm.ops.base import OpBinder as OpBinder
     from vllm.ops.dense import ActivatedLinearOp as ActivatedLinearOp
@@ -19,10 +20,6 @@ if TYPE_CHECKING:
     from vllm.ops.dense import NormOp as NormOp
     from vllm.ops.dense import PendingTokensOp as PendingTokensOp
     from vllm.ops.dense import ScaleOp as ScaleOp
-    from vllm.ops.dual_chunk import DualChunk as DualChunk
-    from vllm.ops.dual_chunk import DualChunkBackend as DualChunkBackend
-    from vllm.ops.dual_chunk import DualChunkSpec as DualChunkSpec
-    from vllm.ops.dual_chunk import DualChunkWeights as DualChunkWeights
     from vllm.ops.experts import ExpertsOp as ExpertsOp
     from vllm.ops.experts import RouteOp as RouteOp
     from vllm.ops.experts import Routing as Routing
@@ -43,14 +40,11 @@ if TYPE_CHECKING:
     from vllm.ops.sampling import PenaltyOp as PenaltyOp
     from vllm.ops.sampling import SampleOp as SampleOp
     from vllm.ops.scheme import QuantScheme as QuantScheme
-    from vllm.ops.sparse import SPARSE_TILE as SPARSE_TILE
-    from vllm.ops.sparse import LineBudgets as LineBudgets
-    from vllm.ops.sparse import SparsePattern as SparsePattern
-    from vllm.ops.sparse import Sparsity as Sparsity
     from vllm.ops.state import ConvolutionOp as ConvolutionOp
     from vllm.ops.state import ScanOp as ScanOp
     from vllm.ops.state import ScanWeights as ScanWeights
     from vllm.ops.state import StateLayout as StateLayout
     from vllm.ops.vision import GridRopeOp as GridRopeOp
+    from vllm.plugins.kinds import ATTENTION_BACKENDS as ATTENTION_BACKENDS
 else:
     __all__, __getattr__ = export(__name__)

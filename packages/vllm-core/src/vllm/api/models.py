@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from vllm.api._lazy import export
 
 if TYPE_CHECKING:
+    from vllm.config.hub import parse_json as parse_json
     from vllm.layers.attention import Attention as Attention
     from vllm.layers.base import BuildContext as BuildContext
     from vllm.layers.base import Layer as Layer
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from vllm.layers.decoder import SelfAttention as SelfAttention
     from vllm.layers.decoder import SparseMLP as SparseMLP
     from vllm.layers.decoder import layer_window as layer_window
-    from vllm.layers.dual_chunk import DualChunkAttention as DualChunkAttention
     from vllm.layers.embedding import Embedding as Embedding
     from vllm.layers.embedding import LMHead as LMHead
     from vllm.layers.embedding import PositionEmbedding as PositionEmbedding

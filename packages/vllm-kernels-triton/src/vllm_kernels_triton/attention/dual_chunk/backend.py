@@ -1,4 +1,8 @@
-"""Plans a step's dual-chunk attention on the host, and launches it for each layer."""
+"""Plans a step's dual-chunk attention on the host, and launches it for each layer.
+
+The model's package defines the spec. Its reference backend, which is found by name, chooses each
+sparse pattern: a pair of masks, of columns and of bands.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -8,20 +12,11 @@ import torch
 import triton
 from torch import Tensor
 
-from vllm.api import (
-    SPARSE_TILE,
-    AttentionSpec,
-    BatchLayout,
-    DualChunkBackend,
-    DualChunkSpec,
-    Platform,
-    SparsePattern,
-    Staging,
-)
+from vllm.api import ATTENTION_BACKENDS, AttentionSpec, BatchLayout, Platform, Staging
 from vllm_kernels_triton.attention.backend import TritonAttention
 from vllm_kernels_triton.attention.decode import PIECE_WORDS, plan_pieces
 from vllm_kernels_triton.attention.dual_chunk import dense
-from vllm_kernels_triton.attention.dual_chunk.sparse import as_lists, sparse_prefill
+from vllm_kernels_triton.attention.dual_chunk.sparse import SPARSE_TILE, as_lists, sparse_prefill
 from vllm_kernels_triton.attention.prefill import RUN_WORDS, plan_runs
 from vllm_kernels_triton.attention.store import store_step
 
@@ -43,7 +38,7 @@ class TritonDualChunk(TritonAttention):
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
         super().__init__(spec, platform)
-        self._reference = DualChunkBackend(spec, platform)  # It chooses the patterns.
+        self._reference: Any = ATTENTION_BACKENDS.load(spec.reference)(spec, platform)
         self._dual = self._reference.dual
         self._queries = math.gcd(self._queries, self._dual.chunk)
         self._prefill_keys = min(self._prefill_keys, SPARSE_TILE)
@@ -52,9 +47,11 @@ class TritonDualChunk(TritonAttention):
 
     @classmethod
     def refusal(cls, spec: AttentionSpec, platform: Platform) -> str | None:
-        if not isinstance(spec, DualChunkSpec) or spec.dual_chunk is None:
-            return DualChunkBackend.refusal(spec, platform)
-        if spec.dual_chunk.chunk % SPARSE_TILE:
+        if (dual := getattr(spec, "dual_chunk", None)) is None:
+            return "it serves only dual-chunk attention"
+        if dual.sparsity and dual.sparsity.tile != SPARSE_TILE:
+            return f"it needs sparse tiles of {SPARSE_TILE} tokens"
+        if dual.chunk % SPARSE_TILE:
             return f"it needs chunk_size - local_size to be a multiple of {SPARSE_TILE}"
         return super().refusal(spec, platform)
 
@@ -130,7 +127,7 @@ class TritonDualChunk(TritonAttention):
             )
         if not self._sparse_compiled:  # No trial step is long enough. This one has no work.
             self._sparse_compiled, marks = True, qkv.new_zeros(1, 1, dtype=torch.bool)
-            self._sparse(queries, cache, table, SparsePattern(marks, marks), 1, out, [0] * 4)
+            self._sparse(queries, cache, table, (marks, marks), 1, out, [0] * 4)
         for request in plan.sparse:
             token, row, start, count = request
             rotated = qkv[token : token + count].unflatten(1, (-1, spec.head_dim))[:, : heads[0]]
@@ -143,14 +140,15 @@ class TritonDualChunk(TritonAttention):
         queries: Tensor,
         cache: Tensor,
         table: Tensor,
-        pattern: SparsePattern,
+        pattern: tuple[Tensor, Tensor],
         most: int,
         out: Tensor,
         request: list[int],
     ) -> None:
         token, row, start, count = request
-        end, most = start + count, min(most, pattern.columns.shape[1])
-        lists = *as_lists(pattern.bands, pattern.bands.shape[1]), *as_lists(pattern.columns, most)
+        columns, bands = pattern
+        end, most = start + count, min(most, columns.shape[1])
+        lists = *as_lists(bands, bands.shape[1]), *as_lists(columns, most)
         sparse_prefill[triton.cdiv(end, SPARSE_TILE) - start // SPARSE_TILE, self.spec.num_heads](
             *(queries, cache, table, *lists, out, token, row, start, end, most),
             *(*self._sizes, self._scale, table.shape[1], self._dual.chunk, self._prefill_keys),

@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm.api import SPARSE_TILE
 from vllm_kernels_triton.attention.dual_chunk.dense import key_range, kinds, no_keys
 from vllm_kernels_triton.attention.tiles import attend_tiles
 
+SPARSE_TILE = 64
 _TILE = tl.constexpr(SPARSE_TILE)
 
 

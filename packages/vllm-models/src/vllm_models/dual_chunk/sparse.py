@@ -5,7 +5,7 @@ queries of each step show which.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,8 @@ _FIRST_COLUMNS, _NEAREST_DIAGONALS = 30, 100
 
 @dataclass(frozen=True, kw_only=True)
 class Sparsity:
+    tile: ClassVar[int] = SPARSE_TILE  # For kernels to hold theirs to.
+
     threshold: int  # Sequences up to this long stay dense.
     probes: int  # How many queries choose the lines.
     max_spread: int  # If set, a head computes at most so many diagonals for each in its budget.

@@ -13,15 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm.ops.attention import (
-    AttentionBackend,
-    AttentionSpec,
-    AttentionWeights,
-    BatchLayout,
-    rotate,
+from vllm.api import AttentionBackend, AttentionSpec, AttentionWeights, BatchLayout, Staging, rotate
+from vllm_models.dual_chunk.sparse import (
+    LineBudgets,
+    SparsePattern,
+    Sparsity,
+    choose_pattern,
+    line_weights,
 )
-from vllm.ops.sparse import LineBudgets, SparsePattern, Sparsity, choose_pattern, line_weights
-from vllm.runner.staging import Staging
 
 _SCORES = 1 << 26  # The most that are held at once.
 

@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vllm import checks
-from vllm.config import ModelConfig
-from vllm.config.hub import parse_json
-from vllm.exceptions import CheckpointError
-from vllm.layers.attention import Attention
-from vllm.layers.base import BuildContext
-from vllm.ops.attention import AttentionSpec
-from vllm.ops.dual_chunk import DualChunk, DualChunkSpec, DualChunkWeights
-from vllm.ops.sparse import LineBudgets, Sparsity
+from vllm.api import (
+    Attention,
+    AttentionSpec,
+    BuildContext,
+    CheckpointError,
+    ModelConfig,
+    checks,
+    parse_json,
+)
+from vllm_models.dual_chunk.reference import DualChunk, DualChunkSpec, DualChunkWeights
+from vllm_models.dual_chunk.sparse import LineBudgets, Sparsity
 
 _NAME, _BUDGETS_FILE = "dual_chunk_attention_config", "sparse_attention_config.json"
 _DEFAULTS = {
