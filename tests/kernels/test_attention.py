@@ -54,12 +54,6 @@ class TestTriton(AttentionSuite):
         return gpu_platform()
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(REAL, reason="the steps above hold these")
-class TestTritonOnLongerSteps(TestTriton):
-    steps = attention.STEPS
-
-
 @pytest.mark.parametrize("dtype", HALVES)
 def test_steps_padded_for_a_recording(dtype):
     check(replace(SPECS["normed"], dtype=dtype), padded=True)
