@@ -11,8 +11,8 @@ import torch
 
 from vllm.config import CacheConfig, EngineConfig
 from vllm.exceptions import PluginError
-from vllm.parallel.group import Group
 from vllm.plugins.kinds import PLATFORMS
+from vllm.sharding.group import Group
 
 logger = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from vllm.layers.cache_scales import CacheScales, cache_dtype
 from vllm.layers.norm import RMSNorm
 from vllm.layers.rope import Rope
 from vllm.ops.attention import AttentionSpec, AttentionWeights
-from vllm.parallel.group import Group
-from vllm.parallel.split import Part, Share, Split
+from vllm.sharding.group import Group
+from vllm.sharding.split import Part, Share, Split
 
 
 class Attention(Layer):

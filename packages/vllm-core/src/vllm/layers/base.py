@@ -14,9 +14,9 @@ from vllm.exceptions import PluginError
 from vllm.layers.rope import RopeTables
 from vllm.ops.attention import AttentionBackend, AttentionSpec
 from vllm.ops.base import OpBinder
-from vllm.parallel.split import Share, Split
 from vllm.platform import Platform
 from vllm.plugins.kinds import ATTENTION_BACKENDS, QUANTIZATION_METHODS
+from vllm.sharding.split import Share, Split
 from vllm.weights.sliced import sliced
 from vllm.weights.slots import Slots
 

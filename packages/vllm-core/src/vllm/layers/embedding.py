@@ -11,7 +11,7 @@ from vllm.layers.base import BuildContext, Layer
 from vllm.layers.linear import Linear
 from vllm.layers.products import Product
 from vllm.ops.dense import GatherOp, LinearOp, ScaleOp
-from vllm.parallel.split import Share, Split
+from vllm.sharding.split import Share, Split
 
 
 class Embedding(Layer):

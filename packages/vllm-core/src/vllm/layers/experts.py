@@ -11,8 +11,8 @@ from vllm.layers.linear import activation_name
 from vllm.layers.products import Product
 from vllm.ops.dense import ActivatedLinearOp, ActivationOp, LinearOp
 from vllm.ops.experts import ExpertsOp, RouteOp, Routing
-from vllm.parallel.group import Group
-from vllm.parallel.split import Part, Split, deal
+from vllm.sharding.group import Group
+from vllm.sharding.split import Part, Split, deal
 
 
 class Router(Layer):

@@ -8,8 +8,8 @@ from vllm.layers.linear import Linear
 from vllm.layers.norm import RMSNorm
 from vllm.layers.rope import Rope
 from vllm.ops.latent import LatentSpec, LatentWeights
-from vllm.parallel.group import Group
-from vllm.parallel.split import Part, Split
+from vllm.sharding.group import Group
+from vllm.sharding.split import Part, Split
 
 
 class LatentAttention(Attention):

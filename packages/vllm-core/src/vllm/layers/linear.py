@@ -11,7 +11,7 @@ from vllm.layers.base import BuildContext, Layer
 from vllm.layers.products import Product
 from vllm.ops.dense import ACTIVATIONS, ActivatedLinearOp, ActivationOp, LinearOp
 from vllm.ops.scheme import QuantScheme
-from vllm.parallel.split import Part, Share, Split
+from vllm.sharding.split import Part, Share, Split
 from vllm.weights.quantization import Role
 
 # What Transformers' configs call them.

@@ -9,7 +9,7 @@ from vllm.layers.base import BuildContext
 from vllm.ops.dense import LinearOp
 from vllm.ops.quantized import QuantizedLinearOp
 from vllm.ops.scheme import VECTOR, QuantScheme, Tensors, common_scheme
-from vllm.parallel.split import Share, Split
+from vllm.sharding.split import Share, Split
 from vllm.weights.conversion import Conversion, Destination, made_up
 from vllm.weights.quantization import Role, StoredModule, StoredWeight
 from vllm.weights.sliced import Target, sliced

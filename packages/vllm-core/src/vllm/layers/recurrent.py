@@ -9,7 +9,7 @@ from vllm.layers.base import BuildContext, Layer
 from vllm.layers.batch import Batch
 from vllm.layers.linear import activation_name
 from vllm.ops.state import ConvolutionOp, ScanOp, ScanWeights
-from vllm.parallel.split import Share, Split
+from vllm.sharding.split import Share, Split
 
 
 class StateSpec(NamedTuple):

@@ -18,7 +18,7 @@ from vllm.lora.replacements import Replacements
 from vllm.ops.base import OpBinder
 from vllm.ops.dense import ActivatedLinearOp
 from vllm.ops.lora import LoraOp, LoraRouting, LoraWeights
-from vllm.parallel.split import Share
+from vllm.sharding.split import Share
 
 
 @dataclass

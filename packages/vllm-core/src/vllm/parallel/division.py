@@ -11,11 +11,11 @@ from vllm import checks
 from vllm.config import EngineConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.layers.model import CausalLM, construct_model
-from vllm.parallel.group import Group
 from vllm.parallel.outline import Outline
 from vllm.parallel.stages import Stage, pipeline_refusal
 from vllm.parallel.tensor import TensorPlan
 from vllm.plugins.kinds import FALLBACK_MODEL, PROPOSERS
+from vllm.sharding.group import Group
 
 logger = logging.getLogger(__name__)
 

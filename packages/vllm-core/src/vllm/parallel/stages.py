@@ -13,7 +13,7 @@ from vllm.layers.linear import Linear
 from vllm.layers.model import CausalLM
 from vllm.layers.vision import VisionLM
 from vllm.parallel.outline import Call, Outline, Value
-from vllm.parallel.split import deal
+from vllm.sharding.split import deal
 
 
 def pipeline_refusal(outline: Outline) -> str | None:

@@ -17,9 +17,9 @@ from vllm.layers.base import Layer
 from vllm.layers.embedding import Embedding, LMHead, PositionEmbedding
 from vllm.layers.experts import Experts
 from vllm.layers.linear import Linear
-from vllm.parallel.group import Group
 from vllm.parallel.outline import Call, Outline, Value
-from vllm.parallel.split import Part, Split
+from vllm.sharding.group import Group
+from vllm.sharding.split import Part, Split
 
 _FEATUREWISE = {
     *("add", "sub", "mul", "div", "truediv", "pow", "radd", "rsub", "rmul", "iadd", "imul", "neg"),

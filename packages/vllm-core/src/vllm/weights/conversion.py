@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm.exceptions import CheckpointError
 from vllm.ops.scheme import VECTOR, QuantScheme, Tensors
-from vllm.parallel.split import Share
+from vllm.sharding.split import Share
 from vllm.weights.quantization import StoredModule, StoredWeight
 from vllm.weights.sliced import pieces
 

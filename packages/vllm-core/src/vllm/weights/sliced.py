@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from vllm.parallel.split import Share
+from vllm.sharding.split import Share
 
 
 class Target(Protocol):

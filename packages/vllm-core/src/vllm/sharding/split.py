@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from vllm.parallel.group import Group
+from vllm.sharding.group import Group
 
 _ALIGNMENT = 8  # Kernels and packed weights want a multiple of this many features.
 _QUANTIZED_ALIGNMENT = 128  # The usual group of inputs that share a scale.
