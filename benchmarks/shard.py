@@ -18,7 +18,7 @@ from vllm import LLM, SamplingParams
 from vllm.api import Group
 from vllm.engine.local_executor import LocalExecutor
 from vllm.parallel.division import check_division
-from vllm.parallel.runner import RankRunner
+from vllm.parallel.runner import rank_runner
 from vllm.plugins.kinds import EXECUTORS, PLATFORMS
 
 DECODE_STEPS = 64
@@ -55,7 +55,7 @@ class ShardExecutor(LocalExecutor):
 
     def make_runner(self, config, platform):
         GROUP.size = config.parallel_config.tensor_parallel_size
-        return RankRunner(config, platform, GROUP)
+        return rank_runner(config, platform, GROUP)
 
 
 def start(args):

@@ -17,8 +17,8 @@ from support.checkpoints import (
 from support.engines import greedy, start
 from support.vision import IMAGE, PLACEHOLDERS, ask_about, data_url, picture
 from support.vision_oracle import VisionOracle, check_images, mixed_prompts, with_images
+from vllm.encoders.images import Images
 from vllm.exceptions import CheckpointError
-from vllm.runner import images as runner_images
 
 
 @pytest.fixture(scope="module")
@@ -29,9 +29,9 @@ def oracle(family):
 @pytest.fixture
 def encoded(monkeypatch):
     """The number of images in each call of the encoder."""
-    calls, run = [], runner_images.Images._run
+    calls, run = [], Images._run
     counted = lambda self, pixels: calls.append(len(pixels)) or run(self, pixels)  # noqa: E731
-    monkeypatch.setattr(runner_images.Images, "_run", counted)
+    monkeypatch.setattr(Images, "_run", counted)
     return calls
 
 
@@ -52,7 +52,7 @@ def test_split_across_chunks_and_preempted(family, oracle, encoded, overlap):
 
 def test_an_image_that_leaves_the_encoders_cache_is_encoded_again(family, oracle, encoded):
     with start(checkpoint(family), max_num_batched_tokens=20) as llm:
-        llm.llm_engine._engine._executor._runner._images._capacity = 0
+        llm.llm_engine._engine._executor._runner.feature(Images)._capacity = 0
         check_images(llm, oracle, [with_images(family, 3, picture(50, 50), 2)])
     assert len(encoded) > 1
 

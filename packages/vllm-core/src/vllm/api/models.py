@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from vllm.api._lazy import export
 
 if TYPE_CHECKING:
+    from vllm.adapters import AdapterTargets as AdapterTargets
     from vllm.config.hub import parse_json as parse_json
     from vllm.layers.attention import Attention as Attention
     from vllm.layers.base import BuildContext as BuildContext
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from vllm.layers.rope import Rope as Rope
     from vllm.layers.vision import ImageProcessor as ImageProcessor
     from vllm.layers.vision import VisionLM as VisionLM
-    from vllm.lora.adapter import AdapterTargets as AdapterTargets
     from vllm.plugins.kinds import ModelRegistry as ModelRegistry
     from vllm.weights.loader import WeightLoader as WeightLoader
     from vllm.weights.quantization import QuantizationMethod as QuantizationMethod

@@ -12,9 +12,9 @@ import uuid
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from vllm.adapters import Adapter
 from vllm.config import EngineConfig
 from vllm.engine.messages import EngineOutput, EngineRequest, FirstOutput, Sampling, TokenLogprobs
-from vllm.lora.adapter import Adapter
 from vllm.scheduler.scheduler import Scheduler
 
 

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from vllm.adapters import Adapter
 from vllm.config import EngineConfig
 from vllm.engine.beams import Beams
 from vllm.engine.constraint import TokenConstraint, fork
@@ -13,7 +14,6 @@ from vllm.engine.masks import Constraints, MaskedStep
 from vllm.engine.messages import AdapterSource, EngineInfo, EngineOutput, EngineRequest, EngineStats
 from vllm.engine.stats import combined
 from vllm.exceptions import EngineAsleepError, EngineDeadError, PluginError, VLLMValidationError
-from vllm.lora.adapter import Adapter
 from vllm.plugins.kinds import EXECUTORS
 from vllm.scheduler.plan import StepPlan, StepResult
 from vllm.scheduler.scheduler import Scheduler

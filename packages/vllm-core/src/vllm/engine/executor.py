@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from vllm import checks
+from vllm.adapters import AdapterTargets
 from vllm.cache.spec import CacheLayout
 from vllm.config import EngineConfig
-from vllm.lora.adapter import AdapterTargets
 from vllm.plugins.kinds import PLATFORMS
 from vllm.scheduler.plan import StepPlan, StepResult, TokenMasks
 

@@ -4,8 +4,12 @@ import gc
 from collections.abc import Callable
 
 from vllm.config import EngineConfig
+from vllm.engine.assembly import adapter_targets, assemble_runner
 from vllm.engine.executor import Executor
+from vllm.layers.model import build_model
+from vllm.ops.base import OpBinder
 from vllm.platform import Platform
+from vllm.plugins.hooks import offered_kernels
 from vllm.plugins.kinds import PLATFORMS
 from vllm.runner.runner import Runner
 from vllm.scheduler.plan import StepPlan, StepResult, TokenMasks
@@ -27,10 +31,11 @@ class LocalExecutor(Executor):
             raise
         self.cache_layout = self._runner.cache.layout
         self.kernels = self._runner.kernels
-        self.adapter_targets = self._runner.adapter_targets
+        self.adapter_targets = adapter_targets(self._runner)
 
     def make_runner(self, config: EngineConfig, platform: Platform) -> Runner:
-        return Runner(config, platform)
+        ops = OpBinder(platform, offered_kernels(platform))
+        return assemble_runner(config, platform, ops, build_model(config, platform, ops))
 
     def forward(self, plan: StepPlan) -> None:
         self._runner.forward(plan)

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from vllm.ops.attention import AttentionBackend
-from vllm.ops.lora import LoraRouting
 from vllm.ops.state import StateLayout
 
 
@@ -25,7 +24,6 @@ class Batch:
     coordinates: Tensor | None = None  # int32 [tokens, axes], if its `ImageProcessor` has axes.
     # Images' features, each with the first token that it replaces. Such a step is never replayed.
     features: Sequence[tuple[int, Tensor]] = ()
-    routing: LoraRouting | None = None  # If any of its requests has an adapter.
     token_types: Tensor | None = None  # If the model pools: 1 in a pair's second text, or else 0.
 
     def embed(self, embedding: Callable[[Tensor], Tensor]) -> Tensor:

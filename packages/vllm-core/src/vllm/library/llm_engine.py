@@ -7,6 +7,7 @@ from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 from vllm import checks
+from vllm.adapters import Adapter
 from vllm.config import EngineConfig
 from vllm.config.args import EngineArgs
 from vllm.engine.constraint import TokenConstraint
@@ -17,7 +18,6 @@ from vllm.frontend import Preparer, Request, Tracker, load_tokenizer
 from vllm.frontend.sleep import check_level, check_tags
 from vllm.inputs import PromptType
 from vllm.library.interrupt import DeferredInterrupt
-from vllm.lora.adapter import Adapter
 from vllm.lora.request import LoRARequest, adapter_source
 from vllm.outputs import PoolingRequestOutput, RequestOutput
 from vllm.pooling_params import PoolingParams

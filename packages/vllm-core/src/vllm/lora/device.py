@@ -1,31 +1,41 @@
 """The adapters' slots on the device, and each row's."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from vllm.adapters import AdapterTargets, AdapterUse
 from vllm.config import EngineConfig
+from vllm.engine.messages import Sampling
+from vllm.layers.batch import Batch
 from vllm.layers.embedding import LMHead
-from vllm.layers.model import CausalLM
 from vllm.layers.norm import RMSNorm
-from vllm.lora.adapter import AdapterTargets
 from vllm.lora.layers import AdaptedLayer, Current, adapt_norm, adaptable
 from vllm.lora.replacements import Replacements, replaceable_tensors
 from vllm.ops.base import OpBinder
 from vllm.ops.lora import LORA_TILE, LoraRouting
-from vllm.platform import Platform
-from vllm.runner.staging import Staging
-from vllm.scheduler.plan import Admission
+from vllm.ops.staging import Staging
+from vllm.platform import Platform, StepShape
+from vllm.runner.feature import RunnerFeature, Step
+from vllm.runner.runner import Runner
+from vllm.runner.trial import fullest_step, made_up_plan
+from vllm.scheduler.plan import Admission, StepPlan
 
 PROBE_TOKENS = 3
 
 
-class DeviceAdapters:
+class DeviceAdapters(RunnerFeature):
+    """Steps in which a request has an adapter are a variant, with graphs of their own."""
+
+    targets: AdapterTargets
+
     def __init__(self, config: EngineConfig, platform: Platform, ops: OpBinder) -> None:
         assert config.lora_config is not None
-        self.ops = ops  # Its own, so that steps with no adapter can be recorded in any case.
+        self._ops = ops.fork()  # So that steps with no adapter can be captured in any case.
+        self._fullest_step = fullest_step(config)
         self._config, self._platform = config.lora_config, platform
         self._like = torch.empty(0, dtype=config.model_config.dtype, device=platform.device)
         self._slots = np.full(config.scheduler_config.max_num_seqs, -1, np.int32)  # By row.
@@ -38,8 +48,9 @@ class DeviceAdapters:
     def staging_words(self, max_tokens: int) -> int:
         return max_tokens + 3 * self._most_tiles(max_tokens)
 
-    def attach(self, model: CausalLM, probe: Callable[[], None]) -> AdapterTargets:
-        """Give slots to the layers that `probe`, a step of `PROBE_TOKENS`, goes through."""
+    def attach(self, runner: Runner) -> None:
+        """Give slots to the layers that a step's tokens go through."""
+        model, probe = runner.model, partial(runner.probe, PROBE_TOKENS)
         names = {layer: name for name, layer in adaptable(model, probe, PROBE_TOKENS)}
         replaceable, tied = {}, {}
         for layer, name in names.items():
@@ -50,7 +61,7 @@ class DeviceAdapters:
             if isinstance(layer, RMSNorm):
                 adapt_norm(layer, own, self._current)
                 continue
-            shared = self._config, self.ops, self._like, self._current
+            shared = self._config, self._ops, self._like, self._current
             self._layers.append(AdaptedLayer(name, layer, own, *shared))
             if getattr(layer, "role", None) == "head":
                 self._heads.add(name)
@@ -61,7 +72,15 @@ class DeviceAdapters:
             for layer in self._layers
             for source, outputs in layer.sources.items()
         }
-        return AdapterTargets(sizes, dict(model.renames), replaceable, tied)
+        self.targets = AdapterTargets(sizes, dict(model.renames), replaceable, tied)
+
+    def trial_plans(self, groups: int) -> Iterator[StepPlan]:
+        counts = self._fullest_step
+        yield made_up_plan(counts, [Sampling()] * len(counts), groups, AdapterUse(0, None))
+
+    def capture(self, runner: Runner, shapes: Sequence[StepShape]) -> None:
+        if runner.can_capture(self._ops):
+            runner.capture(shapes, variant=self)
 
     def admit(self, admission: Admission) -> None:
         slot, adapter = admission.adapter or (-1, None)
@@ -75,30 +94,29 @@ class DeviceAdapters:
             if any(x.name not in self._heads and slot in x.by_slot for x in self._replacements):
                 self._unrecorded.add(slot)
 
-    def may_replay(self, rows: np.ndarray) -> bool:
-        """A recorded step holds the adapters' factors, but none of their replacements."""
-        return not self._unrecorded or self._unrecorded.isdisjoint(self._slots[rows].tolist())
+    def begin(self, step: Step) -> None:
+        slots = self._slots[step.spans.rows]
+        if slots.max() < 0:
+            return
+        step.variant, step.all_tokens = self, True
+        # A graph holds the adapters' factors, but none of their replacements.
+        if self._unrecorded and not self._unrecorded.isdisjoint(slots.tolist()):
+            step.replayable = False
 
-    def used_by(self, rows: np.ndarray) -> bool:
-        return bool(self._slots[rows].max() >= 0)
+    def stage(self, step: Step, batch: Batch, staging: Staging) -> None:
+        self._current.routing = None
+        if step.variant is self:
+            rows = step.spans.rows.repeat(step.spans.counts)
+            order, tiles, groups = self._group(rows, size=len(batch.token_ids))
+            self._current.routing = LoraRouting(staging.ints(order), staging.ints(tiles), groups)
+            self._current.replacing = not step.replayable
 
-    def stage(self, rows: np.ndarray, size: int, staging: Staging) -> LoraRouting:
-        """`rows` has each token's row, and is padded to `size`."""
-        order, tiles, groups = self._group(rows, size)
-        self._current.replacing = not self.may_replay(rows)
-        return LoraRouting(staging.ints(order), staging.ints(tiles), groups)
-
-    def route(self, routing: LoraRouting | None) -> None:
-        """For the tokens that next pass through the model."""
-        self._current.routing = routing
-
-    def route_outputs(self, rows: np.ndarray | int, hidden: Tensor) -> None:
-        """Likewise for some hidden states, of `rows`, that next pass through its head."""
-        self.route(None)
-        if self.used_by(each := np.broadcast_to(rows, len(hidden))):
-            order, tiles, groups = self._group(each, len(each))
+    def before_logits(self, hidden: Tensor, rows: np.ndarray | int) -> None:
+        self._current.routing = None
+        if self._slots[rows].max() >= 0:
+            order, tiles, groups = self._group(np.broadcast_to(rows, len(hidden)), len(hidden))
             upload = self._platform.upload
-            self.route(LoraRouting(upload(order), upload(tiles.ravel()), groups))
+            self._current.routing = LoraRouting(upload(order), upload(tiles.ravel()), groups)
 
     def _most_tiles(self, tokens: int) -> int:
         return min(tokens, tokens // LORA_TILE + self._config.max_loras + 1)

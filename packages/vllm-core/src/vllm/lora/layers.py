@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vllm.adapters import Adapter
 from vllm.config import LoRAConfig
 from vllm.layers.embedding import Embedding, PositionEmbedding
 from vllm.layers.linear import Linear, moves_rows
 from vllm.layers.norm import RMSNorm
-from vllm.lora.adapter import Adapter
 from vllm.lora.replacements import Replacements
 from vllm.ops.base import OpBinder
 from vllm.ops.dense import ActivatedLinearOp

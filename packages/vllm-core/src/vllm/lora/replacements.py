@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vllm.adapters import Adapter, Replacement
 from vllm.layers.embedding import Embedding
 from vllm.layers.linear import Linear
 from vllm.layers.norm import RMSNorm
-from vllm.lora.adapter import Adapter, Replacement
 from vllm.ops.lora import LoraRouting
 from vllm.platform import Platform
 

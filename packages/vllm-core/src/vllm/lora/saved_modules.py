@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from vllm import checks
+from vllm.adapters import AdapterTargets, Replacement
 from vllm.config import ModelConfig
 from vllm.exceptions import CheckpointError
-from vllm.lora.adapter import AdapterTargets, Replacement
 from vllm.plugins.kinds import WEIGHT_LOADERS
 from vllm.weights.slots import Slots, is_copy
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from vllm.adapters import Adapter, AdapterTargets
 from vllm.config import EngineConfig
 from vllm.engine.messages import AdapterSource
 from vllm.exceptions import VLLMValidationError
-from vllm.lora.adapter import Adapter, AdapterTargets
 from vllm.lora.peft import find_files, read_adapter
 
 _Key = tuple[int, str]  # An id and a path.

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from vllm.cache.spec import Retention
 from vllm.ops.dense import rms_norm
+from vllm.ops.staging import Staging
 from vllm.platform import Platform, StepShape
-from vllm.runner.staging import Staging
 
 _MASK_ELEMENTS = 1 << 22  # Bounds the reference's scores, for each head.
 

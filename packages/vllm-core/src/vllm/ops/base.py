@@ -41,6 +41,12 @@ class OpBinder:
         self.choices: dict[str, None] = {}  # An ordered set of lines.
         self.recordable = True
 
+    def fork(self) -> "OpBinder":
+        """One that reports its choices here, but whose kernels don't count in `recordable`."""
+        other = OpBinder(self._platform, self._offers)
+        other.choices = self.choices
+        return other
+
     def bind(self, op: OpT) -> OpT:
         spec = {field.name: getattr(op, field.name) for field in fields(op)}
         chosen, refusals = op, {}

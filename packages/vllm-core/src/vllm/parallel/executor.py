@@ -8,9 +8,9 @@ from socket import socketpair
 from typing import Any, NoReturn
 
 from vllm import checks
+from vllm.adapters import AdapterTargets
 from vllm.config import EngineConfig
 from vllm.engine.executor import Executor
-from vllm.lora.adapter import AdapterTargets
 from vllm.parallel.worker import Loaded, RankError
 from vllm.scheduler.plan import StepPlan, StepResult, TokenMasks
 

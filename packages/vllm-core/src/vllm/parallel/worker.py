@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from vllm import exceptions
+from vllm.adapters import AdapterTargets
 from vllm.cache.spec import CacheLayout
 from vllm.config import EngineConfig
-from vllm.lora.adapter import AdapterTargets
+from vllm.engine.assembly import adapter_targets
 from vllm.parallel.links import Links
-from vllm.parallel.runner import RankRunner
+from vllm.parallel.runner import rank_runner
 from vllm.platform import Platform
 from vllm.plugins.kinds import PLATFORMS
-from vllm.scheduler.plan import StepResult, TokenMasks
+from vllm.scheduler.plan import StepPlan, StepResult, TokenMasks
 
 
 class RankError(exceptions.EngineDeadError):
@@ -30,11 +31,18 @@ class Loaded(NamedTuple):
 
 class Worker:
     def __init__(self, config: EngineConfig, platform: Platform, links: Links) -> None:
-        self._runner = RankRunner(config, platform, links)
-        self.forward = self._runner.forward
+        self._runner = rank_runner(config, platform, links)
+        self._last_stage = links.stage is None or links.stage.index == links.stage.count - 1
 
     def loaded(self) -> Loaded:
-        return Loaded(self._runner.cache.layout, self._runner.kernels, self._runner.adapter_targets)
+        return Loaded(
+            self._runner.cache.layout, self._runner.kernels, adapter_targets(self._runner)
+        )
+
+    def forward(self, plan: StepPlan) -> None:
+        self._runner.forward(plan)
+        if not self._last_stage:  # It has nothing to draw, and the engine won't ask it to.
+            self._runner.sample(None)
 
     def guesses(self) -> dict[int, list[int]]:
         return self._runner.guesses()

@@ -10,13 +10,13 @@ from typing import Any
 
 import zmq
 
+from vllm.adapters import Adapter
 from vllm.engine.constraint import TokenConstraint
 from vllm.engine.core import Engine
 from vllm.engine.messages import EngineOutput, EngineRequest, EngineStats
 from vllm.exceptions import VLLMValidationError
 from vllm.frontend import load_tokenizer
 from vllm.library.profiler import Profiler
-from vllm.lora.adapter import Adapter
 from vllm.remote.wire import Abort, Add, Call, Channel, Done, Step, Stop
 from vllm.structured.compiler import GrammarCompiler
 

@@ -1,31 +1,15 @@
 """From a plan to the tensors that a model reads."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from vllm.config import EngineConfig
 from vllm.layers.batch import Batch
 from vllm.ops.attention import BatchLayout
+from vllm.ops.staging import Staging
 from vllm.platform import StepShape
 from vllm.runner.cache import BlockTable
-from vllm.runner.staging import Staging
 from vllm.runner.state import DeviceStates
-from vllm.scheduler.plan import Admission, StepPlan
-
-
-class Spans(NamedTuple):
-    """A plan's requests, as int32 arrays."""
-
-    rows: np.ndarray
-    starts: np.ndarray
-    counts: np.ndarray
-    ends: np.ndarray  # Where each one's tokens end in the batch.
-
-    @classmethod
-    def of(cls, plan: StepPlan) -> "Spans":
-        rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
-        return cls(rows, starts, counts, counts.cumsum(dtype=np.int32))
+from vllm.scheduler.plan import Admission, Spans, StepPlan
 
 
 class BatchBuilder:

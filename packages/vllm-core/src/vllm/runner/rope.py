@@ -7,11 +7,11 @@ from vllm.config import EngineConfig
 from vllm.layers.model import CausalLM
 from vllm.layers.recurrent import Recurrent
 from vllm.layers.rope import RopeTables
-from vllm.runner.batch import Spans
+from vllm.runner.feature import RunnerFeature, Step
 from vllm.scheduler.plan import Admission
 
 
-class RopeSwitch:
+class RopeSwitch(RunnerFeature):
     """The scheduler never puts a short request in a step with a long one's early tokens."""
 
     def __init__(self, tables: RopeTables, rows: int) -> None:
@@ -20,7 +20,8 @@ class RopeSwitch:
     def admit(self, admission: Admission) -> None:
         self._is_long[admission.row] = len(admission.tokens) > self._tables.original_length
 
-    def select(self, spans: Spans) -> None:
+    def begin(self, step: Step) -> None:
+        spans = step.spans
         if len(early := spans.rows[spans.starts < self._tables.original_length]):
             self._tables.use(long=bool(self._is_long[early].any()))
 

@@ -7,9 +7,9 @@ import torch
 
 from vllm.cache.spec import StateMove
 from vllm.layers.recurrent import Recurrent
+from vllm.ops.staging import Staging
 from vllm.ops.state import StateLayout
 from vllm.platform import Platform, StepShape
-from vllm.runner.staging import Staging
 
 _SPAN_WORDS = 6
 

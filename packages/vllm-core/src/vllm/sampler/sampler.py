@@ -14,16 +14,15 @@ from vllm.exceptions import NumericalError
 from vllm.layers.batch import Batch
 from vllm.ops.base import OpBinder
 from vllm.ops.sampling import NOT_FINITE, CutoffOp, LogprobsOp, MaskOp, PenaltyOp, SampleOp
+from vllm.ops.staging import Staging
 from vllm.platform import Platform
-from vllm.runner.batch import Spans
-from vllm.runner.staging import Staging
 from vllm.sampler.bias import AllowedTokens, Bias, MinTokens
 from vllm.sampler.editor import LogitsEditor, Targets
 from vllm.sampler.logprobs import Logprobs
 from vllm.sampler.penalties import Penalties
 from vllm.sampler.processors import HostProcessors
 from vllm.sampler.reasoning import ReasoningLimit
-from vllm.scheduler.plan import Admission, StepPlan, StepResult, TokenMasks
+from vllm.scheduler.plan import Admission, Spans, StepPlan, StepResult, TokenMasks
 
 # Bits of a row's features. Editor `i` has the bit `_EDITOR << i`.
 _FILTER, _LOGPROBS, _EDITOR = 1, 2, 4

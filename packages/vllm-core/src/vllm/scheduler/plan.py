@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vllm.adapters import AdapterUse
 from vllm.cache.spec import StateMove
 from vllm.engine.messages import Image, Sampling, TokenLogprobs
-from vllm.lora.adapter import AdapterUse
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,12 +68,26 @@ class StepPlan:
         return made_on_device.get(place) or self.given[place][1:] if place in self.drafts else []
 
 
+class Spans(NamedTuple):
+    """A plan's requests, as int32 arrays."""
+
+    rows: np.ndarray
+    starts: np.ndarray
+    counts: np.ndarray
+    ends: np.ndarray  # Where each one's tokens end in the batch.
+
+    @classmethod
+    def of(cls, plan: StepPlan) -> "Spans":
+        rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
+        return cls(rows, starts, counts, counts.cumsum(dtype=np.int32))
+
+
 class TokenMasks(NamedTuple):
     places: np.ndarray  # Among the step's draws.
     bits: np.ndarray  # int32 [len(places), vocabulary / 32]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StepResult:
     """`tokens`, `logprobs` and `errors` go by place among the step's draws."""
 

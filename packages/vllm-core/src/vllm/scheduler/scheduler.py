@@ -7,13 +7,13 @@ from bisect import insort
 from collections.abc import Collection, Sequence
 from operator import attrgetter
 
+from vllm.adapters import Adapter
 from vllm.cache.manager import CacheManager
 from vllm.cache.spec import CacheLayout
 from vllm.config import SchedulerConfig
 from vllm.engine.messages import EngineOutput, EngineRequest, EngineStats
 from vllm.exceptions import NumericalError
-from vllm.lora.adapter import Adapter
-from vllm.lora.queue import AdapterQueue
+from vllm.scheduler.adapter_queue import AdapterQueue
 from vllm.scheduler.drafts import DraftPlanner
 from vllm.scheduler.pacing import Pacer
 from vllm.scheduler.plan import Admission, StepPlan, StepResult

@@ -18,20 +18,17 @@ from vllm.layers.model import CausalLM
 from vllm.layers.recurrent import Recurrent
 from vllm.ops.base import OpBinder
 from vllm.ops.dense import PendingTokensOp
+from vllm.ops.staging import STAGING_SLACK, Staging
 from vllm.platform import Platform, StepShape
 from vllm.plugins.kinds import PROPOSERS
-from vllm.runner.batch import BatchBuilder, Spans
+from vllm.runner.batch import BatchBuilder
 from vllm.runner.cache import BlockTable
 from vllm.runner.graphs import Recordings
-from vllm.runner.staging import Staging
-from vllm.sampler.sampler import Sampler
-from vllm.scheduler.plan import Admission, StepPlan
+from vllm.scheduler.plan import Admission, Spans, StepPlan
 from vllm.speculation.proposer import Proposer
 from vllm.speculation.verifier import Verifier
 
 Piece = tuple[int, int, Sequence[int]]  # A row, a position, and the ids from there on.
-
-_STAGING_SLACK = 1024
 
 
 class Drafter(Proposer):
@@ -108,7 +105,7 @@ class Drafter(Proposer):
         self.table = table
         self._builder = BatchBuilder(self.config, [table])
         words = self._builder.staging_words(most_tokens) + self.verifier.staging_words()
-        self._staging = Staging(self.platform, words + _STAGING_SLACK)
+        self._staging = Staging(self.platform, words + STAGING_SLACK)
 
     @torch.inference_mode()
     def record(self, shapes: Sequence[StepShape]) -> None:
@@ -183,11 +180,10 @@ def load_drafter(
     platform: Platform,
     ops: OpBinder,
     target: CausalLM,
-    sampler: Sampler,
+    verifier: Verifier,
     first_stage: bool,
 ) -> Drafter | None:
-    if config.speculative_config is None:
-        return None
+    assert config.speculative_config is not None
     if is_recurrent(target):
         raise VLLMValidationError(
             "speculative_config must be unset for this model, as its recurrent state can't be "
@@ -195,9 +191,8 @@ def load_drafter(
             parameter="speculative_config",
         )
     kind = PROPOSERS.load(config.speculative_config.method)
-    assert isinstance(sampler, Verifier)
     if first_stage and issubclass(kind, Drafter):
-        return kind(config, platform, ops, target, sampler)
+        return kind(config, platform, ops, target, verifier)
     return None
 
 

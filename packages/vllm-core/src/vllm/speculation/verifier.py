@@ -14,13 +14,12 @@ from vllm.config import EngineConfig
 from vllm.layers.batch import Batch
 from vllm.ops.base import OpBinder
 from vllm.ops.dense import PendingTokensOp
+from vllm.ops.staging import Staging
 from vllm.platform import Platform
-from vllm.runner.batch import Spans
-from vllm.runner.staging import Staging
 from vllm.sampler.editor import Targets
 from vllm.sampler.penalties import Penalties
 from vllm.sampler.sampler import Draws, Sampler
-from vllm.scheduler.plan import StepPlan
+from vllm.scheduler.plan import Spans, StepPlan
 from vllm.speculation.planner import MOST_GUESSES
 
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from vllm.cache.spec import Retention
 from vllm.ops.attention import AttentionBackend, AttentionSpec, AttentionWeights, BatchLayout
 from vllm.ops.latent import LatentSpec, LatentWeights
+from vllm.ops.staging import STAGING_SLACK, Staging
 from vllm.platform import Platform, StepShape
 from vllm.plugins.kinds import ATTENTION_BACKENDS
-from vllm.runner.staging import STAGING_SLACK, Staging
 from vllm.testing.platforms import OnPlatform
 from vllm.testing.tensors import assert_rows_close
 

@@ -14,17 +14,17 @@ from vllm.config import EngineConfig, ModelConfig
 from vllm.exceptions import CheckpointError, NumericalError
 from vllm.layers.batch import Batch
 from vllm.layers.model import CausalLM
+from vllm.ops.staging import Staging
 from vllm.platform import Platform
-from vllm.runner.batch import Spans
-from vllm.runner.staging import Staging
-from vllm.scheduler.plan import Admission, StepPlan, StepResult
+from vllm.runner.feature import RunnerFeature, Step
+from vllm.scheduler.plan import Admission, Spans, StepResult
 from vllm.weights.files import AutoLoader
 from vllm.weights.slots import Slots
 
 _DENSE_ACTIVATIONS = "Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid"
 
 
-class Pooler:
+class Pooler(RunnerFeature):
     """Takes the sampler's place. A request ends with the step that reaches its last token."""
 
     def __init__(self, config: EngineConfig, platform: Platform, model: CausalLM) -> None:
@@ -47,15 +47,18 @@ class Pooler:
         self._pair_starts[admission.row] = admission.sampling.pair_start or len(admission.tokens)
         self._pool_starts[admission.row] = admission.sampling.pool_start
 
-    def stage(self, batch: Batch, spans: Spans, staging: Staging) -> None:
-        rows, starts, counts, ends = spans
+    def begin(self, step: Step) -> None:
+        step.samples = False
+
+    def stage(self, step: Step, batch: Batch, staging: Staging) -> None:
+        rows, starts, counts, ends = step.spans
         seconds = (ends - counts - starts + self._pair_starts[rows]).repeat(counts)
         batch.token_types = staging.ints(np.arange(ends[-1]) >= seconds, len(batch.positions))
 
-    def pool(self, plan: StepPlan, spans: Spans, hidden: Tensor) -> Callable[[], StepResult]:
-        """Never waits for the device. The function returned does."""
+    def after_model(self, step: Step, hidden: Tensor) -> None:
+        plan, spans = step.plan, step.spans
         if not any(plan.samples):
-            return lambda: StepResult([])
+            return
         hidden = hidden[: spans.ends[-1]]
         x = torch.cat([self._reduce(method, spans, hidden) for method in self._methods], dim=1)
         if self._classify:
@@ -64,18 +67,17 @@ class Pooler:
             x = layer(x)
         wait = self._platform.download(x)
 
-        def result() -> StepResult:
+        def add_pooled(result: StepResult) -> None:
             each = np.split(wait(), spans.ends[:-1]) if self._methods == ("all",) else wait()
             ended = list(compress(each, plan.samples))
             pooled: list[bytes | None] = [values.tobytes() for values in ended]
-            errors: dict[int, Exception] = {}
             if not np.isfinite(wait()).all():
                 for place, values in enumerate(ended):
                     if not np.isfinite(values).all():
-                        pooled[place], errors[place] = None, NumericalError()
-            return StepResult([0] * len(pooled), errors=errors, pooled=pooled)
+                        pooled[place], result.errors[place] = None, NumericalError()
+            result.tokens, result.pooled = [0] * len(pooled), pooled
 
-        return result
+        step.on_result.append(add_pooled)
 
     def _reduce(self, method: str, spans: Spans, hidden: Tensor) -> Tensor:
         """float32 [requests, features]. All but `lasttoken` need whole prompts."""

@@ -2,7 +2,7 @@
 
 from collections import Counter, OrderedDict
 
-from vllm.lora.adapter import Adapter, AdapterUse
+from vllm.adapters import Adapter, AdapterUse
 from vllm.scheduler.policy import WaitingQueue
 from vllm.scheduler.request import Request
 

@@ -8,13 +8,14 @@ import numpy as np
 from torch import Tensor
 
 from vllm.config import EngineConfig
+from vllm.config.environment import refuse_batch_invariance, wants_batch_invariance
 from vllm.engine.messages import Image
 from vllm.layers.batch import Batch
 from vllm.layers.model import CausalLM
 from vllm.layers.vision import ImageProcessor, VisionLM, load_image_processor
+from vllm.ops.staging import Staging
 from vllm.platform import Platform
-from vllm.runner.batch import Spans
-from vllm.runner.staging import Staging
+from vllm.runner.feature import RunnerFeature, Step
 from vllm.scheduler.plan import Admission
 
 _BATCH_TOKENS = 4096  # Images of one size are encoded together, up to this many.
@@ -29,7 +30,7 @@ class _Use(NamedTuple):
     place: int
 
 
-class Images:
+class Images(RunnerFeature):
     """A result that was dropped too soon is made again, so the scheduler need not track them."""
 
     def __init__(
@@ -52,8 +53,8 @@ class Images:
     def staging_words(self, max_tokens: int) -> int:
         return self._processor.axes * max_tokens
 
-    def try_largest(self) -> Tensor | None:
-        """Take as much memory as encoding can. The result is as large as all that may be kept."""
+    def reserve_memory(self) -> Tensor | None:
+        """Encodes the largest images. The result is as large as all that may be kept."""
         if not self._allowed:
             return None
         (width, height), tokens = self._largest, self._processor.tokens(*self._largest)
@@ -72,9 +73,9 @@ class Images:
                 self._coordinates[row] = placed = self._place(admission.images)
                 self._shifts[row] = placed.max() + 1 - len(placed)
 
-    def stage(self, batch: Batch, spans: Spans, staging: Staging) -> None:
+    def stage(self, step: Step, batch: Batch, staging: Staging) -> None:
         """Give `batch` its coordinates and the features of its images."""
-        rows, starts, counts, ends = spans
+        rows, starts, counts, ends = step.spans
         coordinates, uses = None, []
         if axes := self._processor.axes:
             shifts = (self._shifts[rows] + starts + counts - ends).repeat(counts)
@@ -97,6 +98,7 @@ class Images:
             batch.coordinates = staging.ints(coordinates, size).view(-1, axes)
         if uses and self._model.encodes:
             batch.features = list(self._features(uses))
+            step.replayable = False
 
     def _drop(self, row: int) -> None:
         self._images.pop(row, None)
@@ -155,5 +157,7 @@ class Images:
 def load_images(config: EngineConfig, platform: Platform, model: CausalLM) -> Images | None:
     """None if the model reads only text."""
     if isinstance(model, VisionLM) and (processor := load_image_processor(config)):
+        if wants_batch_invariance():
+            refuse_batch_invariance("the image encoder runs on PyTorch's ops")
         return Images(config, platform, model, processor)
     return None

@@ -1,0 +1,1 @@
+"""Encoders for what a prompt holds besides text."""

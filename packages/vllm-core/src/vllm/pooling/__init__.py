@@ -1,0 +1,1 @@
+"""Embedding and classifying, in place of sampling."""

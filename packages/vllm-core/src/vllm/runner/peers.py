@@ -1,0 +1,21 @@
+"""What a runner must settle with those of other ranks."""
+
+from vllm.cache.sizing import plan_cache
+from vllm.cache.spec import CacheLayout
+from vllm.config import EngineConfig
+from vllm.runner.cache import DeviceCache
+from vllm.scheduler.plan import StepPlan
+
+
+class Peers:
+    """These are the answers for a runner that has the whole model."""
+
+    def cache_layout(self, config: EngineConfig, cache: DeviceCache, budget: int) -> CacheLayout:
+        return plan_cache(config, cache.block_bytes, budget, cache.slot_bytes)
+
+    def all_can_capture(self, can_capture: bool) -> bool:
+        """Every rank must ask this equally often."""
+        return can_capture
+
+    def own_part(self, plan: StepPlan) -> StepPlan:
+        return plan
