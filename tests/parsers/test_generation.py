@@ -97,3 +97,28 @@ def test_reasoning_and_then_a_forced_call():
         plan = parsers.plan({"tools": TOOLS, "tool_choice": tool("ping")}, "a")
         tokens = [*encode(llm, f"<think>{thought}</think>\n\n{{}}"), EOS]
         assert reply(llm, plan, scripted(tokens)) == ("", thought, [("ping", "{}")], "tool_calls")
+
+
+STRICT = [{"function": {**TOOLS[0]["function"], "strict": True}}, *TOOLS[1:]]
+
+
+def hermes(name, arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def test_strict_leaves_text_valid_calls_and_other_tools_as_they_are(llm):
+    calls = [("weather", {"place": {"city": "Oslo"}}), ("time", {"not": "its schema"})]
+    text = "Well, <tool {." + "\n".join(hermes(*call) for call in calls) + " Done."
+    params = scripted([*encode(llm, text), EOS], max_tokens=999)
+    message = reply(llm, plan_for(llm, tools=STRICT), params)
+    assert [(name, json.loads(arguments)) for name, arguments in message.calls] == calls
+    assert message == read(plan_for(llm), text) and message.finish_reason == "tool_calls"
+    params = scripted(encode(llm, text), stop="{.")
+    assert reply(llm, plan_for(llm, tools=STRICT), params).finish_reason == "stop"
+
+
+def test_strict_holds_the_models_own_call_to_its_schema(llm):
+    text = hermes("weather", {"place": {"city": "Rome"}})
+    params = scripted(encode(llm, text), max_tokens=len(text) + 20, ignore_eos=True)
+    name, arguments = reply(llm, plan_for(llm, tools=STRICT), params).calls[0]
+    jsonschema.validate(json.loads(arguments), PARAMETERS[name])

@@ -238,6 +238,22 @@ def test_only_allowed_tools_are_offered_and_called(server):
     assert (call["type"], call["name"]) == ("function_call", "rest")
 
 
+def test_strict_tools_get_valid_arguments_unforced(server):
+    [marker] = server.json("/tokenize", prompt="<tool_call>", add_special_tokens=False)["tokens"]
+    body = {"logit_bias": {marker: 100}, "temperature": 0}
+    move = {"name": "move", "strict": True}
+    tools = [{"type": "function", "function": {**move, "parameters": MOVE}}]
+    [choice] = server.chat(tools=tools, max_tokens=150, **body)["choices"]
+    found = [json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"])]
+    tools = [{"type": "function", **move, "parameters": MOVE}]
+    reply = server.json(RESPONSES, input="hello", tools=tools, max_output_tokens=150, **body)
+    found.append(json.loads(reply["output"][0]["arguments"]))
+    tools = [{**move, "input_schema": MOVE}]
+    reply = server.json(MESSAGES, messages=HELLO, tools=tools, max_tokens=150, **body)
+    found.append(reply["content"][0]["input"])
+    assert all(arguments in ({"x": 1}, {"x": 2}) for arguments in found)
+
+
 @pytest.mark.parametrize("kept", ['{"x": ', '{"x": "Os'])
 def test_a_call_that_was_cut_off_can_be_sent_back(server, kept):
     start = '<tool_call>{"name": "move", "arguments": ' + kept

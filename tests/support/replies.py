@@ -19,9 +19,9 @@ def tool(name, parameters=None):
 
 
 def with_think_tokens(folder, **config):
-    """A tiny checkpoint in whose vocabulary each tag of reasoning is one token."""
+    """A tiny checkpoint that has one token for each tag of reasoning, and for <tool_call>."""
     tokenizer = AutoTokenizer.from_pretrained(folder := save_checkpoint(folder, **config))
-    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>"])
     tokenizer.save_pretrained(folder)
     return folder
 

@@ -96,6 +96,8 @@ def function_tool(name: str, tool: Mapping[str, Any], schema_key: str) -> Json:
         function["description"] = "\n".join(lines)
     if tool.get(schema_key) is not None:
         function["parameters"] = checks.mapping(f"{name}.{schema_key}", tool[schema_key])
+    if checks.boolean(f"{name}.strict", tool.get("strict") or False):
+        function["strict"] = True
     return {"type": "function", "function": function}
 
 

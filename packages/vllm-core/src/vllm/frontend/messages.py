@@ -63,11 +63,10 @@ def chat_images(messages: Any) -> dict[str, list[Any]]:
             name = f"messages[{i}].content[{j}]"
             fields = {} if isinstance(part, str) else _fields(name, part)
             if key := _IMAGE_KEYS.get(str(fields.get("type"))):
-                source = fields.get(key)
-                detail = fields.get("detail")
-                if isinstance(source, Mapping):
-                    source, detail = source.get("url"), source.get("detail")
-                images.append(LowDetail(source) if detail == "low" else source)
+                given = fields.get(key)
+                image = given if isinstance(given, Mapping) else {**fields, "url": given}
+                source = image.get("url")
+                images.append(LowDetail(source) if image.get("detail") == "low" else source)
     return {"image": images} if images else {}
 
 

@@ -169,6 +169,8 @@ class Sequence:
         """Nothing follows a JSON value or a choice, so any text that stopped one was part of it."""
         if self.stop_reason is None or constraint.grammar.kind not in ("json", "choice"):
             return False
+        if constraint.call_marker is not None or self.finish_reason != "stop":
+            return False
         pieces = self.request.token_bytes
         return pieces is not None and self.stop_reason not in pieces.added_tokens
 

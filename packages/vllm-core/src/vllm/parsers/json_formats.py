@@ -16,6 +16,7 @@ class HermesParser(ToolParser):
     """`<tool_call>{"name": "f", "arguments": {...}}</tool_call>`, anywhere in the reply."""
 
     markers = ("<tool_call>", "</tool_call>")
+    call_marker = markers[0]
 
     @classmethod
     def recognizes(cls, chat_template: str) -> bool:

@@ -10,7 +10,13 @@ from vllm import checks
 from vllm.exceptions import PluginError, VLLMValidationError
 from vllm.parsers.base import ReasoningParser, ReasoningState, ToolParser
 from vllm.parsers.cursor import Cursor, Reading
-from vllm.parsers.forced import NamedCallParser, RequiredCallsParser, arguments_schema, calls_schema
+from vllm.parsers.forced import (
+    NamedCallParser,
+    RequiredCallsParser,
+    arguments_schema,
+    call_schema,
+    calls_schema,
+)
 from vllm.parsers.reply import Reply, ReplyReader
 from vllm.plugins.kinds import REASONING_PARSERS, TOOL_PARSERS
 from vllm.plugins.registry import Registry
@@ -91,6 +97,7 @@ class Parsers:
             parser, schema = RequiredCallsParser, calls_schema(functions, parallel)
         elif tool_choice in (None, "auto") and functions:
             parser = self._auto_parser()
+            constraint = constraint or _strict_calls(tools or (), parser)
         elif tool_choice not in (None, "auto", "none"):
             name = _chosen_name(tool_choice, functions)
             functions = {name: functions[name]}
@@ -166,6 +173,20 @@ def _functions(tools: Sequence[Mapping[str, Any]]) -> dict[str, object]:
             )
         functions[name] = tool["function"].get("parameters")
     return functions
+
+
+def _strict_calls(
+    tools: Sequence[Mapping[str, Any]], parser: type[ToolParser]
+) -> StructuredOutputsParams | None:
+    """Holds the model's own calls to the schemas of those tools that are `strict`."""
+    functions = [tool["function"] for tool in tools]
+    if parser.call_marker is None or not any(each.get("strict") for each in functions):
+        return None
+    anything = {"additionalProperties": True}
+    schemas = {x["name"]: x.get("parameters") if x.get("strict") else anything for x in functions}
+    return StructuredOutputsParams(
+        json=call_schema(schemas), _parameter="tools", _call_marker=parser.call_marker
+    )
 
 
 def _chosen_name(tool_choice: object, functions: Mapping[str, object]) -> str:

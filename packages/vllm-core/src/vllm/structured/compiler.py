@@ -14,6 +14,7 @@ from vllm.frontend.detokenizer import TokenBytes
 from vllm.plugins.kinds import GRAMMAR_BACKENDS
 from vllm.structured.backend import Grammar, GrammarBackend
 from vllm.structured.breaches import REMEDY, BreachFinder
+from vllm.structured.calls import CallMasks, WithinCalls
 from vllm.structured.helpers import CrashError, Helpers, TimeLimitError
 from vllm.structured.spec import ConstraintSpec, Reasoning
 from vllm.structured.vocabulary import Vocabulary
@@ -44,6 +45,7 @@ class GrammarCompiler:
         self._breaches = BreachFinder(self._seconds)
         self._cache: OrderedDict[Grammar, _Entry] = OrderedDict()
         self._reasoning: dict[Reasoning, ReasoningMasks] = {}
+        self._calls: dict[str, CallMasks] = {}
 
     def constraint(
         self, spec: ConstraintSpec, stop_token_ids: Collection[int] = ()
@@ -56,8 +58,15 @@ class GrammarCompiler:
                 entry.result = self._compile(backend, spec.grammar)
             if isinstance(entry.result, str):
                 raise _refusal(spec.parameter, entry.result)
-            constraint = entry.result()
+            start = entry.result
         vocabulary = backend.vocabulary
+        constraint: TokenConstraint
+        if (marker := spec.call_marker) is None:
+            constraint = start()
+        else:
+            if marker not in self._calls:
+                self._calls[marker] = CallMasks(marker, vocabulary)
+            constraint = WithinCalls(start, self._calls[marker])
         stops = vocabulary.special_token_ids.intersection(stop_token_ids)
         if not stops.issubset(vocabulary.eos_token_ids):
             constraint = WithStopTokens(constraint, vocabulary, stops)

@@ -31,6 +31,7 @@ class StructuredOutputsParams:
     structural_tag: str | None = None
     # The request's field that errors name.
     _parameter: str = field(default="structured_outputs", repr=False, compare=False)
+    _call_marker: str | None = field(default=None, repr=False)  # As in `ConstraintSpec`.
 
     def __post_init__(self) -> None:
         self.kind()

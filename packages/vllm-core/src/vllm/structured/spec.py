@@ -29,6 +29,7 @@ class ConstraintSpec:
     grammar: Grammar
     reasoning: Reasoning | None = None
     parameter: str = "structured_outputs"  # The field that errors name.
+    call_marker: str | None = None  # If set, the text is free but for what follows each of these.
 
 
 class SpecBuilder:
@@ -44,7 +45,8 @@ class SpecBuilder:
         if self._tokenizer is None:
             message = f"{name} needs a tokenizer. Unset skip_tokenizer_init."
             raise VLLMValidationError(message, parameter=name)
-        return ConstraintSpec(self._grammar(params, name), self._reasoning(prompt), name)
+        grammar = self._grammar(params, name)
+        return ConstraintSpec(grammar, self._reasoning(prompt), name, params._call_marker)
 
     def after(self, prompt: Sequence[int], spec: ConstraintSpec) -> ConstraintSpec:
         """The same constraint, for another prompt."""

@@ -81,9 +81,9 @@ class MessageReply(BlockReply):
         self.events.append({"type": kind, "index": block.index, **fields})
 
     def _ending(self) -> Json:
-        if self.finish_reason == "stop" and isinstance(self.stop_reason, str):
+        if self.finish_reason != "repetition" and isinstance(self.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": self.stop_reason}
-        full = len(self.token_ids) < self._max_tokens
+        full = len(self.token_ids) < self._max_tokens and self.stop_reason is None
         length = "model_context_window_exceeded" if full else "max_tokens"
         reasons = {"stop": "end_turn", "tool_calls": "tool_use", "length": length}
         reasons["repetition"] = "max_tokens"  # The API's nearest word for being cut short.
