@@ -3,6 +3,8 @@
 A new family is a row in `support.checkpoints.FAMILIES`, and a real model a row in `REAL`.
 """
 
+from pathlib import Path
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -38,3 +40,18 @@ class TestFamily(ModelSuite):
     @pytest.mark.parametrize("overlap", [True, pytest.param(False, marks=pytest.mark.thorough)])
     def test_chunked_and_under_preemption(self, case, overlap):
         super().test_chunked_and_under_preemption(case, overlap)
+
+    # The default suite has these for a few families, in tests/parallel, tests/lora and tests/quant.
+    @pytest.mark.slow
+    def test_on_two_ranks(self, case, llm):
+        super().test_on_two_ranks(case, llm)
+
+    @pytest.mark.slow
+    def test_with_lora(self, case, tmp_path):
+        if Path(case.model, "twin").is_dir():
+            pytest.skip("Its oracle's modules have other names.")
+        super().test_with_lora(case, tmp_path)
+
+    @pytest.mark.slow
+    def test_quantized(self, case):
+        super().test_quantized(case)

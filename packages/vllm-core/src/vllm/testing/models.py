@@ -1,6 +1,7 @@
 """A model gives its oracle's tokens and logprobs, however its requests are scheduled."""
 
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 import pytest
@@ -10,9 +11,11 @@ from torch import Tensor
 from vllm.layers.model import construct_model
 from vllm.layers.recurrent import Recurrent
 from vllm.library.llm import LLM
+from vllm.lora.request import LoRARequest
 from vllm.platform import Platform
-from vllm.plugins.kinds import PLATFORMS
-from vllm.testing.case import ModelCase
+from vllm.plugins.kinds import EXECUTORS, PLATFORMS, QUANTIZATION_METHODS
+from vllm.testing.adapters import random_adapter
+from vllm.testing.case import ModelCase, greedy
 
 _BLOCK = 16
 
@@ -22,6 +25,12 @@ class ModelSuite:
 
     config: ClassVar[Mapping[str, Any]]  # `model_type`, and what differs from a tiny decoder's.
     arguments: ClassVar[Mapping[str, Any]] = {}  # For every engine.
+    # A pattern for the linear layers that its adapters leave alone: by default the head, the
+    # routers of experts, the projection that MLA absorbs, and an image encoder.
+    lora_excluded: ClassVar[str] = (
+        r"\b(lm_head|embed_out|gate|router|kv_b_proj)$|vision|visual|multi_modal"
+    )
+    int8_tolerance: ClassVar[float] = 0.1  # On the median error of logprobs.
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -92,6 +101,48 @@ class ModelSuite:
             case.check(llm, [case.prompts[0][i : i + _BLOCK - 1] for i in range(blocks)])
             # A model with no blocks has nothing to outgrow.
             assert engine.stats().preemptions > before or not engine.info.num_blocks
+
+    def test_on_two_ranks(self, case: ModelCase, llm: LLM) -> None:
+        if PLATFORMS.load(llm.llm_engine.vllm_config.device_config.platform).device_count() < 2:
+            pytest.skip("This machine has one device.")
+        if "mp" not in EXECUTORS:
+            pytest.skip("The executor mp isn't installed.")
+        with case.start(tensor_parallel_size=2) as divided:
+            case.check(divided, case.prompts)
+
+    def test_with_lora(self, case: ModelCase, tmp_path: Path) -> None:
+        """An adapter's request shares its steps with one for the base model."""
+        if not hasattr(case.oracle, "model"):
+            pytest.skip("The oracle has no `model` to merge an adapter into.")
+        merged = random_adapter(case.oracle, tmp_path, self.lora_excluded)
+        adapters = [LoRARequest("random", 1, str(tmp_path)), None]
+        params = greedy(case.new_tokens, logprobs=3)
+        with case.start(enable_lora=True) as llm:
+            prompts = [case.prompts[0]] * 2
+            adapted, base = llm.generate(prompts, params, lora_request=adapters, use_tqdm=False)
+        merged.check(adapted, case.tolerance)
+        case.oracle.check(base, case.tolerance)
+        with pytest.raises(AssertionError):  # Or else the adapter is too weak to show anything.
+            case.oracle.check(adapted, case.tolerance)
+
+    def test_quantized(self, case: ModelCase) -> None:
+        """In int8. It takes the median, as rounding may send a token to another expert."""
+        if "int8" not in QUANTIZATION_METHODS:
+            pytest.skip("vllm-quant isn't installed.")
+        prompt, params = case.prompts[0], greedy(case.new_tokens, logprobs=0, prompt_logprobs=0)
+        with case.start(quantization="int8") as llm:
+            (output,) = llm.generate([prompt], params, use_tqdm=False)
+            assert any(line.startswith("QuantizedLinearOp") for line in llm.llm_engine.info.kernels)
+        answer = output.outputs[0]
+        expected = case.oracle.generated_logprobs(prompt, list(answer.token_ids))
+        positions: list[Any] = [*(output.prompt_logprobs or ())[1:], *(answer.logprobs or ())]
+        tokens = [*prompt[1:], *answer.token_ids]
+        actual = torch.tensor(
+            [x[token].logprob for x, token in zip(positions, tokens, strict=True)]
+        )
+        errors = (actual - expected[range(len(tokens)), tokens]).abs()
+        assert errors[: len(prompt) - 1].median() < self.int8_tolerance
+        assert errors[len(prompt) - 1 :].median() < self.int8_tolerance
 
 
 def _is_long(case: ModelCase, prompt: list[int]) -> bool:
