@@ -1,25 +1,25 @@
 """Examples and new plugins, as a stranger has them: from wheels, outside this workspace."""
 
-import os
 import re
 import shutil
-import subprocess
-import sys
-import xml.etree.ElementTree as ElementTree
+import tarfile
 from pathlib import Path
 
 import pytest
-from hatchling.builders.wheel import WheelBuilder
 
 from support.checkpoints import FAMILIES, checkpoint
 from support.oracle import Oracle
 from support.plugins import site
+from support.strangers import assert_passed, declared_environment, run_own_tests
 from vllm import AsyncEngineArgs, AsyncLLMEngine
 from vllm.cli.main import main
 from vllm.plugins.scaffold import KINDS
 from vllm.testing import ModelCase
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+NAMES = "model", "platform", "compiler"
+# The workspace's own tests cover the scheduler's part in these, for every family.
+QUICKER = "-k", "not under_preemption"
 CENSUS = """
 import os, sys
 def register():
@@ -30,42 +30,46 @@ def register():
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """Where every package has been built and installed, and has run its own tests."""
-    home = tmp_path_factory.mktemp("stranger")
-    for example in EXAMPLES.glob("*/pyproject.toml"):
-        shutil.copytree(example.parent, home / example.parent.name)
-    for kind in KINDS:
-        assert main(["plugins", "new", kind, f"My-{kind}", "--output-dir", str(home)]) == 0
-    with open(home / "vllm-my-op/pyproject.toml", "a") as file:
-        file.write(
-            '[project.entry-points."vllm.general_plugins"]\nx = "vllm_my_op.census:register"'
-        )
-    (home / "vllm-my-op/src/vllm_my_op/census.py").write_text(CENSUS)
-
-    packages, wheels = list(home.iterdir()), []
-    for package in packages:
-        wheels += WheelBuilder(str(package)).build(directory=home / "dist", versions=["standard"])
-        shutil.rmtree(package / "src")
-    install = ["uv", "pip", "install", "--python", sys.executable, "--no-deps", "--no-index"]
-    subprocess.run([*install, "--no-cache", "--target", "site", *wheels], cwd=home, check=True)
-    env = os.environ | {"PYTHONPATH": str(home / "site"), "CENSUS": str(home / "census")}
-    command = [sys.executable, "-m", "pytest", "--rootdir=.", "--junit-xml=report.xml"]
-    # The workspace's own tests cover the scheduler's part in these, for every family.
-    subprocess.run([*command, "-k", "not under_preemption", *packages], cwd=home, env=env)
-    return home
+    return tmp_path_factory.mktemp("stranger")
 
 
-@pytest.mark.parametrize(
-    "package", ["model", "platform", "compiler", *(f"vllm-my-{kind}" for kind in KINDS)]
-)
-def test_a_package_passes_its_suite(home, package):
-    cases = ElementTree.parse(home / "report.xml").iter("testcase")
-    own = [case for case in cases if case.get("classname").startswith(f"{package}.tests.")]
-    assert not [x.text for case in own for x in case if x.tag in ("failure", "error")]
-    assert sum(case.find("skipped") is None for case in own) >= 2
+@pytest.fixture(scope="module")
+def results(home):
+    """Those of each example's own tests. One also has a general plugin, which takes a census."""
+    packages = [shutil.copytree(EXAMPLES / name, home / name) for name in NAMES]
+    with open(home / "model/pyproject.toml", "a") as file:
+        file.write('[project.entry-points."vllm.general_plugins"]\n')
+        file.write('x = "vllm_example_model.census:register"\n')
+    (home / "model/src/vllm_example_model/census.py").write_text(CENSUS)
+    return run_own_tests(packages, home, *QUICKER, variables={"CENSUS": str(home / "census")})
 
 
-def test_general_plugins_run_once_in_every_process(home):
+@pytest.mark.parametrize("example", NAMES)
+def test_an_example_passes_its_suite(results, example):
+    assert_passed(results[example])
+
+
+@pytest.mark.thorough
+def test_the_released_examples_work_as_they_were_written(tmp_path):
+    with tarfile.open(Path(__file__).with_name("released-examples.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    for cases in run_own_tests([tmp_path / name for name in NAMES], tmp_path, *QUICKER).values():
+        assert_passed(cases)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_new_plugin_passes_its_suite_with_only_what_it_declares(tmp_path, kind):
+    assert main(["plugins", "new", kind, f"My-{kind}", "--output-dir", str(tmp_path)]) == 0
+    package = tmp_path / f"vllm-my-{kind}"
+    python = declared_environment(package, tmp_path / "environment")
+    (cases,) = run_own_tests([package], tmp_path, *QUICKER, python=python).values()
+    assert_passed(cases)
+    skips = [skip.get("message") for case in cases for skip in case.iter("skipped")]
+    assert not [reason for reason in skips if "install" in reason]
+
+
+def test_general_plugins_run_once_in_every_process(home, results):
     assert (home / "census").read_text().split() == ["pytest", *["vllm.parallel.rank"] * 2]
 
 
