@@ -31,23 +31,32 @@ class EngineArgs:
     """The keywords of `LLM` and the flags of every command. None always means the default."""
 
     # The model.
-    model: str = option("Qwen/Qwen3-0.6B", "A hub name, a folder or a GGUF file.")
+    model: str = option("Qwen/Qwen3-0.6B", "The model: a hub name, a folder or a GGUF file.")
     _: KW_ONLY
-    revision: str | None = option(None, "A branch, tag or commit on the hub.")
-    code_revision: str | None = option(None, "The revision of the model's own code.")
-    download_dir: str | None = option(None, "Where downloads are kept.")
+    revision: str | None = option(None, "The model's branch, tag or commit on the hub.")
+    code_revision: str | None = option(None, "The revision of the model's remote code.")
+    download_dir: str | None = option(None, "The folder for downloaded models.")
     hf_token: Any = option(None, "A token for the hub, in place of HF_TOKEN.", secret=True)
-    served_model_name: Any = option(None, "Its name, or a list of them.", flag=False)
+    served_model_name: Any = option(
+        None, "The model's name in the API, or a list of names.", flag=False
+    )
     trust_remote_code: bool = option(False, "Run code that comes with the model.")
-    tokenizer: str | None = option(None, "A hub name or a folder, if not the model's.")
+    tokenizer: str | None = option(None, "The tokenizer's hub name or folder, if not the model's.")
     tokenizer_revision: str | None = option(None, "The tokenizer's revision, if not the model's.")
-    skip_tokenizer_init: bool = option(False, "Take and return token ids only.")
-    dtype: Any = option("auto", "The type of weights and activations.", choices=tuple(DTYPES))
-    quantization: str | None = option(None, "Read from the checkpoint if unset.", short="-q")
-    load_format: str = option("auto", "auto, safetensors, pt, gguf, tensorizer, or dummy.")
-    model_loader_extra_config: dict | None = option(None, "Settings for that load format.")
+    skip_tokenizer_init: bool = option(False, "Load no tokenizer: take and return token ids only.")
+    dtype: Any = option("auto", "The dtype of weights and activations.", choices=tuple(DTYPES))
+    quantization: str | None = option(
+        None, "The quantization method. Default: the checkpoint's.", short="-q"
+    )
+    load_format: str = option(
+        "auto", "The weights' format: auto, safetensors, pt, gguf, tensorizer, or dummy."
+    )
+    model_loader_extra_config: dict | None = option(
+        None, "Settings for the loader of --load-format."
+    )
     max_model_len: int | str | None = option(
-        None, "Prompt plus output, in tokens. Unset or auto: the model's, less if memory is short."
+        None,
+        "The context length, prompt plus output. Default: the model's, or what fits in memory.",
     )
     hf_overrides: Callable[[Any], Any] | dict | None = option(
         None, "Values that replace those of config.json.", flag_type=dict
@@ -57,113 +66,171 @@ class EngineArgs:
     generation_config: str = option(
         "auto", "Where sampling defaults come from: auto (the model), vllm (nowhere) or a folder."
     )
-    override_generation_config: dict | None = option(None, "Sampling defaults that replace those.")
+    override_generation_config: dict | None = option(
+        None, "Sampling defaults that override those of --generation-config."
+    )
     model_impl: str = option(
         "auto",
-        "Whose code runs the model. auto is Transformers' only if no plugin has the architecture.",
+        "The model's implementation. auto falls back to Transformers' if no plugin has one.",
         choices=("auto", "vllm", "transformers"),
     )
-    seed: int = option(0, "Fixes the requests that have no seed.", low=checks.INT64_MIN)
+    seed: int = option(0, "The seed for requests that have none.", low=checks.INT64_MIN)
 
     # The cache.
-    gpu_memory_utilization: float | None = option(None, "The share of the device's memory to use.")
-    kv_cache_memory_bytes: int | None = option(None, "The cache's size, in place of that share.")
+    gpu_memory_utilization: float | None = option(None, "The fraction of device memory to use.")
+    kv_cache_memory_bytes: int | None = option(
+        None, "The KV cache's size, in place of --gpu-memory-utilization."
+    )
     kv_cache_dtype: str = option(
         "auto",
-        "The model's type, or an 8-bit one that holds twice the tokens. fp8 is fp8_e4m3.",
+        "The KV cache's dtype. auto is the model's, and fp8 is fp8_e4m3.",
         choices=("auto", "fp8", "fp8_e4m3", "fp8_e5m2"),
     )
-    num_gpu_blocks_override: int | None = option(None, "The cache's size, in blocks.")
-    block_size: int | None = option(None, "Tokens in a cache block: a power of two.")
-    enable_prefix_caching: bool = option(True, "Reuse the cache of prompts that start alike.")
+    num_gpu_blocks_override: int | None = option(None, "The KV cache's size, in blocks.")
+    block_size: int | None = option(None, "Tokens in a KV cache block: a power of two.")
+    enable_prefix_caching: bool = option(True, "Reuse the KV cache of shared prompt prefixes.")
 
     # Scheduling.
     max_num_seqs: int | None = option(None, "The most sequences that run at once.")
     max_num_batched_tokens: int | None = option(None, "The most tokens in one step.")
     streaming_step_tokens: int | None = option(
-        None, "A step's tokens while a stream decodes, unless prompts pile up. 0: no limit.", low=0
+        None,
+        "The token budget of a step while a stream decodes, unless prompts pile up. 0: no limit.",
+        low=0,
     )
-    enable_chunked_prefill: bool = option(True, "Spread long prompts over several steps.")
-    scheduling_policy: str = option("fcfs", "The queue's order.", choices=("fcfs", "priority"))
-    async_scheduling: bool | None = option(None, "Plan each step while the last one runs.")
+    enable_chunked_prefill: bool = option(True, "Split a long prefill over several steps.")
+    scheduling_policy: str = option(
+        "fcfs", "The order in which waiting requests are scheduled.", choices=("fcfs", "priority")
+    )
+    async_scheduling: bool | None = option(None, "Schedule each step while the one before runs.")
 
     # The device.
-    device: str = option("auto", "A platform's name. auto takes the best one available.")
-    attention_backend: str | None = option(None, "An attention backend's name.")
-    enforce_eager: bool = option(False, "Record no graphs: a quicker start and slower steps.")
-    max_cudagraph_capture_size: int | None = option(None, "The most tokens in a graph.", low=0)
-    enable_sleep_mode: bool = option(False, "Not needed: any engine can sleep.")
+    device: str = option(
+        "auto", "The platform, such as cuda or cpu. auto takes the best available."
+    )
+    attention_backend: str | None = option(
+        None, "The attention backend. Default: the platform's choice."
+    )
+    enforce_eager: bool = option(False, "Capture no CUDA graphs: a quicker start and slower steps.")
+    max_cudagraph_capture_size: int | None = option(None, "The most tokens in a CUDA graph.", low=0)
+    enable_sleep_mode: bool = option(False, "Has no effect: sleep mode is always available.")
 
     # Several devices.
-    tensor_parallel_size: int = option(1, "Devices that share each layer.", short="-tp")
-    pipeline_parallel_size: int = option(1, "Stages that each have some layers.", short="-pp")
-    data_parallel_size: int = option(1, "Copies of all that, behind one server.", short="-dp")
-    enable_expert_parallel: bool = option(False, "Devices get whole experts.", short="-ep")
-    distributed_executor_backend: str | None = option(None, "An executor: uni, mp or ray.")
-    worker_use_ray: bool = option(False, "The older spelling of ray.")
-    disable_custom_all_reduce: bool = option(False, "Leave all sums to the platform's library.")
+    tensor_parallel_size: int = option(1, "The number of ranks that shard each layer.", short="-tp")
+    pipeline_parallel_size: int = option(1, "The number of pipeline stages.", short="-pp")
+    data_parallel_size: int = option(
+        1, "The number of engine replicas behind one server.", short="-dp"
+    )
+    enable_expert_parallel: bool = option(
+        False, "Give each rank whole experts, in place of a shard of each.", short="-ep"
+    )
+    distributed_executor_backend: str | None = option(
+        None, "The executor: uni, mp, ray or a plugin's."
+    )
+    worker_use_ray: bool = option(False, "An older spelling of --distributed-executor-backend ray.")
+    disable_custom_all_reduce: bool = option(
+        False, "Use the platform's library, such as NCCL, for every all-reduce."
+    )
 
     # Structured output and reasoning.
     structured_outputs_config: StructuredOutputsConfig | dict | None = option(
-        None, "The keys backend, disable_any_whitespace and reasoning_parser.", flag_type=dict
+        None,
+        "Structured output's backend, disable_any_whitespace and reasoning_parser.",
+        flag_type=dict,
     )
-    guided_decoding_backend: str | None = option(None, "The older spelling of that backend.")
-    guided_decoding_disable_any_whitespace: bool | None = option(None, "And of that option.")
-    reasoning_parser: str | None = option(None, "Its name, or auto to go by the chat template.")
-    reasoning_parser_plugin: str | None = option(None, "A Python file that registers one.")
+    guided_decoding_backend: str | None = option(
+        None, "An older spelling of --structured-outputs-config.backend."
+    )
+    guided_decoding_disable_any_whitespace: bool | None = option(
+        None, "An older spelling of --structured-outputs-config.disable_any_whitespace."
+    )
+    reasoning_parser: str | None = option(
+        None, "The reasoning parser, or auto to choose by the chat template."
+    )
+    reasoning_parser_plugin: str | None = option(
+        None, "A Python file that registers a reasoning parser."
+    )
 
     # LoRA.
     enable_lora: bool = option(False, "Let requests name LoRA adapters.")
-    max_loras: int = option(1, "The most adapters in one step.")
-    max_lora_rank: int = option(16, "The highest rank that an adapter may have.")
-    max_cpu_loras: int | None = option(None, "Adapters kept in host memory. Default: max_loras.")
+    max_loras: int = option(1, "The most LoRA adapters in one step.")
+    max_lora_rank: int = option(16, "The highest rank that a LoRA adapter may have.")
+    max_cpu_loras: int | None = option(
+        None, "The most LoRA adapters in host memory. Default: --max-loras."
+    )
 
     # Speculative decoding.
     speculative_config: dict | None = option(
-        None, "The keys method, model and num_speculative_tokens, and the method's own."
+        None, "Speculative decoding's method, model, num_speculative_tokens and options."
     )
-    spec_method: str | None = option(None, "That method: ngram, draft_model or eagle3.")
-    spec_model: str | None = option(None, "That model.")
-    spec_tokens: int | None = option(None, "That number of tokens to guess.", low=0)
-    speculative_model: str | None = option(None, "The older spelling of that model, or [ngram].")
-    num_speculative_tokens: int | None = option(None, "And of that number.", low=0)
-    ngram_prompt_lookup_max: int | None = option(None, "The longest match for ngram.", low=0)
-    ngram_prompt_lookup_min: int | None = option(None, "The shortest.", low=0)
+    spec_method: str | None = option(
+        None, "The speculative decoding method: ngram, draft_model or eagle3."
+    )
+    spec_model: str | None = option(None, "The draft model for speculative decoding.")
+    spec_tokens: int | None = option(
+        None, "The most draft tokens for a request in one step.", low=0
+    )
+    speculative_model: str | None = option(
+        None, "An older spelling of --spec-model, which also takes [ngram]."
+    )
+    num_speculative_tokens: int | None = option(None, "An older spelling of --spec-tokens.", low=0)
+    ngram_prompt_lookup_max: int | None = option(
+        None, "The longest n-gram that the ngram proposer matches.", low=0
+    )
+    ngram_prompt_lookup_min: int | None = option(
+        None, "The shortest n-gram that the ngram proposer matches.", low=0
+    )
 
     # Embedding and classifying.
     runner: str = option(
-        "auto", "Whether the model generates, or pools.", choices=("auto", "generate", "pooling")
+        "auto",
+        "Whether the model generates text, or pools its hidden states.",
+        choices=("auto", "generate", "pooling"),
     )
     convert: str = option(
-        "auto", "What it pools for.", choices=("auto", "none", "embed", "classify")
+        "auto",
+        "Run the model as an embedding model or a classifier.",
+        choices=("auto", "none", "embed", "classify"),
     )
     task: str = option(
         "auto",
-        "The older spelling of those two.",
+        "An older spelling of --runner and --convert.",
         choices=("auto", "generate", "embed", "embedding", "classify", "score"),
     )
-    pooler_config: dict | None = option(None, "Overrides: pooling_type and use_activation.")
-    override_pooler_config: dict | None = option(None, "The older spelling of that.")
+    pooler_config: dict | None = option(
+        None, "Overrides the model's pooling_type and use_activation."
+    )
+    override_pooler_config: dict | None = option(None, "An older spelling of --pooler-config.")
 
     # Images.
-    limit_mm_per_prompt: dict | None = option(None, 'The most in one prompt, as {"image": N}.')
-    mm_processor_kwargs: dict | None = option(None, "How they are resized, such as max_pixels.")
+    limit_mm_per_prompt: dict | None = option(
+        None, 'The most images in one prompt, as {"image": N}.'
+    )
+    mm_processor_kwargs: dict | None = option(
+        None, "The image processor's settings, such as max_pixels."
+    )
     allowed_local_media_path: str | None = option(None, "A folder that file: URLs may read from.")
     allowed_media_domains: list | None = option(None, "Hosts that images may be fetched from.")
-    max_image_pixels: int | None = option(None, "The largest image, before it is resized.")
-    max_image_bytes: int | None = option(None, "The largest image file.")
+    max_image_pixels: int | None = option(
+        None, "The most pixels in an image, before it is resized."
+    )
+    max_image_bytes: int | None = option(None, "The largest image file, in bytes.")
     max_image_fetch_seconds: int | None = option(None, "The longest wait for an image's URL.")
 
     # Limits on one request.
     max_logprobs: int | None = option(None, "The most logprobs for a position. -1: all.", low=-1)
-    max_n_sequences: int | None = option(None, "The largest n.")
-    max_beam_width: int | None = option(None, "The most beams in a search.")
-    max_stop_strings: int | None = option(None, "The most stop strings, and stop token ids.")
+    max_n_sequences: int | None = option(None, "The most completions (n) for one prompt.")
+    max_beam_width: int | None = option(None, "The most beams in a beam search.")
+    max_stop_strings: int | None = option(
+        None, "The most stop strings in a request, and the most stop token ids."
+    )
     max_stop_string_len: int | None = option(None, "The longest stop string or bad word.")
-    max_bad_words: int | None = option(None, "The most bad words.")
+    max_bad_words: int | None = option(None, "The most bad_words in a request.")
     max_grammar_bytes: int | None = option(None, "The largest schema, regex, choice or grammar.")
     max_schema_depth: int | None = option(None, "The deepest nesting in a schema's JSON.")
-    max_grammar_compile_seconds: int | None = option(None, "The longest wait for a grammar.")
+    max_grammar_compile_seconds: int | None = option(
+        None, "The longest wait for a grammar to compile."
+    )
 
     disable_log_stats: bool = option(False, "Log no periodic statistics when serving.")
 
@@ -264,7 +331,9 @@ class EngineArgs:
 @dataclass(kw_only=True)
 class AsyncEngineArgs(EngineArgs):
     enable_log_requests: bool = option(False, "Log each request's id and parameters.")
-    disable_log_requests: bool | None = option(None, "The older, opposite spelling of that.")
+    disable_log_requests: bool | None = option(
+        None, "An older spelling of --no-enable-log-requests."
+    )
     max_log_len: int | None = option(None, "The most characters of a prompt to log.", low=0)
 
     def __post_init__(self) -> None:
