@@ -10,7 +10,7 @@ RUN echo triton > excluded.txt
 RUN --mount=type=cache,target=/root/.cache/uv \
     uv pip install --python /opt/vllm --torch-backend "$TORCH_BACKEND" \
     --compile-bytecode --link-mode copy --no-sources --excludes excluded.txt \
-    ./packages/vllm-core ./packages/vllm-models ./packages/vllm-quant ./packages/vllm-routes \
+    ./packages/vllm-core ./packages/vllm-models ./packages/vllm-quant ./packages/vllm-serve \
     ./packages/vllm-kernels-triton ./packages/vllm-kernels-rocm
 
 FROM python:3.12-slim-bookworm

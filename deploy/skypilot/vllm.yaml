@@ -17,7 +17,7 @@ setup: |
   pip install uv
   uv venv --allow-existing --python 3.12 ~/vllm
   uv pip install --python ~/vllm --torch-backend auto --compile-bytecode --no-sources \
-    ./packages/vllm-core ./packages/vllm-models ./packages/vllm-quant ./packages/vllm-routes \
+    ./packages/vllm-core ./packages/vllm-models ./packages/vllm-quant ./packages/vllm-serve \
     ./packages/vllm-kernels-triton ./packages/vllm-kernels-cuda
 
 run: |

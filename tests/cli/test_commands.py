@@ -9,7 +9,7 @@ import pytest
 from support.checkpoints import checkpoint, save_checkpoint
 from support.engines import SMOL, complete, greedy, start
 from vllm import __version__
-from vllm.cli.main import COMMANDS
+from vllm.plugins.commands import COMMANDS
 
 HELLO = {"role": "user", "content": "héllo"}
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -80,9 +80,10 @@ def test_a_broken_checkpoint_fails_the_command(vllm, tmp_path):
 
 def test_help_and_version(vllm):
     assert vllm("-v")[:2] == (0, f"{__version__}\n")
-    assert all(name in vllm()[1] for name in COMMANDS)
+    names = [name.replace(".", " ") for name in COMMANDS.names()]
+    assert len(names) == 13 and all(name in vllm()[1] for name in names)
     assert vllm("bench")[0] == vllm("genrate")[0] == 2
-    for name in COMMANDS:
+    for name in names:
         status, out, _ = vllm(*name.split(), "--help")
         assert status == 0 and f"vllm {name}" in out
 

@@ -14,8 +14,9 @@ import pytest
 from support.manual import ROOT, blocks, command_lines, shrunk
 from support.plugins import site
 from support.servers import COMPLETIONS, ENVIRONMENT, Server, wait_for
-from vllm.cli.main import COMMANDS
+from vllm.cli.main import command_words
 from vllm.config.parser import FlexibleArgumentParser
+from vllm.plugins.commands import COMMANDS
 
 NOT_RUN = {
     "They install, or deploy": ("pip ", "uv ", "docker ", "kubectl ", "sky "),
@@ -68,10 +69,11 @@ def folder(tmp_path, monkeypatch):
 
 def test_each_of_our_commands_has_flags_that_exist():
     for line in (x for x in command_lines() if x.startswith("vllm ")):
-        name = next(name for name in COMMANDS if line.startswith(f"vllm {name}"))
+        words = shlex.split(line)[1:]
+        name = command_words(words)
         parser = FlexibleArgumentParser()
-        importlib.import_module(COMMANDS[name][0]).add_arguments(parser)
-        assert not parser.parse_known_args(shlex.split(line.removeprefix(f"vllm {name}")))[1], line
+        importlib.import_module(COMMANDS.load(".".join(name)).module).add_arguments(parser)
+        assert not parser.parse_known_args(words[len(name) :])[1], line
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from dataclasses import fields
 from vllm import EngineArgs
 from vllm.config import RequestLimits
 from vllm.config.options import Option
-from vllm.server.options import ServerOptions
+from vllm_serve.options import ServerOptions
 
 
 def test_the_chart_shows_the_table(request):

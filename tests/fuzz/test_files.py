@@ -7,14 +7,14 @@ import pytest
 
 from support import fuzzing
 from vllm import EngineArgs
-from vllm.cli import serve
 from vllm.config.parser import FlexibleArgumentParser
 from vllm.exceptions import VLLMValidationError
-from vllm.server.adapters import parse_modules
-from vllm.server.batch_files import read_lines
-from vllm.server.batch_results import Batch, Results
-from vllm.server.batch_settings import Settings
-from vllm.server.options import ServiceOptions
+from vllm_serve.adapters import parse_modules
+from vllm_serve.batch.files import read_lines
+from vllm_serve.batch.results import Batch, Results
+from vllm_serve.batch.settings import Settings
+from vllm_serve.commands import serve
+from vllm_serve.options import ServiceOptions
 
 CONFIG = b"""model: a
 api-key: [0123, b]

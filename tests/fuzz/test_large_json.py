@@ -6,9 +6,9 @@ import pytest
 
 from support import fuzzing
 from vllm import sliced_json
-from vllm.server import limits
-from vllm.server.errors import APIError
-from vllm.server.options import ServiceOptions
+from vllm_serve import limits
+from vllm_serve.errors import APIError
+from vllm_serve.options import ServiceOptions
 
 DAMAGE = [*fuzzing.CHARACTERS, "\\u", "\\ud83d", "\\ude42", "\\u12", "NaN", "01", "٢", ",]"]
 

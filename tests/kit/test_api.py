@@ -11,7 +11,16 @@ from support.api_snapshot import COMMAND, SNAPSHOT, Description, breaks
 from support.definitions import scope
 from vllm import api
 
-AUDIENCES = ("common", "models", "kernels", "platforms", "executors", "parsers", "serving")
+AUDIENCES = (
+    "common",
+    "models",
+    "kernels",
+    "platforms",
+    "executors",
+    "parsers",
+    "engine",
+    "serving",
+)
 HTTP_LIBRARIES = {"aiohttp", "fastapi", "prometheus_client", "starlette", "uvicorn", "zmq"}
 RUN = "def run(self, a: Sizes, b=1) -> int: ..."
 

@@ -4,7 +4,7 @@ import pytest
 from fastapi import APIRouter, FastAPI
 
 from vllm.api import PluginError
-from vllm.server.clashes import check_routes
+from vllm_serve.http.clashes import check_routes
 
 
 def app_with(first, second):

@@ -18,7 +18,8 @@ import vllm
 from support.checkpoints import CONTEXT, checkpoint
 from support.engines import drain, greedy, start
 from support.hub import private_hub
-from vllm import LLM, EngineArgs, LLMEngine, SamplingParams, aliases
+from vllm import LLM, EngineArgs, LLMEngine, SamplingParams
+from vllm.compat import paths
 from vllm.exceptions import PluginError, VLLMValidationError
 from vllm.utils import FlexibleArgumentParser
 
@@ -49,7 +50,7 @@ PATHS = {
 def test_each_import_path_gives_the_one_object_of_its_name():
     found = {}
     listed = [(module, names.split()) for module, names in PATHS.items()]
-    for module, names in *listed, *aliases.MODULES.items():
+    for module, names in *listed, *paths.MODULES.items():
         for name in names:
             value = getattr(importlib.import_module(module), name)
             assert found.setdefault(name, value) is value

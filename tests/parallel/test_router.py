@@ -16,7 +16,7 @@ from vllm.engine.messages import (
     Sampling,
 )
 from vllm.engine.stats import combined
-from vllm.remote.router import Router
+from vllm_serve.engine.router import Router
 
 LONG, OTHER = random_prompts(1024, 1024)
 

@@ -146,8 +146,8 @@ def test_the_async_engine():
 
 @pytest.mark.slow
 def test_a_batch_file(tmp_path):
-    from vllm.server.batch import run_batch
-    from vllm.server.options import ServiceOptions
+    from vllm_serve.batch.run import run_batch
+    from vllm_serve.options import ServiceOptions
 
     bodies = {EMBEDDINGS: {"input": "a"}, "/rerank": {"query": "a", "documents": ["a", "b"]}}
     lines = (json.dumps({"custom_id": url, "url": url, "body": x}) for url, x in bodies.items())

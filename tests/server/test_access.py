@@ -5,8 +5,8 @@ import socket
 import pytest
 
 from support.servers import wait_for
-from vllm.cli import serve
 from vllm.utils import FlexibleArgumentParser
+from vllm_serve.commands import serve
 
 LISTS = "allowed-origins", "allowed-methods", "allowed-headers"
 TEXTS = "api-key", "host", "uds", "middleware", "ssl-certfile", "ssl-keyfile", "ssl-ca-certs"

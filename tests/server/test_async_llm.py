@@ -19,10 +19,10 @@ from vllm.engine.messages import EngineOutput, FirstOutput, TokenLogprobs
 from vllm.exceptions import EngineDeadError
 from vllm.frontend import Tracker
 from vllm.plugins.kinds import EXECUTORS
-from vllm.remote.generation import Generation
 from vllm.sampling_params import RequestOutputKind
-from vllm.server.app import build_app
-from vllm.server.options import ServerOptions, ServiceOptions
+from vllm_serve.engine.generation import Generation
+from vllm_serve.http.app import build_app
+from vllm_serve.options import ServerOptions, ServiceOptions
 
 ENDLESS = SamplingParams(max_tokens=130_000, ignore_eos=True)
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from support.servers import CHAT, COMPLETIONS, ENVIRONMENT, HELLO, ON_CPU, VLLM, has_ended, wait_for
-from vllm.server.batch_files import read_lines
+from vllm_serve.batch.files import read_lines
 
 
 def line(custom_id, url=COMPLETIONS, **body):

@@ -5,8 +5,8 @@ import socket
 import pytest
 
 from support.servers import HELLO
-from vllm.cli import serve
 from vllm.utils import FlexibleArgumentParser
+from vllm_serve.commands import serve
 
 SMALL = ["--vocab-size", 300, "--num-prompts", 6]
 

@@ -11,7 +11,7 @@ import pytest
 
 from support.servers import CHAT, COMPLETIONS
 from vllm.api import ChatCompletionRequest
-from vllm_routes.messages.request import MessagesRequest
+from vllm_serve.dialects.messages.request import MessagesRequest
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"
 

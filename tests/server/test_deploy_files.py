@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from vllm.cli import serve
 from vllm.config.parser import FlexibleArgumentParser
-from vllm.server.options import ServerOptions
+from vllm_serve.commands import serve
+from vllm_serve.options import ServerOptions
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

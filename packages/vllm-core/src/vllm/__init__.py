@@ -2,7 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from vllm import aliases
+from vllm.compat import paths
+from vllm.version import __version__ as __version__
+from vllm.version import __version_tuple__ as __version_tuple__
 
 if TYPE_CHECKING:
     from vllm.config.args import AsyncEngineArgs, EngineArgs
@@ -23,11 +25,8 @@ if TYPE_CHECKING:
     )
     from vllm.plugins.kinds import ModelRegistry
     from vllm.pooling_params import PoolingParams
-    from vllm.remote.async_llm import AsyncLLM as AsyncLLMEngine
     from vllm.sampling_params import SamplingParams
-
-__version__ = "0.35.0"
-__version_tuple__ = (0, 35, 0)
+    from vllm_serve.engine.async_llm import AsyncLLM as AsyncLLMEngine
 
 __all__ = [
     "LLM",
@@ -53,8 +52,8 @@ __all__ = [
     "TokensPrompt",
 ]
 
-__getattr__ = aliases.lazy_getattr(__name__, __all__)
-aliases.install()
+__getattr__ = paths.lazy_getattr(__name__, __all__)
+paths.install()
 
 
 def __dir__() -> list[str]:

@@ -14,6 +14,10 @@ class PluginError(ValueError):
     """A plugin that was asked for is missing, broken or claimed twice."""
 
 
+class MissingPackageError(PluginError, ImportError):
+    """One of our packages isn't installed."""
+
+
 class CheckpointError(ValueError):
     """A checkpoint's files are missing or damaged, or don't fit its config."""
 

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from vllm.plugins.packages import import_home
+
 
 def export(module_name: str) -> tuple[list[str], Callable[[str], Any]]:
     """The `__all__` and `__getattr__` of a module, from its `if TYPE_CHECKING:` block."""
@@ -23,6 +25,7 @@ def export(module_name: str) -> tuple[list[str], Callable[[str], Any]]:
     def getattr_(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {module_name!r} has no attribute {name!r}")
+        import_home(homes[name], name)
         value = getattr(__import__(homes[name], fromlist=[name]), name)
         setattr(module, name, value)
         return value

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from vllm.parsers.cursor import Reading as Reading
     from vllm.parsers.json_calls import read_arguments as read_arguments
     from vllm.parsers.json_calls import read_call as read_call
+    from vllm.parsers.plan import Parsers as Parsers
+    from vllm.parsers.plan import load_plugin_file as load_plugin_file
+    from vllm.parsers.reply import Delta as Delta
     from vllm.parsers.reply import Reply as Reply
     from vllm.parsers.reply import ToolCallDelta as ToolCallDelta
     from vllm.plugins.kinds import GRAMMAR_BACKENDS as GRAMMAR_BACKENDS
@@ -19,6 +22,9 @@ if TYPE_CHECKING:
     from vllm.plugins.kinds import TOOL_PARSERS as TOOL_PARSERS
     from vllm.structured.backend import Grammar as Grammar
     from vllm.structured.backend import GrammarBackend as GrammarBackend
+    from vllm.structured.compiler import GrammarCompiler as GrammarCompiler
+    from vllm.structured.request import requested_constraint as requested_constraint
+    from vllm.structured.spec import ConstraintSpec as ConstraintSpec
     from vllm.structured.vocabulary import Vocabulary as Vocabulary
 else:
     __all__, __getattr__ = export(__name__)

@@ -1,4 +1,4 @@
-"""For routes and stats sinks. These need the server's libraries, so import them inside a hook."""
+"""For routes and stats sinks. These are vllm-serve's, so import them inside a hook."""
 
 from typing import TYPE_CHECKING
 
@@ -7,17 +7,17 @@ from vllm.api._lazy import export
 if TYPE_CHECKING:
     from vllm.outputs import CompletionOutput as CompletionOutput
     from vllm.outputs import RequestOutput as RequestOutput
-    from vllm.remote.async_llm import AsyncLLM as AsyncLLM
-    from vllm.remote.stats import StatsReport as StatsReport
-    from vllm.remote.stats import StatsSink as StatsSink
-    from vllm.server.chat import ChatReply as ChatReply
-    from vllm.server.completions import CompletionReply as CompletionReply
-    from vllm.server.errors import APIError as APIError
-    from vllm.server.errors import as_api_error as as_api_error
-    from vllm.server.protocol import ChatCompletionRequest as ChatCompletionRequest
-    from vllm.server.protocol import CompletionRequest as CompletionRequest
-    from vllm.server.protocol import TokenizeRequest as TokenizeRequest
-    from vllm.server.responses import Answer as Answer
-    from vllm.server.service import Service as Service
+    from vllm_serve.dialects.openai.chat import ChatReply as ChatReply
+    from vllm_serve.dialects.openai.completions import CompletionReply as CompletionReply
+    from vllm_serve.dialects.openai.protocol import ChatCompletionRequest as ChatCompletionRequest
+    from vllm_serve.dialects.openai.protocol import CompletionRequest as CompletionRequest
+    from vllm_serve.dialects.openai.protocol import TokenizeRequest as TokenizeRequest
+    from vllm_serve.engine.async_llm import AsyncLLM as AsyncLLM
+    from vllm_serve.errors import APIError as APIError
+    from vllm_serve.errors import as_api_error as as_api_error
+    from vllm_serve.http.responses import Answer as Answer
+    from vllm_serve.metrics.stats import StatsReport as StatsReport
+    from vllm_serve.metrics.stats import StatsSink as StatsSink
+    from vllm_serve.service import Service as Service
 else:
     __all__, __getattr__ = export(__name__)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vllm import __version__, checks
+from vllm import checks
 from vllm.bench import arrivals, profile, workloads
 from vllm.bench.workloads import Workload
 from vllm.config.args import EngineArgs
@@ -18,6 +18,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.library.llm import LLM
 from vllm.plugins.kinds import PLATFORMS
 from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.version import __version__
 
 Result = dict[str, Any]
 

@@ -6,10 +6,10 @@ import platform
 import re
 from importlib import metadata
 
-from vllm import __version__
 from vllm.cli.plugins import listing
 from vllm.plugins.kinds import PLATFORMS
 from vllm.startup import upstream_version
+from vllm.version import __version__
 
 _VARIABLES = re.compile(r"(VLLM|CUDA|HIP|ROCR|NCCL|PYTORCH|TORCH|TRITON|OMP|MKL|HF)_")
 _SECRET = re.compile(r"KEY|TOKEN(?!S|IZER)|SECRET|PASSWORD|CREDENTIAL")

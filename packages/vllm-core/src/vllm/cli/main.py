@@ -6,25 +6,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from vllm import __version__, exceptions
+from vllm import exceptions
 from vllm.config.parser import FlexibleArgumentParser
-
-# Each module has `add_arguments(parser)`, and `run(args)`, which may return an exit status.
-COMMANDS = {
-    "serve": ("vllm.cli.serve", "Run the OpenAI-compatible server."),
-    "chat": ("vllm.cli.chat", "Talk to a running server."),
-    "complete": ("vllm.cli.complete", "Have a running server continue text."),
-    "run-batch": ("vllm.cli.run_batch", "Answer a file in OpenAI's batch format."),
-    "generate": ("vllm.cli.generate", "Answer one prompt."),
-    "plan": ("vllm.cli.plan", "Say whether a model fits, what it holds, and its speed limit."),
-    "bench latency": ("vllm.bench.latency", "Time one batch from start to end."),
-    "bench throughput": ("vllm.bench.throughput", "Measure tokens a second, offline."),
-    "bench serve": ("vllm.bench.serve", "Measure a running server's rate and latency."),
-    "bench tune": ("vllm.bench.tune", "Find and save the best kernel settings for a model."),
-    "plugins new": ("vllm.cli.new_plugin", "Write a package for a new plugin, with its tests."),
-    "plugins": ("vllm.cli.plugins", "List plugins, and the kernels that a model gets."),
-    "collect-env": ("vllm.cli.collect_env", "Describe this installation, for a bug report."),
-}
+from vllm.plugins.commands import COMMANDS
+from vllm.plugins.packages import provider
+from vllm.version import __version__
 
 # These say what to do, so a traceback would only bury them.
 _EXPLAINED = (
@@ -38,15 +24,16 @@ _EXPLAINED = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    name = next((name for name in COMMANDS if words[: name.count(" ") + 1] == name.split()), None)
-    if name is None:
+    name = command_words(words)
+    if not name:
         return _overview(words)
-    module, summary = COMMANDS[name]
-    parser = FlexibleArgumentParser(prog=f"vllm {name}", description=summary)
+    parser = FlexibleArgumentParser(prog=" ".join(["vllm", *name]))
     try:
-        command = importlib.import_module(module)
-        command.add_arguments(parser)
-        return command.run(parser.parse_args(words[name.count(" ") + 1 :])) or 0
+        command = COMMANDS.load(".".join(name))
+        parser.description = command.summary
+        module = importlib.import_module(command.module)
+        module.add_arguments(parser)
+        return module.run(parser.parse_args(words[len(name) :])) or 0
     except _EXPLAINED as error:
         if os.environ.get("VLLM_LOGGING_LEVEL", "").upper() == "DEBUG":
             raise
@@ -59,8 +46,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
 
 
+def command_words(words: list[str]) -> list[str]:
+    """The leading words that name a command, whether or not its package is installed."""
+    for leading in words[:2], words[:1]:
+        name = ".".join(leading)
+        if name in COMMANDS or provider(COMMANDS.kind, name):
+            return leading
+    return []
+
+
+def _summary(name: str) -> str:
+    try:
+        return COMMANDS.load(name).summary
+    except exceptions.PluginError as error:
+        return str(error)
+
+
 def _overview(words: list[str]) -> int:
-    rows = (f"  {name:18}{summary}" for name, (_, summary) in COMMANDS.items())
+    summaries = {name.replace(".", " "): _summary(name) for name in COMMANDS.names()}
+    rows = (f"  {name:18}{summary}" for name, summary in summaries.items())
     parser = argparse.ArgumentParser(
         prog="vllm",
         usage="vllm [-h] [-v] COMMAND ...",
@@ -69,6 +73,7 @@ def _overview(words: list[str]) -> int:
     )
     parser.add_argument("-v", "--version", action="version", version=__version__)
     if unknown := parser.parse_known_args(words)[1]:
-        parser.error(f"{' '.join(unknown[:2])!r} is no command. Use one of: {', '.join(COMMANDS)}.")
+        given = " ".join(unknown[:2])
+        parser.error(f"{given!r} is no command. Use one of: {', '.join(summaries)}.")
     parser.print_help()
     return 0

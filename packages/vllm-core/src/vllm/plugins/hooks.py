@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 
     from vllm.ops.base import Op
     from vllm.platform import Platform
-    from vllm.remote.async_llm import AsyncLLM
-    from vllm.remote.stats import StatsSink
-    from vllm.server.service import Service
+    from vllm_serve.engine.async_llm import AsyncLLM
+    from vllm_serve.metrics.stats import StatsSink
+    from vllm_serve.service import Service
 
 logger = logging.getLogger(__name__)
 

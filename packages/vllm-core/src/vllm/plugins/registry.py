@@ -7,7 +7,8 @@ from functools import cache, cached_property
 from importlib import metadata
 from typing import Any, Generic, TypeVar
 
-from vllm.exceptions import PluginError
+from vllm.exceptions import MissingPackageError, PluginError
+from vllm.plugins.packages import provider
 
 T = TypeVar("T")
 
@@ -72,6 +73,9 @@ class Registry(Generic[T]):
     def claim(self, name: str) -> Claim:
         """The claim to `name` that holds."""
         if name not in self:
+            if package := provider(self.kind, name):
+                message = f"The {self.noun} {name!r} needs the package {package}. Install it."
+                raise MissingPackageError(message)
             raise PluginError(
                 f"No installed plugin provides the {self.noun} {name!r}. Installed: "
                 f"{', '.join(self.names()) or 'none'}. Use one of those, or install a package "

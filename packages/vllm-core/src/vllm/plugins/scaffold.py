@@ -7,9 +7,10 @@ from pathlib import Path
 from string import Template
 from typing import NamedTuple
 
-from vllm import __version__, checks
+from vllm import checks
 from vllm.exceptions import VLLMValidationError
 from vllm.plugins.registry import Registry
+from vllm.version import __version__
 
 
 class Kind(NamedTuple):

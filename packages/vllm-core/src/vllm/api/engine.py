@@ -1,0 +1,56 @@
+"""For commands and servers, which run an engine: its arguments, its front end and its messages."""
+
+from typing import TYPE_CHECKING
+
+from vllm.api._lazy import export
+
+if TYPE_CHECKING:
+    from vllm import sliced_json as sliced_json
+    from vllm.adapters import Adapter as Adapter
+    from vllm.cache.names import BlockNames as BlockNames
+    from vllm.config.args import DTYPES as DTYPES
+    from vllm.config.args import AsyncEngineArgs as AsyncEngineArgs
+    from vllm.config.args import EngineArgs as EngineArgs
+    from vllm.config.guard_flags import is_blank as is_blank
+    from vllm.config.guard_flags import is_guard as is_guard
+    from vllm.config.options import human_int as human_int
+    from vllm.config.options import json_value as json_value
+    from vllm.engine.core import Engine as Engine
+    from vllm.engine.messages import AdapterSource as AdapterSource
+    from vllm.engine.messages import EngineInfo as EngineInfo
+    from vllm.engine.messages import EngineOutput as EngineOutput
+    from vllm.engine.messages import EngineRequest as EngineRequest
+    from vllm.engine.messages import EngineStats as EngineStats
+    from vllm.engine.stats import AT_START as AT_START
+    from vllm.engine.stats import combined as combined
+    from vllm.frontend.chat import CONTENT_FORMATS as CONTENT_FORMATS
+    from vllm.frontend.chat import load_chat_template as load_chat_template
+    from vllm.frontend.chat import render_chat as render_chat
+    from vllm.frontend.chat import resolve_chat_template as resolve_chat_template
+    from vllm.frontend.detokenizer import TokenBytes as TokenBytes
+    from vllm.frontend.messages import chat_images as chat_images
+    from vllm.frontend.messages import normalize_messages as normalize_messages
+    from vllm.frontend.preparer import Preparer as Preparer
+    from vllm.frontend.prompts import in_turn as in_turn
+    from vllm.frontend.request import Request as Request
+    from vllm.frontend.scoring import Scoring as Scoring
+    from vllm.frontend.scoring import first_tokens as first_tokens
+    from vllm.frontend.sleep import check_level as check_level
+    from vllm.frontend.sleep import check_tags as check_tags
+    from vllm.frontend.tokenizer import load_tokenizer as load_tokenizer
+    from vllm.frontend.tracker import Tracker as Tracker
+    from vllm.inputs import PromptType as PromptType
+    from vllm.library.profiler import Profiler as Profiler
+    from vllm.lora.request import LoRARequest as LoRARequest
+    from vllm.lora.request import adapter_source as adapter_source
+    from vllm.outputs import Logprob as Logprob
+    from vllm.outputs import PoolingRequestOutput as PoolingRequestOutput
+    from vllm.outputs import RequestMetrics as RequestMetrics
+    from vllm.plugins.commands import Command as Command
+    from vllm.plugins.hooks import load_hooks as load_hooks
+    from vllm.pooling_params import PoolingParams as PoolingParams
+    from vllm.sampling_params import RequestOutputKind as RequestOutputKind
+    from vllm.sampling_params import SamplingParams as SamplingParams
+    from vllm.sliced_json import SLICE as SLICE
+else:
+    __all__, __getattr__ = export(__name__)

@@ -1,0 +1,1 @@
+"""Upstream's module paths and spellings. Only `vllm/__init__.py` imports this."""

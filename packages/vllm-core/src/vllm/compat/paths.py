@@ -1,0 +1,136 @@
+"""Upstream's import paths, as two tables. A real module of the same name always wins."""
+
+import os
+import sys
+from collections.abc import Callable, Collection
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# Where each public name is defined, as "module" or as "module:another_name".
+_HOMES = {
+    "LLM": "vllm.library.llm",
+    "LLMEngine": "vllm.library.llm_engine",
+    "AsyncLLM": "vllm_serve.engine.async_llm",
+    "AsyncLLMEngine": "vllm_serve.engine.async_llm:AsyncLLM",
+    "AsyncEngineDeadError": "vllm.exceptions:EngineDeadError",
+    "EngineDeadError": "vllm.exceptions",
+    "ChatCompletionRequest": "vllm_serve.dialects.openai.protocol",
+    "CompletionRequest": "vllm_serve.dialects.openai.protocol",
+    "DetokenizeRequest": "vllm_serve.dialects.openai.protocol",
+    "TokenizeRequest": "vllm_serve.dialects.openai.protocol",
+    "StreamOptions": "vllm_serve.dialects.openai.protocol",
+    "EngineArgs": "vllm.config.args",
+    "AsyncEngineArgs": "vllm.config.args",
+    "SamplingParams": "vllm.sampling_params",
+    "BeamSearchOutput": "vllm.library.beams",
+    "BeamSearchSequence": "vllm.library.beams",
+    "PromptType": "vllm.inputs",
+    "TextPrompt": "vllm.inputs",
+    "TokensPrompt": "vllm.inputs",
+    "RequestOutput": "vllm.outputs",
+    "CompletionOutput": "vllm.outputs",
+    **{
+        f"{kind}{scope}Output": "vllm.outputs"
+        for kind in ("Classification", "Embedding", "Pooling", "Scoring")
+        for scope in ("", "Request")
+    },
+    "PoolingParams": "vllm.pooling_params",
+    "Logprob": "vllm.outputs",
+    "RequestMetrics": "vllm.outputs",
+    "ModelRegistry": "vllm.plugins.kinds",
+    "Metric": "vllm.library.metrics",
+    "Counter": "vllm.library.metrics",
+    "Gauge": "vllm.library.metrics",
+    "Vector": "vllm.library.metrics",
+    "get_tokenizer": "vllm.frontend.tokenizer",
+    "load_chat_template": "vllm.frontend.chat",
+    "resolve_chat_template": "vllm.frontend.chat",
+    "resolve_hf_chat_template": "vllm.frontend.chat:resolve_chat_template",
+    "FlexibleArgumentParser": "vllm.config.parser",
+    "random_uuid": "vllm.compat.names",
+    "destroy_model_parallel": "vllm.compat.names:nothing_to_destroy",
+    "destroy_distributed_environment": "vllm.compat.names:nothing_to_destroy",
+    "cleanup_dist_env_and_memory": "vllm.compat.names:nothing_to_destroy",
+    "init_logger": "logging:getLogger",
+}
+
+_TEARDOWN = (
+    "destroy_model_parallel",
+    "destroy_distributed_environment",
+    "cleanup_dist_env_and_memory",
+)
+
+# The names that each of upstream's modules offers.
+MODULES: dict[str, tuple[str, ...]] = {
+    "vllm.beam_search": ("BeamSearchOutput", "BeamSearchSequence"),
+    "vllm.distributed": _TEARDOWN,
+    "vllm.distributed.parallel_state": _TEARDOWN,
+    "vllm.engine.arg_utils": ("EngineArgs", "AsyncEngineArgs"),
+    "vllm.engine.async_llm_engine": ("AsyncLLMEngine", "AsyncEngineDeadError", "AsyncEngineArgs"),
+    "vllm.engine.llm_engine": ("LLMEngine",),
+    "vllm.entrypoints.chat_utils": ("load_chat_template", "resolve_hf_chat_template"),
+    "vllm.entrypoints.llm": ("LLM",),
+    "vllm.entrypoints.openai.chat_completion.protocol": ("ChatCompletionRequest",),
+    "vllm.entrypoints.openai.completion.protocol": ("CompletionRequest",),
+    "vllm.entrypoints.openai.protocol": (
+        "ChatCompletionRequest",
+        "CompletionRequest",
+        "DetokenizeRequest",
+        "StreamOptions",
+        "TokenizeRequest",
+    ),
+    "vllm.logger": ("init_logger",),
+    "vllm.logprobs": ("Logprob",),
+    "vllm.model_executor.models": ("ModelRegistry",),
+    "vllm.renderers.hf": ("resolve_chat_template",),
+    "vllm.sequence": ("Logprob", "RequestMetrics"),
+    "vllm.tokenizers": ("get_tokenizer",),
+    "vllm.transformers_utils.tokenizer": ("get_tokenizer",),
+    "vllm.utils": ("random_uuid", "FlexibleArgumentParser"),
+    "vllm.utils.argparse_utils": ("FlexibleArgumentParser",),
+    "vllm.v1.engine.async_llm": ("AsyncLLM",),
+    "vllm.v1.engine.exceptions": ("EngineDeadError",),
+    "vllm.v1.engine.llm_engine": ("LLMEngine",),
+    "vllm.v1.metrics.reader": ("Metric", "Counter", "Gauge", "Vector"),
+}
+
+
+def lazy_getattr(module: str, names: Collection[str]) -> Callable[[str], Any]:
+    """A `__getattr__` for `module` that imports each of `names` from its home."""
+
+    def getattr_(name: str) -> Any:
+        if name not in names:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        from vllm.plugins.packages import import_home
+
+        home, _, other_name = _HOMES[name].partition(":")
+        return getattr(import_home(home, name), other_name or name)
+
+    return getattr_
+
+
+class _AliasImporter:
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if not name.startswith("vllm."):
+            return None
+        is_package = any(module.startswith(f"{name}.") for module in MODULES)
+        if not is_package and name not in MODULES:
+            return None
+        spec = ModuleSpec(name, self, is_package=is_package)  # type: ignore[arg-type]
+        if name == "vllm.entrypoints":  # `python -m` needs real files.
+            spec.submodule_search_locations = [
+                os.path.join(os.path.dirname(__file__), "entrypoints")
+            ]
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        names = MODULES.get(module.__name__, ())
+        vars(module).update(__all__=list(names), __getattr__=lazy_getattr(module.__name__, names))
+
+
+def install() -> None:
+    sys.meta_path.append(_AliasImporter())

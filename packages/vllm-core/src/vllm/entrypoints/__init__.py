@@ -1,1 +1,0 @@
-"""Upstream's modules that are run with `python -m`. Its other paths here are in `aliases`."""

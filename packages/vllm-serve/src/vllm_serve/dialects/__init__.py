@@ -1,0 +1,1 @@
+"""The wire formats that the server speaks, with a folder for each."""

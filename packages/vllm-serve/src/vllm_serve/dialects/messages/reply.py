@@ -1,0 +1,117 @@
+"""From blocks to a message and its events."""
+
+import uuid
+
+from pydantic_core import from_json
+
+from vllm_serve.dialects.blocks import Block, BlockReply
+from vllm_serve.dialects.messages.request import NAMES, MessagesRequest
+from vllm_serve.dialects.requests import Json, renaming
+from vllm_serve.errors import APIError
+from vllm_serve.service import Service
+
+_DELTAS = {  # A delta's type, and the key of its text.
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+_ERRORS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+def error_body(error: APIError) -> Json:
+    kind = _ERRORS.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": error.message}}
+
+
+class MessageReply(BlockReply):
+    id_prefix = "msg"
+
+    def __init__(self, service: Service, body: MessagesRequest, request_id: str | None) -> None:
+        chat, suffix = body.translate(), uuid.uuid4().hex
+        budget = (body.thinking or {}).get("budget_tokens")
+        if (
+            budget is not None and service.parsers.reasoning_parser is not None
+        ):  # Or it can't think.
+            chat.thinking_token_budget = budget
+        with renaming(NAMES):
+            super().__init__(service, chat, request_id or suffix)
+        self._id, self._max_tokens = f"msg_{suffix}", body.max_tokens
+        self._omits_thinking = (body.thinking or {}).get("display") == "omitted"
+
+    def opening(self) -> list[Json]:
+        return [{"type": "message_start", "message": self.result()}]
+
+    def opened(self, block: Block) -> None:
+        self._emit("content_block_start", block, content_block=_content(block))
+
+    def extended(self, block: Block, piece: str) -> None:
+        kind, key = _DELTAS[block.kind]
+        if block.kind == "reasoning" and self._omits_thinking:
+            block.pieces.clear()
+        else:
+            self._emit("content_block_delta", block, delta={"type": kind, key: piece})
+
+    def closed(self, block: Block) -> None:
+        self._emit("content_block_stop", block)
+
+    def closing(self) -> list[Json]:
+        last = {"type": "message_delta", "delta": self._ending(), "usage": self._counted()}
+        return [last, {"type": "message_stop"}]
+
+    def failure(self, error: APIError) -> list[Json]:
+        return [error_body(error)]
+
+    def result(self) -> Json:
+        return {
+            "id": self._id,
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": [_content(block) for block in self.blocks],
+            **self._ending(),
+            "usage": self._counted(),
+        }
+
+    def _emit(self, kind: str, block: Block, **fields: Json) -> None:
+        self.events.append({"type": kind, "index": block.index, **fields})
+
+    def _ending(self) -> Json:
+        if self.finish_reason != "repetition" and isinstance(self.stop_reason, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": self.stop_reason}
+        full = len(self.token_ids) < self._max_tokens and self.stop_reason is None
+        length = "model_context_window_exceeded" if full else "max_tokens"
+        reasons = {"stop": "end_turn", "tool_calls": "tool_use", "length": length}
+        reasons["repetition"] = "max_tokens"  # The API's nearest word for being cut short.
+        return {"stop_reason": reasons.get(self.finish_reason or ""), "stop_sequence": None}
+
+    def _counted(self) -> Json:
+        prompt, cached = self.counts()
+        return {
+            "input_tokens": prompt - cached,
+            "cache_read_input_tokens": cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": len(self.token_ids),
+        }
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "text":
+        return {"type": "text", "text": block.text}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block)}
+
+
+def _input(call: Block) -> Json:
+    """Of a call that was cut off, the values that are whole, as the client finds in a stream."""
+    try:
+        value = from_json(call.text.strip() or "{}", allow_partial=True, allow_inf_nan=False)
+    except ValueError:
+        value = None
+    return value if isinstance(value, dict) else {"INVALID_JSON": call.text}

@@ -1,0 +1,175 @@
+"""From blocks to a response and its events."""
+
+import itertools
+import time
+import uuid
+from bisect import bisect_left
+from typing import Any
+
+import msgspec
+
+from vllm.api import CompletionOutput, checks
+from vllm_serve.dialects.blocks import Block, BlockReply
+from vllm_serve.dialects.requests import Json, renaming
+from vllm_serve.dialects.responses.request import NAMES, ResponsesRequest, as_turns
+from vllm_serve.dialects.responses.store import Store
+from vllm_serve.errors import APIError
+from vllm_serve.service import Service
+
+_KINDS = {  # The start of an item's id, and the name of its text in events.
+    "reasoning": ("rs", "reasoning_text"),
+    "text": ("msg", "output_text"),
+    "call": ("fc", "function_call_arguments"),
+}
+_ECHOED = {  # With what each is if it wasn't set.
+    **dict.fromkeys(["instructions", "max_output_tokens", "previous_response_id", "reasoning"]),
+    **{"metadata": {}, "user": None, "top_logprobs": 0, "text": {"format": {"type": "text"}}},
+    **{"tools": [], "tool_choice": "auto", "parallel_tool_calls": True},
+    **{"background": False, "truncation": "disabled"},
+}
+
+
+class ResponseReply(BlockReply):
+    id_prefix = "resp"
+
+    def __init__(
+        self, store: Store, service: Service, body: ResponsesRequest, request_id: str | None
+    ) -> None:
+        self._suffix = uuid.uuid4().hex  # Never the client's, since the id alone reads it back.
+        self._turns, self._previous = body.turns(), body.previous_response_id
+        chat = body.translate(store.history(self._previous) + self._turns)
+        with renaming(NAMES):
+            super().__init__(service, chat, request_id or self._suffix)
+        self._store = store if store.capacity and body.store is not False else None
+        params = self.requests[0].params
+        self._head = {
+            "id": f"resp_{self._suffix}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": self.model,
+            **{"temperature": params.temperature, "top_p": params.top_p},
+            **{name: _echo(name, getattr(body, name), unset) for name, unset in _ECHOED.items()},
+        }
+        self._reasoning_parser = service.parsers.reasoning_parser
+        self._items: list[Json] = []  # The closed blocks.
+        self._scores: list[Json] = []
+        self._scores_sent = 0
+        self._numbers = itertools.count()
+
+    def opening(self) -> list[Json]:
+        for stage in "created", "in_progress":
+            self._emit(stage, response=self._response("in_progress"))
+        return self.take_events()
+
+    def opened(self, block: Block) -> None:
+        item = self._item(block, "in_progress")
+        empty = item | {"content": []} if "content" in item else item
+        self._emit("output_item.added", output_index=block.index, item=empty)
+        if "content" in item:
+            self._emit_in(block, "content_part.added", part=item["content"][0])
+
+    def extended(self, block: Block, piece: str) -> None:
+        fields: Json = {"delta": piece}
+        if block.kind == "text":
+            fields["logprobs"] = self._scores[self._scores_sent :]
+            self._scores_sent = len(self._scores)
+        self._emit_in(block, f"{_KINDS[block.kind][1]}.delta", **fields)
+
+    def closed(self, block: Block) -> None:
+        item = self._item(block, self._status())
+        done = f"{_KINDS[block.kind][1]}.done"
+        if block.kind == "call":
+            self._emit_in(block, done, name=block.name, arguments=item["arguments"])
+        else:
+            [part] = item["content"]
+            scores = {"logprobs": self._scores} if block.kind == "text" else {}
+            part |= scores
+            self._emit_in(block, done, text=part["text"], **scores)
+            self._emit_in(block, "content_part.done", part=part)
+        self._emit("output_item.done", output_index=block.index, item=item)
+        self._items.append(item)
+
+    def closing(self) -> list[Json]:
+        self._emit(self._status(), response=self.result())
+        return self.take_events()
+
+    def failure(self, error: APIError) -> list[Json]:
+        fields = {"code": "server_error", "message": error.message, "param": error.param}
+        if error.status < 500:
+            fields["code"] = "invalid_prompt"
+        # The API states the flat fields, but its client raises only for the nested ones.
+        self.events.append(
+            {"type": "error", "sequence_number": next(self._numbers), **fields, "error": fields}
+        )
+        self._emit("failed", response=self._response("failed") | {"error": fields})
+        return self.take_events()
+
+    def result(self) -> Json:
+        (prompt, cached), output = self.counts(), len(self.token_ids)
+        response = self._response(self._status())
+        response["usage"] = {
+            "input_tokens": prompt,
+            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+            "output_tokens": output,
+            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens()},
+            "total_tokens": prompt + output,
+        }
+        if self._store is not None:
+            turns = self._turns + as_turns(self._items)
+            response["store"] = self._store.add(response, turns, self._previous)
+        return response
+
+    def _choice(self, place: int, completion: CompletionOutput) -> None:
+        if completion.logprobs is not None:
+            scores = self._logprobs.for_chat(completion.token_ids, completion.logprobs)
+            self._scores += scores["content"]
+        super()._choice(place, completion)
+
+    def _status(self) -> str:
+        return "incomplete" if self.finish_reason in ("length", "repetition") else "completed"
+
+    def _response(self, status: str) -> Json:
+        cut = {"reason": "max_output_tokens"} if status == "incomplete" else None
+        ending = {"status": status, "incomplete_details": cut, "error": None, "usage": None}
+        return {**self._head, **ending, "store": bool(self._store), "output": list(self._items)}
+
+    def _item(self, block: Block, status: str) -> Json:
+        item = {"id": self._item_id(block), "status": status}
+        if block.kind == "call":
+            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
+            return {"type": "function_call", **item, **call}
+        part: Json = {"type": _KINDS[block.kind][1], "text": block.text}
+        if block.kind == "reasoning":
+            return {"type": "reasoning", **item, "summary": [], "content": [part]}
+        part |= {"annotations": [], "logprobs": []}
+        return {"type": "message", **item, "role": "assistant", "content": [part]}
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_KINDS[block.kind][0]}_{self._suffix}{block.index}"
+
+    def _emit(self, kind: str, **fields: Any) -> None:
+        number = next(self._numbers)
+        self.events.append({"type": f"response.{kind}", "sequence_number": number, **fields})
+
+    def _emit_in(self, block: Block, kind: str, **fields: Any) -> None:
+        if block.kind != "call":
+            fields["content_index"] = 0
+        self._emit(kind, item_id=self._item_id(block), output_index=block.index, **fields)
+
+    def _reasoning_tokens(self) -> int:
+        """Those up to the closing tag's last, or all if it never came."""
+        spellings = self.requests[0].token_bytes
+        if self.blocks[0].kind != "reasoning" or spellings is None:
+            return 0
+        pieces, end = [spellings[x] for x in self.token_ids], self._reasoning_parser.end.encode()
+        if (at := b"".join(pieces).find(end)) < 0:
+            return len(pieces)
+        return bisect_left(list(itertools.accumulate(map(len, pieces))), at + len(end)) + 1
+
+
+def _echo(name: str, value: Any, unset: Any) -> msgspec.Raw:
+    """Encoded now, so that what can't be is refused before any work is done."""
+    try:
+        return msgspec.Raw(msgspec.json.encode(unset if value is None else value))
+    except UnicodeEncodeError:
+        checks.refuse(name, value, "valid Unicode, with no lone surrogate")

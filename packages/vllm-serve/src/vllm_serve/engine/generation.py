@@ -1,0 +1,71 @@
+"""Outputs on their way to one caller."""
+
+import asyncio
+from typing import Self
+
+from vllm.api import Request, RequestOutput, RequestOutputKind
+
+
+class Generation:
+    """Iterates over the news of requests that were submitted together, by their place.
+
+    What arrives while the caller is busy is merged, so a slow caller holds up nobody.
+    """
+
+    __slots__ = ("_due", "_error", "_interval", "_news", "_skips", "_waiter", "open", "requests")
+
+    def __init__(self, requests: list[Request], interval: int = 1) -> None:
+        self.requests = requests
+        self.open = len(requests)  # How many are unfinished.
+        self._interval = interval  # After the first, outputs are passed on in groups of this many.
+        self._skips = 0
+        self._news: dict[int, RequestOutput] = {}
+        self._due = False
+        self._error: Exception | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    def put(self, place: int, output: RequestOutput) -> None:
+        earlier = self._news.get(place)
+        if earlier is not None and self.requests[place].kind is RequestOutputKind.DELTA:
+            _prepend(earlier, output)
+        self._news[place] = output
+        self.open -= output.finished
+        if self._skips and not output.finished:
+            self._skips -= 1
+        else:
+            self._skips = self._interval - 1
+            self._wake()
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self._wake()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> dict[int, RequestOutput]:
+        if not self._due and self.open and self._error is None:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        if not self._news:
+            raise self._error or StopAsyncIteration
+        news, self._news, self._due = self._news, {}, False
+        return news
+
+    def _wake(self) -> None:
+        self._due = True
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+def _prepend(earlier: RequestOutput, later: RequestOutput) -> None:
+    completions = {completion.index: completion for completion in earlier.outputs}
+    for new in later.outputs:
+        if (old := completions.get(new.index)) is not None:
+            old.token_ids += new.token_ids
+            if old.logprobs is not None:
+                old.logprobs += new.logprobs or ()
+            new.text, new.token_ids, new.logprobs = old.text + new.text, old.token_ids, old.logprobs
+        completions[new.index] = new
+    later.outputs = list(completions.values())
+    later.prompt_logprobs = earlier.prompt_logprobs or later.prompt_logprobs

@@ -1,0 +1,1 @@
+"""What the engine has done, for the log, for Prometheus and for plugins."""

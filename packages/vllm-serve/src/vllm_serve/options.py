@@ -1,0 +1,207 @@
+"""The server's own flags. The engine's are in `vllm.config.args`."""
+
+# ruff: noqa: RUF009 (the calls make dataclass fields)
+
+import argparse
+import logging
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from vllm.api import (
+    CONTENT_FORMATS,
+    VLLMValidationError,
+    checks,
+    human_int,
+    is_blank,
+    is_guard,
+    json_value,
+)
+
+logger = logging.getLogger("vllm.serve")
+
+_LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
+_PLACEHOLDER = re.compile(r"\$\{.+\}|\$\(\w+\)|\{\{.+\}\}")  # A shell's, Kubernetes', a template's.
+
+
+def _flag(default: Any, help: str, **how: Any) -> Any:
+    return field(default=default, metadata={"help": help, **how})
+
+
+def _switch(help: str) -> Any:
+    return _flag(False, help, action=argparse.BooleanOptionalAction)
+
+
+def _count(default: int | None, help: str, low: int = 1, high: int = checks.INT64_MAX) -> Any:
+    return _flag(default, help, type=human_int, metavar="N", bounds=(low, high))
+
+
+def _names(default: tuple[str, ...], help: str) -> Any:
+    return _flag(default, help, type=_json_list, metavar="JSON", strings=True)
+
+
+def _json_list(text: str) -> Any:
+    return [] if (value := json_value(text)) is None else value  # None would mean unset.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceOptions:
+    """How requests are answered, over HTTP or from a batch file."""
+
+    served_model_name: Sequence[str] = _flag(
+        (), "The names that requests may use. Replies have the first.", nargs="+", metavar="NAME"
+    )
+    chat_template: str | None = _flag(None, "A Jinja template, or its file.", metavar="FILE")
+    chat_template_content_format: str = _flag(
+        "auto", "Whether it takes content as a string or as parts.", choices=CONTENT_FORMATS
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = _flag(
+        None, "Variables for the template. A request's own win.", type=json_value, metavar="JSON"
+    )
+    trust_request_chat_template: bool = _switch("Let a request bring its own template.")
+    response_role: str = _flag("assistant", "The role of a chat's reply.", metavar="ROLE")
+    enable_auto_tool_choice: bool = _switch("Refuse to start without a tool parser.")
+    tool_call_parser: str | None = _flag(
+        None, "Its name. Unset: the one that knows the chat template.", metavar="NAME"
+    )
+    tool_parser_plugin: str | None = _flag(None, "A file that registers one.", metavar="FILE")
+    exclude_tools_when_tool_choice_none: bool = _switch("Then leave tools out of the prompt.")
+    enable_prompt_tokens_details: bool = _switch("Report cached tokens in usage.")
+    enable_force_include_usage: bool = _switch("Report usage in every stream.")
+    return_tokens_as_token_ids: bool = _switch("In logprobs, spell tokens as token_id:N.")
+    lora_modules: Sequence[str] = _flag(
+        (), "Adapters that a request's model may name.", nargs="+", metavar="NAME=PATH"
+    )
+    stream_interval: int = _count(1, "Tokens in each event of a stream, after the first.")
+
+    max_body_bytes: int = _count(2**25, "The largest request.")
+    max_json_depth: int = _count(128, "The deepest nesting in a request.", high=256)
+    max_json_values: int = _count(2**21, "Values in a request. A list or an object counts as 16.")
+    max_prompt_chars: int = _count(2**23, "The longest text to tokenize, in UTF-8's bytes.")
+    max_completion_prompts: int | None = _count(None, "Prompts in a request. Default: 1024.")
+    max_request_tokens: int = _count(2**24, "The most token ids in a request, times its n.")
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            name, value = _spelled(each.name), getattr(self, each.name)
+            if value is not None and "bounds" in each.metadata:
+                checks.integer(name, value, *each.metadata["bounds"])
+            if "strings" in each.metadata:
+                for item in checks.items(name, value):
+                    checks.text(name, item)
+        checks.mapping("--default-chat-template-kwargs", self.default_chat_template_kwargs or {})
+
+    @classmethod
+    def add_cli_args(cls, parser: argparse.ArgumentParser) -> None:
+        group = parser.add_argument_group("server arguments")
+        for each in fields(cls):
+            how = {key: x for key, x in each.metadata.items() if key not in ("bounds", "strings")}
+            if each.default and how["help"] != argparse.SUPPRESS:
+                shown = list(each.default) if isinstance(each.default, tuple) else each.default
+                how["help"] += f" Default: {shown}."
+            group.add_argument(_spelled(each.name), **how)
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        for name, value in vars(args).items():  # The engine's allow-lists too.
+            if is_guard(flag := _spelled(name)) and is_blank(value):
+                raise VLLMValidationError(f"{flag} is empty. Give it a value, or remove it.")
+        given = {each.name: getattr(args, each.name) for each in fields(cls)}
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions(ServiceOptions):
+    host: str | None = _flag(
+        None, "The address to listen on. Default: 127.0.0.1, or with a key every IPv4 one."
+    )
+    port: int = _count(8000, "0 takes any free port.", 0, 65535)
+    uds: str | None = _flag(None, "A Unix socket to listen on instead.", metavar="PATH")
+    root_path: str | None = _flag(None, "The prefix that a proxy puts on paths.", metavar="PATH")
+    api_key: Sequence[str] = _flag(
+        (), "Bearer keys that requests need one of. Also VLLM_API_KEY.", nargs="+", metavar="KEY"
+    )
+    ssl_keyfile: str | None = _flag(None, "For TLS.", metavar="FILE")
+    ssl_certfile: str | None = _flag(None, "For TLS.", metavar="FILE")
+    ssl_ca_certs: str | None = _flag(None, "Who signs clients' certificates.", metavar="FILE")
+    ssl_cert_reqs: int | None = _count(
+        None, "Clients' certificates: 0 is unchecked, 1 optional, 2 required.", 0, 2
+    )
+    allowed_origins: Sequence[str] = _names((), "Origins whose pages may call the server.")
+    allowed_methods: Sequence[str] = _names(("*",), "The methods that they may use.")
+    allowed_headers: Sequence[str] = _names(("*",), "The headers that they may send.")
+    allow_credentials: bool = _switch("Let them send credentials.")
+    middleware: Sequence[str] = _flag(
+        (), "An ASGI class or an async function. May be repeated.", action="append", metavar="A.B"
+    )
+
+    max_header_bytes: int = _count(2**16, "A request's first line and headers.", low=1024)
+    max_header_seconds: int = _count(60, "The time that a client has to send those.")
+    max_body_seconds: int = _count(300, "The time that it then has to send the body.")
+    max_num_queued_reqs: int = _count(2**15, "Sequences open at once. More get a 503.")
+    max_num_queued_tokens: int = _count(2**25, "Prompt tokens yet to be read. More get a 503.")
+    sse_keep_alive_interval: float = _flag(
+        0, "Seconds of silence after which a stream gets a comment.", type=float, metavar="X"
+    )
+    shutdown_timeout: float = _flag(
+        20, "Seconds that open requests get after SIGTERM.", type=float, metavar="X"
+    )
+
+    uvicorn_log_level: str = _flag("info", "For the HTTP server's log.", choices=_LOG_LEVELS)
+    disable_uvicorn_access_log: bool = _switch("Log no line for each request.")
+    enable_request_id_headers: bool = _switch("Put X-Request-Id on replies.")
+    enable_tokenizer_info_endpoint: bool = _switch("Serve /tokenizer_info.")
+    disable_fastapi_docs: bool = _switch("Serve neither /docs nor /openapi.json.")
+    enable_server_load_tracking: bool = _flag(  # It is always on.
+        False, argparse.SUPPRESS, action=argparse.BooleanOptionalAction
+    )
+
+    enable_generate_route: bool = _flag(False, argparse.SUPPRESS, action="store_true")  # demo.py
+
+    # Accepted, with one warning.
+    otlp_traces_endpoint: str | None = _flag(None, argparse.SUPPRESS)
+    api_server_count: int | None = _flag(None, argparse.SUPPRESS, type=int)
+    disable_frontend_multiprocessing: bool = _flag(False, argparse.SUPPRESS, action="store_true")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.number("--sse-keep-alive-interval", self.sse_keep_alive_interval, 0)
+        checks.number("--shutdown-timeout", self.shutdown_timeout, 0)
+        for key in self.api_keys:
+            _check_key("--api-key" if self.api_key else "VLLM_API_KEY", key)
+        if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
+            checks.refuse("--ssl-certfile", None, "given along with the other --ssl flags")
+        if self.ssl_ca_certs and self.ssl_cert_reqs is None:
+            expected = "set along with --ssl-ca-certs: 2 requires clients' certificates, 0 doesn't"
+            checks.refuse("--ssl-cert-reqs", None, expected)
+
+    @property
+    def api_keys(self) -> list[str]:
+        keys = self.api_key or [os.environ.get("VLLM_API_KEY")]
+        return [key.strip() for key in keys if key is not None]
+
+    @property
+    def listen_host(self) -> str:
+        usual = "0.0.0.0" if self.api_keys else "127.0.0.1"
+        return self.host or os.environ.get("VLLM_DEFAULT_HOST", "").strip() or usual
+
+    def warn_of_ignored(self) -> None:
+        names = "otlp_traces_endpoint", "api_server_count", "disable_frontend_multiprocessing"
+        if given := [_spelled(name) for name in names if getattr(self, name)]:
+            logger.warning("These flags have no effect here: %s.", ", ".join(given))
+
+
+def _check_key(name: str, key: str) -> None:
+    """No message holds the key."""
+    if not key:
+        raise VLLMValidationError(f"{name} is empty. Give it a value, or remove it.")
+    if not key.isprintable():
+        raise VLLMValidationError(f"{name} has a line break or an invisible character. Remove it.")
+    if _PLACEHOLDER.fullmatch(key):
+        raise VLLMValidationError(f"{name} is a placeholder that was not filled in. Give the key.")
+
+
+def _spelled(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
