@@ -6,6 +6,9 @@ import platform
 import re
 from importlib import metadata
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
 from vllm.cli.plugins import listing
 from vllm.plugins.kinds import PLATFORMS
 from vllm.startup import upstream_version
@@ -45,19 +48,15 @@ def run(args: argparse.Namespace) -> None:
 
 def _packages() -> dict[str, str]:
     """Whatever has a part in vLLM, and what those need directly."""
-    installed = {_normal(each.name or ""): each for each in metadata.distributions()}
+    installed = {canonicalize_name(each.name or ""): each for each in metadata.distributions()}
     ours = {
         name
         for name, each in installed.items()
         if name == "vllm" or any(entry.group.startswith("vllm.") for entry in each.entry_points)
     }
     needs = (need for name in ours for need in installed[name].requires or ())
-    names = ours | {_normal(re.split(r"[^\w.-]", need)[0]) for need in needs}
+    names = ours | {canonicalize_name(Requirement(need).name) for need in needs}
     return {name: installed[name].version for name in sorted(names & installed.keys())}
-
-
-def _normal(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def _shown(name: str) -> str:
