@@ -51,36 +51,51 @@ class ServiceOptions:
     """How requests are answered, over HTTP or from a batch file."""
 
     served_model_name: Sequence[str] = _flag(
-        (), "The names that requests may use. Replies have the first.", nargs="+", metavar="NAME"
+        (), "The model's names in the API. Responses carry the first.", nargs="+", metavar="NAME"
     )
-    chat_template: str | None = _flag(None, "A Jinja template, or its file.", metavar="FILE")
+    chat_template: str | None = _flag(
+        None, "A Jinja chat template, or its file, in place of the model's.", metavar="FILE"
+    )
     chat_template_content_format: str = _flag(
-        "auto", "Whether it takes content as a string or as parts.", choices=CONTENT_FORMATS
+        "auto",
+        "Whether the chat template takes content as a string or as parts.",
+        choices=CONTENT_FORMATS,
     )
     default_chat_template_kwargs: dict[str, Any] | None = _flag(
-        None, "Variables for the template. A request's own win.", type=json_value, metavar="JSON"
+        None,
+        "Variables for the chat template. A request's own override them.",
+        type=json_value,
+        metavar="JSON",
     )
-    trust_request_chat_template: bool = _switch("Let a request bring its own template.")
+    trust_request_chat_template: bool = _switch("Let a request bring its own chat template.")
     response_role: str = _flag("assistant", "The role of a chat's reply.", metavar="ROLE")
     enable_auto_tool_choice: bool = _switch("Refuse to start without a tool parser.")
     tool_call_parser: str | None = _flag(
-        None, "Its name. Unset: the one that knows the chat template.", metavar="NAME"
+        None, "The tool parser. Default: the one that recognizes the chat template.", metavar="NAME"
     )
-    tool_parser_plugin: str | None = _flag(None, "A file that registers one.", metavar="FILE")
-    exclude_tools_when_tool_choice_none: bool = _switch("Then leave tools out of the prompt.")
+    tool_parser_plugin: str | None = _flag(
+        None, "A Python file that registers a tool parser.", metavar="FILE"
+    )
+    exclude_tools_when_tool_choice_none: bool = _switch(
+        "Leave tools out of the prompt if tool_choice is none."
+    )
     enable_prompt_tokens_details: bool = _switch("Report cached tokens in usage.")
     enable_force_include_usage: bool = _switch("Report usage in every stream.")
     return_tokens_as_token_ids: bool = _switch("In logprobs, spell tokens as token_id:N.")
     lora_modules: Sequence[str] = _flag(
-        (), "Adapters that a request's model may name.", nargs="+", metavar="NAME=PATH"
+        (), "LoRA adapters that a request may name as its model.", nargs="+", metavar="NAME=PATH"
     )
     stream_interval: int = _count(1, "Tokens in each event of a stream, after the first.")
 
-    max_body_bytes: int = _count(2**25, "The largest request.")
-    max_json_depth: int = _count(128, "The deepest nesting in a request.", high=256)
-    max_json_values: int = _count(2**21, "Values in a request. A list or an object counts as 16.")
+    max_body_bytes: int = _count(2**25, "The largest request body.")
+    max_json_depth: int = _count(128, "The deepest nesting in a request's JSON.", high=256)
+    max_json_values: int = _count(
+        2**21, "The most JSON values in a request. A list or an object counts as 16."
+    )
     max_prompt_chars: int = _count(2**23, "The longest text to tokenize, in UTF-8's bytes.")
-    max_completion_prompts: int | None = _count(None, "Prompts in a request. Default: 1024.")
+    max_completion_prompts: int | None = _count(
+        None, "The most prompts in one request. Default: 1024."
+    )
     max_request_tokens: int = _count(2**24, "The most token ids in a request, times its n.")
 
     def __post_init__(self) -> None:
@@ -117,40 +132,58 @@ class ServerOptions(ServiceOptions):
     host: str | None = _flag(
         None, "The address to listen on. Default: 127.0.0.1, or with a key every IPv4 one."
     )
-    port: int = _count(8000, "0 takes any free port.", 0, 65535)
-    uds: str | None = _flag(None, "A Unix socket to listen on instead.", metavar="PATH")
+    port: int = _count(8000, "The port to listen on. 0 takes any free one.", 0, 65535)
+    uds: str | None = _flag(
+        None, "A Unix socket to listen on, in place of --host and --port.", metavar="PATH"
+    )
     root_path: str | None = _flag(None, "The prefix that a proxy puts on paths.", metavar="PATH")
     api_key: Sequence[str] = _flag(
-        (), "Bearer keys that requests need one of. Also VLLM_API_KEY.", nargs="+", metavar="KEY"
+        (),
+        "API keys, of which a request needs one. Default: VLLM_API_KEY.",
+        nargs="+",
+        metavar="KEY",
     )
-    ssl_keyfile: str | None = _flag(None, "For TLS.", metavar="FILE")
-    ssl_certfile: str | None = _flag(None, "For TLS.", metavar="FILE")
-    ssl_ca_certs: str | None = _flag(None, "Who signs clients' certificates.", metavar="FILE")
+    ssl_keyfile: str | None = _flag(None, "The server's TLS private key.", metavar="FILE")
+    ssl_certfile: str | None = _flag(None, "The server's TLS certificate.", metavar="FILE")
+    ssl_ca_certs: str | None = _flag(
+        None, "The CA certificates that verify clients' certificates.", metavar="FILE"
+    )
     ssl_cert_reqs: int | None = _count(
         None, "Clients' certificates: 0 is unchecked, 1 optional, 2 required.", 0, 2
     )
-    allowed_origins: Sequence[str] = _names((), "Origins whose pages may call the server.")
-    allowed_methods: Sequence[str] = _names(("*",), "The methods that they may use.")
-    allowed_headers: Sequence[str] = _names(("*",), "The headers that they may send.")
-    allow_credentials: bool = _switch("Let them send credentials.")
+    allowed_origins: Sequence[str] = _names((), "The origins that CORS allows.")
+    allowed_methods: Sequence[str] = _names(("*",), "The methods that CORS allows.")
+    allowed_headers: Sequence[str] = _names(("*",), "The headers that CORS allows.")
+    allow_credentials: bool = _switch("Allow credentials in CORS requests.")
     middleware: Sequence[str] = _flag(
-        (), "An ASGI class or an async function. May be repeated.", action="append", metavar="A.B"
+        (),
+        "ASGI middleware: a class or an async function. May be repeated.",
+        action="append",
+        metavar="A.B",
     )
 
-    max_header_bytes: int = _count(2**16, "A request's first line and headers.", low=1024)
-    max_header_seconds: int = _count(60, "The time that a client has to send those.")
-    max_body_seconds: int = _count(300, "The time that it then has to send the body.")
-    max_num_queued_reqs: int = _count(2**15, "Sequences open at once. More get a 503.")
-    max_num_queued_tokens: int = _count(2**25, "Prompt tokens yet to be read. More get a 503.")
+    max_header_bytes: int = _count(
+        2**16, "The most bytes in a request's first line and headers.", low=1024
+    )
+    max_header_seconds: int = _count(60, "The time that a client has to send its headers.")
+    max_body_seconds: int = _count(
+        300, "The time that a client has to send its body, after its headers."
+    )
+    max_num_queued_reqs: int = _count(
+        2**15, "The most sequences waiting or running. More get a 503."
+    )
+    max_num_queued_tokens: int = _count(
+        2**25, "The most prompt tokens that await prefill. More get a 503."
+    )
     sse_keep_alive_interval: float = _flag(
-        0, "Seconds of silence after which a stream gets a comment.", type=float, metavar="X"
+        0, "Seconds of silence after which a stream gets an SSE comment.", type=float, metavar="X"
     )
     shutdown_timeout: float = _flag(
         20, "Seconds that open requests get after SIGTERM.", type=float, metavar="X"
     )
 
-    uvicorn_log_level: str = _flag("info", "For the HTTP server's log.", choices=_LOG_LEVELS)
-    disable_uvicorn_access_log: bool = _switch("Log no line for each request.")
+    uvicorn_log_level: str = _flag("info", "The HTTP server's log level.", choices=_LOG_LEVELS)
+    disable_uvicorn_access_log: bool = _switch("Write no access log.")
     enable_request_id_headers: bool = _switch("Put X-Request-Id on replies.")
     enable_tokenizer_info_endpoint: bool = _switch("Serve /tokenizer_info.")
     disable_fastapi_docs: bool = _switch("Serve neither /docs nor /openapi.json.")

@@ -13,10 +13,10 @@ _PERCENTILES = (10, 25, 50, 75, 90, 99)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for flag, default in ("--input-len", 32), ("--output-len", 128), ("--batch-size", 8):
-        parser.add_argument(
-            flag, type=offline.count(1), default=default, metavar="N", help=f"Default: {default}."
-        )
+    add = partial(parser.add_argument, type=offline.count(1), metavar="N")
+    add("--input-len", default=32, help="Tokens in a prompt. Default: %(default)s.")
+    add("--output-len", default=128, help="Tokens in a reply. Default: %(default)s.")
+    add("--batch-size", default=8, help="Requests in the batch. Default: %(default)s.")
     offline.add_arguments(parser)
 
 

@@ -39,20 +39,47 @@ def count(least: int) -> Callable[[str], int]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --model MODEL [flags]"
     add, names = parser.add_argument, list(workloads.WORKLOADS)
-    about = f"Reference workloads to run instead, in turn: {', '.join(names)}."
+    about = (
+        f"Reference workloads to run in turn, in place of the other prompts: {', '.join(names)}."
+    )
     add("--workload", nargs="+", choices=names, metavar="NAME", help=about)
     runs = "Timed runs, of which the median is reported."
     add("--runs", "--num-iters", type=count(1), metavar="N", help=runs)
-    add("--num-iters-warmup", type=count(0), metavar="N", help="Untimed runs before them.")
+    add("--num-iters-warmup", type=count(0), metavar="N", help="Untimed warm-up runs.")
     add("--n", type=count(1), default=1, metavar="N", help="Completions for each prompt.")
-    add("--temperature", type=float, metavar="X", help="Default: 1, or 0.6 with --workload.")
-    add("--top-p", type=float, metavar="X")
-    add("--top-k", type=int, metavar="N")
+    add(
+        "--temperature",
+        type=float,
+        metavar="X",
+        help="The sampling temperature. Default: 1, or 0.6 with --workload.",
+    )
+    add(
+        "--top-p",
+        type=float,
+        metavar="X",
+        help="Sample from the likeliest tokens whose probabilities add up to this.",
+    )
+    add("--top-k", type=int, metavar="N", help="Sample from this many of the likeliest tokens.")
     add("--disable-detokenize", action="store_true", help="Leave out turning tokens into text.")
-    add("--output-json", metavar="FILE", help="Save the results.")
-    add("--profile", action="store_true", help="Then profile some steps of one more run.")
-    add("--profile-steps", type=count(1), default=32, metavar="N", help="How many. Default: 32.")
-    add("--profile-skip", type=count(0), metavar="N", help="From which step. Default: the middle.")
+    add("--output-json", metavar="FILE", help="Save the results in this file.")
+    add(
+        "--profile",
+        action="store_true",
+        help="Profile some steps of one more run, after the timed ones.",
+    )
+    add(
+        "--profile-steps",
+        type=count(1),
+        default=32,
+        metavar="N",
+        help="The number of steps to profile. Default: 32.",
+    )
+    add(
+        "--profile-skip",
+        type=count(0),
+        metavar="N",
+        help="The first step to profile. Default: the run's middle.",
+    )
     add("--profile-result-dir", metavar="FOLDER", help="Save each profile as a Chrome trace.")
     EngineArgs.add_cli_args(parser)
 

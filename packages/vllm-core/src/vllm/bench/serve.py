@@ -20,58 +20,138 @@ _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 # flag: (default, least, help)
 _COUNTS = {
-    "--num-prompts": (1000, 1, "Requests."),
-    "--max-concurrency": (None, 1, "The most that are open at once."),
+    "--num-prompts": (1000, 1, "The number of requests."),
+    "--max-concurrency": (None, 1, "The most requests in flight at once."),
     "--num-warmups": (None, 0, "Untimed requests first: 1, or with --workload one whole run."),
-    "--random-input-len": (1024, 1, "Tokens in a prompt, after the prefix."),
-    "--random-output-len": (128, 1, "Tokens in a reply."),
+    "--random-input-len": (1024, 1, "Tokens in a random prompt, after the prefix."),
+    "--random-output-len": (128, 1, "Tokens in the reply to a random prompt."),
     "--random-prefix-len": (0, 0, "Tokens that all prompts start with."),
-    "--prefix-repetition-num-prefixes": (10, 1, "How many different prefixes."),
-    "--prefix-repetition-prefix-len": (256, 1, "Tokens in each."),
-    "--prefix-repetition-suffix-len": (256, 1, "A prompt's own tokens."),
-    "--prefix-repetition-output-len": (128, 1, "Tokens in a reply."),
-    "--sharegpt-output-len": (None, 1, "Tokens in a reply, if not the file's."),
+    "--prefix-repetition-num-prefixes": (10, 1, "The number of different prefixes."),
+    "--prefix-repetition-prefix-len": (256, 1, "Tokens in each repeated prefix."),
+    "--prefix-repetition-suffix-len": (256, 1, "A prompt's tokens after its repeated prefix."),
+    "--prefix-repetition-output-len": (128, 1, "Tokens in a reply, for prefix_repetition."),
+    "--sharegpt-output-len": (None, 1, "Tokens in a ShareGPT reply, if not the dataset's."),
     "--vocab-size": (10_000, 1, "Random token ids stay below this."),
-    "--seed": (None, 0, "Of the prompts. Unset, each run's are new to the prefix cache."),
+    "--seed": (None, 0, "The prompts' seed. Unset, each run's are new to the prefix cache."),
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [flags]"
     add = parser.add_argument
-    add("--base-url", metavar="URL", help="The server, in place of --host and --port.")
-    add("--host", default="127.0.0.1")
-    add("--port", type=int, default=8000)
-    add("--api-key", metavar="KEY", help="Default: OPENAI_API_KEY, or else VLLM_API_KEY.")
-    add("--backend", choices=["openai", "vllm", "openai-chat"], default="openai")
-    add("--endpoint", metavar="PATH", help=f"Default: {_COMPLETIONS}, or {_CHAT}.")
-    add("--model", help="Default: the first that the server lists.")
-    add("--served-model-name", metavar="NAME", help="Its name on the server, if different.")
-    add("--tokenizer", help="For chat and ShareGPT, if not the model's.")
+    add("--base-url", metavar="URL", help="The server's URL, in place of --host and --port.")
+    add("--host", default="127.0.0.1", help="The server's host. Default: %(default)s.")
+    add("--port", type=int, default=8000, help="The server's port. Default: %(default)s.")
+    add(
+        "--api-key",
+        metavar="KEY",
+        help="The server's API key. Default: OPENAI_API_KEY, or else VLLM_API_KEY.",
+    )
+    add(
+        "--backend",
+        choices=["openai", "vllm", "openai-chat"],
+        default="openai",
+        help="The API to call: openai-chat is chat, and the others completions.",
+    )
+    add(
+        "--endpoint", metavar="PATH", help=f"The path to call. Default: {_COMPLETIONS}, or {_CHAT}."
+    )
+    add("--model", help="The model to use. Default: the first that the server lists.")
+    add(
+        "--served-model-name",
+        metavar="NAME",
+        help="The model's name on the server, if it isn't --model.",
+    )
+    add("--tokenizer", help="The tokenizer for chat and ShareGPT prompts, if not the model's.")
     add("--trust-remote-code", action="store_true", help="Run code that comes with the tokenizer.")
-    add("--workload", choices=list(workloads.WORKLOADS), help="A reference workload.")
-    add("--dataset-name", choices=["random", "prefix_repetition", "sharegpt"], default="random")
+    add(
+        "--workload",
+        choices=list(workloads.WORKLOADS),
+        help="A reference workload to run, in place of a dataset.",
+    )
+    add(
+        "--dataset-name",
+        choices=["random", "prefix_repetition", "sharegpt"],
+        default="random",
+        help="The source of prompts. Default: %(default)s.",
+    )
     add("--dataset-path", metavar="FILE", help="A ShareGPT JSON file.")
     for flag, (default, _, about) in _COUNTS.items():
         shown = f" Default: {default}." if default else ""
         add(flag, type=int, default=default, metavar="N", help=about + shown)
-    add("--random-range-ratio", type=float, default=0, metavar="X", help="How far lengths vary.")
     add(
-        "--request-rate", type=float, metavar="X", help="A second. Default: inf, or the workload's."
+        "--random-range-ratio",
+        type=float,
+        default=0,
+        metavar="X",
+        help="The fraction by which random lengths vary.",
     )
-    add("--burstiness", type=float, default=1, metavar="X", help="1 is Poisson. Less is burstier.")
-    add("--ignore-eos", action="store_true", help="Always on, except for ShareGPT.")
-    add("--temperature", type=float, metavar="X", help="Default: the server's, or the workload's.")
-    add("--top-p", type=float, metavar="X")
-    add("--top-k", type=int, metavar="N")
-    add("--extra-body", type=json.loads, default={}, metavar="JSON", help="More request fields.")
-    add("--percentile-metrics", default="ttft,tpot,itl,e2el", metavar="LIST")
-    add("--metric-percentiles", default="99", metavar="LIST", help="Such as 50,90,99.")
-    add("--goodput", nargs="+", default=[], metavar="NAME:MS", help="Bounds on ttft, tpot or e2el.")
-    add("--save-result", action="store_true", help="As JSON, in --result-dir.")
-    add("--result-dir", default=".", metavar="FOLDER")
-    add("--result-filename", "--output-json", metavar="FILE", help="Save under this name.")
-    add("--disable-tqdm", action="store_true", help="Show no progress.")
+    add(
+        "--request-rate",
+        type=float,
+        metavar="X",
+        help="Requests a second. Default: inf, or the workload's.",
+    )
+    add(
+        "--burstiness",
+        type=float,
+        default=1,
+        metavar="X",
+        help="The shape of the arrival times: 1 is Poisson, and less is burstier.",
+    )
+    add(
+        "--ignore-eos",
+        action="store_true",
+        help="Generate past EOS. Always on, except for ShareGPT.",
+    )
+    add(
+        "--temperature",
+        type=float,
+        metavar="X",
+        help="The sampling temperature. Default: the server's, or the workload's.",
+    )
+    add(
+        "--top-p",
+        type=float,
+        metavar="X",
+        help="Sample from the likeliest tokens whose probabilities add up to this.",
+    )
+    add("--top-k", type=int, metavar="N", help="Sample from this many of the likeliest tokens.")
+    add(
+        "--extra-body",
+        type=json.loads,
+        default={},
+        metavar="JSON",
+        help="Fields to add to each request.",
+    )
+    add(
+        "--percentile-metrics",
+        default="ttft,tpot,itl,e2el",
+        metavar="LIST",
+        help="The metrics to report percentiles of. Default: %(default)s.",
+    )
+    add(
+        "--metric-percentiles",
+        default="99",
+        metavar="LIST",
+        help="The percentiles to report, such as 50,90,99.",
+    )
+    add(
+        "--goodput",
+        nargs="+",
+        default=[],
+        metavar="NAME:MS",
+        help="Report goodput under these bounds on ttft, tpot or e2el.",
+    )
+    add("--save-result", action="store_true", help="Save the results as JSON, in --result-dir.")
+    add("--result-dir", default=".", metavar="FOLDER", help="The folder for saved results.")
+    add(
+        "--result-filename",
+        "--output-json",
+        metavar="FILE",
+        help="Save the results under this name.",
+    )
+    add("--disable-tqdm", action="store_true", help="Show no progress bar.")
 
 
 def run(args: argparse.Namespace) -> int:

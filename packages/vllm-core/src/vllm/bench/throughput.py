@@ -16,14 +16,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dataset-name",
         choices=["sharegpt", "random"],
         default="sharegpt",
-        help="Random tokens are used unless there is a --dataset-path.",
+        help="The source of prompts. Default: random, or sharegpt with --dataset-path.",
     )
     add("--dataset-path", "--dataset", metavar="FILE", help="A ShareGPT JSON file.")
-    add("--num-prompts", type=count(1), default=1000, help="Default: 1000.")
-    add("--input-len", "--random-input-len", type=count(1), default=1024, help="Default: 1024.")
-    add("--output-len", "--random-output-len", type=count(1), help="Default: the file's, or 128.")
-    add("--prefix-len", "--random-prefix-len", type=count(0), default=0, help="Shared by all.")
-    add("--random-range-ratio", type=float, default=0, metavar="X", help="How far lengths vary.")
+    add("--num-prompts", type=count(1), default=1000, help="The number of prompts. Default: 1000.")
+    add(
+        "--input-len",
+        "--random-input-len",
+        type=count(1),
+        default=1024,
+        help="Tokens in a random prompt. Default: 1024.",
+    )
+    add(
+        "--output-len",
+        "--random-output-len",
+        type=count(1),
+        help="Tokens in a reply. Default: the dataset's, or 128.",
+    )
+    add(
+        "--prefix-len",
+        "--random-prefix-len",
+        type=count(0),
+        default=0,
+        help="Tokens in a prefix that all prompts share.",
+    )
+    add(
+        "--random-range-ratio",
+        type=float,
+        default=0,
+        metavar="X",
+        help="The fraction by which random lengths vary.",
+    )
     offline.add_arguments(parser)
 
 

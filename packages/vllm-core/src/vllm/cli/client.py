@@ -13,12 +13,29 @@ from vllm.client import Client, ServerError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--url", default="http://localhost:8000/v1", help="The server. Default: %(default)s.")
-    add("--model-name", metavar="NAME", help="Default: the first that the server lists.")
-    add("--api-key", metavar="KEY", help="Default: OPENAI_API_KEY, or else VLLM_API_KEY.")
-    add("-q", "--quick", metavar="TEXT", help="Send this, print the reply and exit.")
-    add("--max-tokens", type=int, metavar="N", help="The longest reply.")
-    add("--temperature", type=float, metavar="X")
+    add(
+        "--url",
+        default="http://localhost:8000/v1",
+        help="The server's base URL. Default: %(default)s.",
+    )
+    add(
+        "--model-name",
+        metavar="NAME",
+        help="The model to use. Default: the first that the server lists.",
+    )
+    add(
+        "--api-key",
+        metavar="KEY",
+        help="The server's API key. Default: OPENAI_API_KEY, or else VLLM_API_KEY.",
+    )
+    add("-q", "--quick", metavar="TEXT", help="Send one prompt, print the reply and exit.")
+    add("--max-tokens", type=int, metavar="N", help="The most tokens in a reply.")
+    add(
+        "--temperature",
+        type=float,
+        metavar="X",
+        help="The sampling temperature. Default: the server's.",
+    )
     add("--stats", action="store_true", help="Print the speed after each reply.")
 
 

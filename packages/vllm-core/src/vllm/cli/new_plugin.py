@@ -8,9 +8,11 @@ from vllm.plugins.scaffold import KINDS, write_package
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("kind", metavar="KIND", help=f"One of {', '.join(KINDS)}.")
+    parser.add_argument("kind", metavar="KIND", help=f"The kind of plugin: {', '.join(KINDS)}.")
     parser.add_argument("name", metavar="NAME", help="The package will be vllm-NAME.")
-    parser.add_argument("--output-dir", type=Path, default=Path(), help="Where its folder goes.")
+    parser.add_argument(
+        "--output-dir", type=Path, default=Path(), help="The folder to write the package in."
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -17,7 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [--card NAME] [flags]"
     add = parser.add_argument
     add("model_name", metavar="MODEL", help="A hub name or a folder. Only its config is read.")
-    add("--card", metavar="NAME", help="Such as H100. Default: this machine's device.")
+    add(
+        "--card",
+        metavar="NAME",
+        help="The device to plan for, such as H100. Default: this machine's.",
+    )
     add("--json", action="store_true", help="Print JSON, with sizes in bytes.")
     EngineArgs.add_cli_args(parser)
 

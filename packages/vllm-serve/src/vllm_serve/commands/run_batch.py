@@ -9,10 +9,20 @@ from vllm_serve.options import ServiceOptions
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s -i IN -o OUT --model MODEL [flags]"
     add = parser.add_argument
-    add("-i", "--input-file", metavar="FILE", help="A request on each line, in OpenAI's format.")
-    add("-o", "--output-file", metavar="FILE", help="Results. An unfinished one is continued.")
-    add("--overwrite", action="store_true", help="Start again, and then replace the output.")
-    add("--config", metavar="FILE", help="Flags in YAML. The command line wins.")
+    add(
+        "-i",
+        "--input-file",
+        metavar="FILE",
+        help="The requests, one on each line, in OpenAI's batch format.",
+    )
+    add(
+        "-o",
+        "--output-file",
+        metavar="FILE",
+        help="The file for the results. An unfinished one is resumed.",
+    )
+    add("--overwrite", action="store_true", help="Replace the output file, and don't resume it.")
+    add("--config", metavar="FILE", help="A YAML file of flags. The command line overrides it.")
     ServiceOptions.add_cli_args(parser)
     AsyncEngineArgs.add_cli_args(parser)
     parser.set_defaults(disable_log_stats=True, usage_error=parser.error)

@@ -9,7 +9,9 @@ from vllm_serve.options import ServerOptions
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [MODEL] [flags]"
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="A hub name or a folder.")
-    parser.add_argument("--config", metavar="FILE", help="Flags in YAML. The command line wins.")
+    parser.add_argument(
+        "--config", metavar="FILE", help="A YAML file of flags. The command line overrides it."
+    )
     ServerOptions.add_cli_args(parser)
     AsyncEngineArgs.add_cli_args(parser)
     parser.set_defaults(model=None, usage_error=parser.error)
