@@ -103,7 +103,9 @@ def test_prompt_logprobs_are_at_the_top(server):
 )
 def test_each_spelling_of_a_schema(server, spelling):
     spaces = server.json("/tokenize", prompt=" \n", add_special_tokens=False)["tokens"]
-    choice = both(server, logit_bias=dict.fromkeys(spaces, 50), **spelling)
+    (backslash,) = server.json("/tokenize", prompt="\\", add_special_tokens=False)["tokens"]
+    bias = dict.fromkeys(spaces, 50) | {backslash: -100}  # Escapes are allowed, but never forced.
+    choice = both(server, logit_bias=bias, **spelling)
     content = choice["message"]["content"]
     jsonschema.validate(json.loads(content), SAY)
     assert choice["finish_reason"] == "stop" and "\\u" not in content
