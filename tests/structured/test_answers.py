@@ -57,6 +57,11 @@ def attempt(llm, text, schema, prompt="a", **values):
         (string(pattern=r"^[\w-.]{1,100000}$"), '"a-b.c"', '"é"'),
         ({"enum": ["Renée", "Renate"]}, r'"Ren\u00e9e"', r'"Ren\u00e8e"'),
         (nest(6), json.dumps(NESTED, indent=4), '{"b": 1}'),
+        ({"type": "array"}, "[1,  2]", "[1,,2]"),
+        (string(nullable=True), "null", "1"),
+        (string(enum=["a"], nullable=True), "null", '"b"'),
+        (string(format="duration"), '"PT1H5S"', '"PT5S1H"'),
+        (string(format="duration"), '"P1Y2D"', '"P1YT"'),
         ({"properties": {"a": {}, "b": {}}}, '{"b": 1, "a": 2}', '{"b": 1, "b": 2}'),
         ({"properties": {"a": {}, "b": {}}, "required": ["a"]}, '{"a": 1}', '{"b": 1, "a": 2}'),
         (EMAIL, '"o\'neil.j@mail.example.org"', '"o..neil@example.org"'),
@@ -122,13 +127,14 @@ class Dog(pydantic.BaseModel):
             decimal.Decimal("1.50"),
         ),
         (pydantic.UUID4, uuid.UUID(int=5, version=4)),
+        (datetime.timedelta, -datetime.timedelta(days=400, hours=1, seconds=1.5)),
     ],
 )
 def test_schemas_as_pydantic_writes_them(llm, annotation, value):
     adapter = pydantic.TypeAdapter(annotation)
     schema = adapter.json_schema()
     assert accepts(llm, adapter.dump_json(value, indent=4).decode(), json=schema)
-    if not isinstance(value, decimal.Decimal):  # Its schema allows any number.
+    if not isinstance(value, decimal.Decimal | datetime.timedelta):  # Their schemas allow any size.
         for text in samples(llm, 6, json=schema):
             adapter.validate_json(text)
 

@@ -87,9 +87,13 @@ def _respelled(node: Schema) -> Schema:
             keyword = "dependentRequired" if isinstance(needs, list) else "dependentSchemas"
             if isinstance(others := node.get(keyword, {}), dict):
                 node[keyword] = others | {name: needs}
-    match (
-        node
-    ):  # OpenAPI's, as pydantic writes it. A tag that has a default is needed all the same.
+    if node.get("nullable") is True:  # OpenAPI 3.0's, as zod can write it.
+        if isinstance(types := node.get("type"), str | list):
+            node["type"] = [*([types] if isinstance(types, str) else types), "null"]
+        if isinstance(values := node.get("enum"), list) and None not in values:
+            node["enum"] = [*values, None]
+    # OpenAPI's, as pydantic writes it. A tag that has a default is needed all the same.
+    match node:
         case {"discriminator": {"propertyName": str(tag)}} if "oneOf" in node or "anyOf" in node:
             if isinstance(required := node.get("required", []), list):
                 node["required"] = [*required, tag]

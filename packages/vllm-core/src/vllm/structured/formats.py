@@ -8,8 +8,11 @@ _DATE = (
 )
 _CLOCK = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?(?:[zZ]|[+-]{_CLOCK})"  # Few readers take leap seconds.
-_HOURS = "T(?:[0-9]+H(?:[0-9]+M(?:[0-9]+S)?)?|[0-9]+M(?:[0-9]+S)?|[0-9]+S)"
-_DAYS = "(?:[0-9]+Y(?:[0-9]+M(?:[0-9]+D)?)?|[0-9]+M(?:[0-9]+D)?|[0-9]+D)"
+# pydantic writes durations such as -PT1H0.5S, and `jsonschema` accepts them. RFC 3339's grammar has
+# no sign, no fraction and no gap between units, and would force that one to another length.
+_SECONDS = r"[0-9]+(?:\.[0-9]+)?S"
+_HOURS = f"T(?:[0-9]+H(?:[0-9]+M)?(?:{_SECONDS})?|[0-9]+M(?:{_SECONDS})?|{_SECONDS})"
+_DAYS = "(?:[0-9]+Y(?:[0-9]+M)?(?:[0-9]+D)?|[0-9]+M(?:[0-9]+D)?|[0-9]+D)"
 
 _HEX = "[0-9a-fA-F]"
 _OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
@@ -60,7 +63,7 @@ FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}[tT]{_TIME}",
-    "duration": f"P(?:{_DAYS}(?:{_HOURS})?|{_HOURS}|[0-9]+W)",
+    "duration": f"-?P(?:{_DAYS}(?:{_HOURS})?|{_HOURS}|[0-9]+W)",
     "email": rf"{_WORD}(?:\.{_WORD})*@(?:{_HOST}|\[{_IPV4}\])",
     "hostname": f"(?=.{{1,253}}$){_HOST}",
     "ipv4": _IPV4,
