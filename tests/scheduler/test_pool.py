@@ -9,47 +9,47 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from vllm.cache.pool import BlockPool
 
 BLOCKS = 5
-names = st.sampled_from([bytes([i]) for i in range(7)])
+hashes = st.sampled_from([bytes([i]) for i in range(7)])
 
 
 class PoolMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.pool, self.users, self.contents = BlockPool(BLOCKS), Counter(), {}
+        self.pool, self.ref_counts, self.contents = BlockPool(BLOCKS), Counter(), {}
 
-    @precondition(lambda self: len(self.users) < BLOCKS)
-    @rule(name=names, published=st.booleans())
-    def write(self, name, published):
+    @precondition(lambda self: len(self.ref_counts) < BLOCKS)
+    @rule(block_hash=hashes, cached=st.booleans())
+    def write(self, block_hash, cached):
         block = self.pool.allocate()
         assert 1 <= block <= BLOCKS
-        assert block not in self.users
-        self.users[block], self.contents[block] = 1, name
-        if published:
-            self.pool.publish(block, name)
-            assert self.pool.find(name) is not None
+        assert block not in self.ref_counts
+        self.ref_counts[block], self.contents[block] = 1, block_hash
+        if cached:
+            self.pool.cache_block(block, block_hash)
+            assert self.pool.find(block_hash) is not None
 
-    @rule(name=names)
-    def reuse(self, name):
-        if (block := self.pool.find(name)) is not None:
-            assert self.contents[block] == name
+    @rule(block_hash=hashes)
+    def reuse(self, block_hash):
+        if (block := self.pool.find(block_hash)) is not None:
+            assert self.contents[block] == block_hash
             self.pool.share(block)
-            self.users[block] += 1
+            self.ref_counts[block] += 1
 
-    @precondition(lambda self: self.users)
+    @precondition(lambda self: self.ref_counts)
     @rule(data=st.data())
     def release(self, data):
-        block = data.draw(st.sampled_from(sorted(self.users)))
+        block = data.draw(st.sampled_from(sorted(self.ref_counts)))
         self.pool.release(block)
-        self.users -= Counter([block])
+        self.ref_counts -= Counter([block])
 
     @rule()
-    def forget(self):
-        self.pool.forget_names()
-        assert all(self.pool.find(name) is None for name in self.contents.values())
+    def evict_all(self):
+        self.pool.evict_all()
+        assert all(self.pool.find(block_hash) is None for block_hash in self.contents.values())
 
     @invariant()
     def no_block_is_lost(self):
-        assert self.pool.num_free == BLOCKS - len(self.users)
+        assert self.pool.num_free == BLOCKS - len(self.ref_counts)
 
 
 TestPool = PoolMachine.TestCase
@@ -58,10 +58,12 @@ TestPool.settings = settings(max_examples=60, derandomize=True, deadline=None)
 
 def test_the_longest_idle_block_is_overwritten_first():
     pool = BlockPool(3)
-    blocks = {name: pool.allocate() for name in (b"a", b"b", b"c")}
-    for name in b"b", b"a", b"c":
-        pool.publish(blocks[name], name)
-        pool.release(blocks[name])
+    blocks = {block_hash: pool.allocate() for block_hash in (b"a", b"b", b"c")}
+    for block_hash in b"b", b"a", b"c":
+        pool.cache_block(blocks[block_hash], block_hash)
+        pool.release(blocks[block_hash])
     pool.share(blocks[b"b"])
     pool.release(blocks[b"b"])
-    assert [pool.allocate() for _ in range(3)] == [blocks[name] for name in (b"a", b"c", b"b")]
+    assert [pool.allocate() for _ in range(3)] == [
+        blocks[block_hash] for block_hash in (b"a", b"c", b"b")
+    ]

@@ -15,7 +15,7 @@ from vllm import EngineArgs
 from vllm.exceptions import CheckpointError, PluginError, VLLMValidationError
 from vllm.scheduler.scheduler import Scheduler
 from vllm.speculation import planner
-from vllm.speculation.backoff import Chance, Prices
+from vllm.speculation.adaptive import AcceptanceRate, DraftCosts
 from vllm.speculation.ngram import NgramProposer
 
 
@@ -60,19 +60,19 @@ def test_ngram_goes_on_from_the_latest_longest_match():
 
 
 @pytest.mark.parametrize(
-    ("price", "right", "least", "most"),
+    ("cost", "right", "least", "most"),
     [(0.05, True, 200, 400), (0.2, False, 1, 75), (1.5, True, 1, 80)],
     ids=["pays", "is wrong", "is slow"],
 )
-def test_it_backs_off_where_guessing_is_a_loss(monkeypatch, price, right, least, most):
-    """On a made-up clock, by which a step takes 1, and `price` more for each guess."""
+def test_it_backs_off_where_guessing_is_a_loss(monkeypatch, cost, right, least, most):
+    """On a made-up clock, by which a step takes 1, and `cost` more for each guess."""
     config = speculation("ngram", adaptive=True)
     monkeypatch.setattr(NgramProposer, "guess", lambda _, tokens, most: [FEW[not right]] * most)
     with start(speculative_config=config) as llm:
 
         def now():
             stats = llm.llm_engine.stats()
-            return stats.steps + price * (stats.computed_tokens - stats.steps)
+            return stats.steps + cost * (stats.computed_tokens - stats.steps)
 
         monkeypatch.setattr(planner, "time", SimpleNamespace(perf_counter=now))
         complete(llm, [5], greedy(300, allowed_token_ids=FEW[:1]))
@@ -94,15 +94,15 @@ def test_a_callers_pauses_do_not_raise_the_price(monkeypatch):
 
 
 def test_rare_wrong_guesses_cost_under_two_percent():
-    """They never come in a row, so their price is never timed."""
-    prices, chance, guessed = Prices(), Chance(), 0
+    """They never come in a row, so their cost is never timed."""
+    costs, rate, num_draft = DraftCosts(), AcceptanceRate(), 0
     for step in range(4000):
-        count = 0 if step % 10 else chance.worthwhile(prices.of(1), 8)
-        prices.observe(1, count, 1 + 0.1 * count)
-        chance.observe(count, 0)
-        guessed += count
-    assert 0 < 0.1 * guessed < 0.02 * 4000
-    assert prices.of(1) > 0.05
+        count = 0 if step % 10 else rate.draft_length(costs.per_token(1), 8)
+        costs.observe(1, count, 1 + 0.1 * count)
+        rate.observe(count, 0)
+        num_draft += count
+    assert 0 < 0.1 * num_draft < 0.02 * 4000
+    assert costs.per_token(1) > 0.05
 
 
 def test_no_guesses_from_a_batch_size_on():

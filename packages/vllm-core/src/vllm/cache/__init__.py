@@ -1,1 +1,1 @@
-"""Bookkeeping for the paged cache. The tensors belong to the layers."""
+"""Bookkeeping for the paged KV cache. The tensors belong to the layers."""

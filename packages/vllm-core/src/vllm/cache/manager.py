@@ -1,4 +1,4 @@
-"""Which blocks each sequence holds."""
+"""The KV cache manager: which blocks each sequence holds, and prefix caching."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,146 +10,157 @@ from vllm.cache.state import StateSlots
 
 # For each group, the (row, column, block) entries that a step adds to the block table.
 NewBlocks = list[list[tuple[int, int, int]]]
-# From a sequence's names and a limit, to the most columns that a group can go on from.
-_Search = Callable[[BlockNames, int], int]
+# From a sequence's block hashes and a limit, to one group's longest prefix hit, in blocks.
+_HitFinder = Callable[[BlockNames, int], int]
 
 
-class Lease:
-    """One sequence's blocks. In each group it holds the columns from `firsts[group]` on."""
+class Allocation:
+    """One sequence's block tables. A sliding window has freed those before `first_columns`."""
 
-    __slots__ = ("capacity", "firsts", "names", "published", "row", "tables")
+    __slots__ = ("capacity", "first_columns", "hashes", "num_cached_blocks", "row", "tables")
 
-    def __init__(self, row: int, names: BlockNames, groups: int) -> None:
+    def __init__(self, row: int, hashes: BlockNames, groups: int) -> None:
         self.row = row
-        self.names = names
+        self.hashes = hashes
         self.tables: list[list[int]] = [[] for _ in range(groups)]
-        self.firsts = [0] * groups
-        self.published = 0  # Columns offered for reuse so far.
+        self.first_columns = [0] * groups
+        self.num_cached_blocks = 0  # Those put in the prefix cache so far.
         self.capacity = 0  # In tokens.
 
 
 class CacheManager:
-    """Hands out blocks, and finds the prefixes that earlier sequences left in them."""
+    """Allocates blocks, and finds prefix cache hits."""
 
     def __init__(self, layout: CacheLayout, prefix_caching: bool) -> None:
         self.block_size = layout.block_size
         self._prefix_caching = prefix_caching
         self._groups = [(group.retention, BlockPool(group.num_blocks)) for group in layout.groups]
         self._pools = [pool for _, pool in self._groups]
-        self._searches: list[_Search] = [
-            partial(self._cached_columns, group) for group in range(len(self._groups))
+        self._hit_finders: list[_HitFinder] = [
+            partial(self._hit_blocks, group) for group in range(len(self._groups))
         ]
         self._states = None
         if layout.state_slots:
             self._states = StateSlots(layout.state_slots, layout.block_size)
             self._pools.append(self._states.pool)
-            self._searches.append(self._states.cached_columns)
+            self._hit_finders.append(self._states.hit_blocks)
 
     def usage(self) -> float:
         return max((1 - pool.num_free / pool.num_blocks for pool in self._pools), default=0)
 
-    def cached_length(self, names: BlockNames, limit: int) -> int:
-        """The most whole blocks, within `limit` tokens, that every group can go on from."""
-        return self._agreed_length(self._searches, names, limit)
+    def longest_hit(self, hashes: BlockNames, limit: int) -> int:
+        """The longest prefix hit that every group has, in tokens: whole blocks, up to `limit`."""
+        return self._common_hit(self._hit_finders, hashes, limit)
 
-    def open(
-        self, row: int, names: BlockNames, cached: int, length: int, chunk: int, new: NewBlocks
-    ) -> Lease | None:
+    def allocate(
+        self,
+        row: int,
+        hashes: BlockNames,
+        cached: int,
+        length: int,
+        chunk: int,
+        new_blocks: NewBlocks,
+    ) -> Allocation | None:
         """Take over `cached` tokens, if there is room to reach `length`, `chunk` at a time."""
-        size, hits = self.block_size, []
+        size = self.block_size
+        hits = []  # For each group: the first column that it needs, and the blocks from there on.
         for retention, pool in self._groups:
             first = retention.first_needed(cached) // size
-            blocks = [pool.find(names[column]) or 0 for column in range(first, cached // size)]
+            columns = range(first, cached // size)
+            blocks = [pool.find(hashes[column]) or NULL_BLOCK for column in columns]
             needed = min(retention.most_blocks(length, chunk, size), -(-length // size) - first)
             if needed - sum(map(pool.in_use, blocks)) > pool.num_free:
                 return None
             hits.append((first, blocks))
         if self._states is not None:
-            fork = self._agreed_length(self._searches[:-1], names, length - 1) if hits else 0
-            if not self._states.open(row, names, cached, fork if fork > cached else 0):
+            kv_hit = self._common_hit(self._hit_finders[:-1], hashes, length - 1) if hits else 0
+            if not self._states.open(row, hashes, cached, fork=kv_hit if kv_hit > cached else 0):
                 return None
-        lease = Lease(row, names, len(hits))
-        lease.published, lease.capacity = cached // size, cached
+        allocation = Allocation(row, hashes, len(hits))
+        allocation.num_cached_blocks, allocation.capacity = cached // size, cached
         for group, (first, blocks) in enumerate(hits):
-            lease.firsts[group] = first
-            lease.tables[group] = [NULL_BLOCK] * first + blocks
+            allocation.first_columns[group] = first
+            allocation.tables[group] = [NULL_BLOCK] * first + blocks
             for column, block in enumerate(blocks, first):
                 self._groups[group][1].share(block)
-                new[group].append((row, column, block))
-        return lease
+                new_blocks[group].append((row, column, block))
+        return allocation
 
-    def extend(self, lease: Lease, start: int, end: int, new: NewBlocks) -> bool:
+    def extend(self, allocation: Allocation, start: int, end: int, new_blocks: NewBlocks) -> bool:
         """Make room to compute from `start` to `end`, or return False. Earlier tokens are known."""
-        self.publish(lease, start)
+        self.cache_blocks(allocation, start)
         size = self.block_size
         for group, (retention, _) in enumerate(self._groups):
-            self._drop(lease, group, retention.first_needed(start) // size)
-        columns = range(lease.capacity // size, -(-end // size))
+            self._free_before(allocation, group, retention.first_needed(start) // size)
+        columns = range(allocation.capacity // size, -(-end // size))
         if any(pool.num_free < len(columns) for _, pool in self._groups):
             return False
-        for (_, pool), table, entries in zip(self._groups, lease.tables, new, strict=True):
+        for (_, pool), table, entries in zip(
+            self._groups, allocation.tables, new_blocks, strict=True
+        ):
             for column in columns:
                 table.append(block := pool.allocate())
-                entries.append((lease.row, column, block))
-        lease.capacity += len(columns) * size
-        if self._states is not None and (self._prefix_caching or lease.names.shared):
-            self._states.snapshot(lease.row, start, end)
+                entries.append((allocation.row, column, block))
+        allocation.capacity += len(columns) * size
+        if self._states is not None and (self._prefix_caching or allocation.hashes.shared):
+            self._states.snapshot(allocation.row, start, end)
         return True
 
-    def publish(self, lease: Lease, length: int) -> None:
-        """Offer the first `length` tokens for reuse. A planned step counts as computed."""
-        if not (self._prefix_caching or lease.names.shared):
+    def cache_blocks(self, allocation: Allocation, length: int) -> None:
+        """Put the first `length` tokens in the prefix cache. A planned step counts as computed."""
+        if not (self._prefix_caching or allocation.hashes.shared):
             return
-        for column in range(lease.published, length // self.block_size):
-            for (_, pool), table in zip(self._groups, lease.tables, strict=True):
-                pool.publish(table[column], lease.names[column])
-            lease.published = column + 1
+        for column in range(allocation.num_cached_blocks, length // self.block_size):
+            for (_, pool), table in zip(self._groups, allocation.tables, strict=True):
+                pool.cache_block(table[column], allocation.hashes[column])
+            allocation.num_cached_blocks = column + 1
 
-    def close(self, lease: Lease) -> None:
-        for group, table in enumerate(lease.tables):
-            self._drop(lease, group, len(table))
+    def free(self, allocation: Allocation) -> None:
+        for group, table in enumerate(allocation.tables):
+            self._free_before(allocation, group, len(table))
         if self._states is not None:
-            self._states.close(lease.row)
+            self._states.close(allocation.row)
 
     def finish_step(self, moves: list[StateMove]) -> None:
         """Called once a step is planned. Adds to `moves` what it does with recurrent state."""
         if self._states is not None:
             moves += self._states.finish_step()
 
-    def forget(self, names: BlockNames, length: int) -> None:
-        """Offer none of a sequence's first `length` tokens for reuse any more."""
+    def evict_prefix(self, hashes: BlockNames, length: int) -> None:
+        """Evict a sequence's first `length` tokens from the prefix cache."""
         for column in range(length // self.block_size):
             for pool in self._pools:
-                pool.forget(names[column])
+                pool.evict(hashes[column])
 
-    def forget_prefixes(self) -> None:
+    def reset_prefix_cache(self) -> None:
         for pool in self._pools:
-            pool.forget_names()
+            pool.evict_all()
 
-    def _agreed_length(self, searches: Sequence[_Search], names: BlockNames, limit: int) -> int:
-        if not searches or not (self._prefix_caching or names.shared):
+    def _common_hit(self, finders: Sequence[_HitFinder], hashes: BlockNames, limit: int) -> int:
+        if not finders or not (self._prefix_caching or hashes.shared):
             return 0
+        # A shorter hit in one group may be no hit in another, so go round until all agree.
         columns, agreed = limit // self.block_size, 0
-        while agreed < len(searches):
-            for search in searches:
-                accepted = search(names, columns)
+        while agreed < len(finders):
+            for find_hit in finders:
+                accepted = find_hit(hashes, columns)
                 agreed = agreed + 1 if accepted == columns else 1
                 columns = accepted
         return columns * self.block_size
 
-    def _drop(self, lease: Lease, group: int, end: int) -> None:
-        # Backwards, so that a prefix outlasts what follows it.
-        for block in reversed(lease.tables[group][lease.firsts[group] : end]):
+    def _free_before(self, allocation: Allocation, group: int, end: int) -> None:
+        # Backwards, so that a prefix is evicted after what follows it.
+        for block in reversed(allocation.tables[group][allocation.first_columns[group] : end]):
             self._groups[group][1].release(block)
-        lease.firsts[group] = max(lease.firsts[group], end)
+        allocation.first_columns[group] = max(allocation.first_columns[group], end)
 
-    def _cached_columns(self, group: int, names: BlockNames, limit: int) -> int:
+    def _hit_blocks(self, group: int, hashes: BlockNames, limit: int) -> int:
         retention, pool = self._groups[group]
         size = self.block_size
         best = run_start = 0
         last_start = retention.first_needed(limit * size) // size
         for column in range(limit):
-            if pool.find(names[column]) is None:
+            if pool.find(hashes[column]) is None:
                 run_start = column + 1
                 if run_start > last_start:
                     break

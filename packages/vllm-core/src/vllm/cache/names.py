@@ -1,4 +1,4 @@
-"""What identifies a block's contents."""
+"""Block hashes, the keys of the prefix cache."""
 
 from array import array
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from vllm.engine.messages import Image
 class BlockNames:
     """A hash for each full block of a growing token list, covering all that comes before it."""
 
-    __slots__ = ("_block_size", "_images", "_last", "_names", "_root", "_tokens", "shared")
+    __slots__ = ("_block_size", "_hashes", "_images", "_parent_hash", "_root", "_tokens", "shared")
 
     def __init__(
         self,
@@ -23,27 +23,27 @@ class BlockNames:
         self.shared = False  # Whether its blocks are shared even with prefix caching off.
         self._tokens = tokens
         self._block_size = block_size
-        self._names: list[bytes] = []
+        self._hashes: list[bytes] = []
         self._images: dict[int, bytes] = {}  # By the first token of the block where they start.
         for image in images:
             start = image.start - image.start % block_size
             identity = image.start.to_bytes(8) + image.name
             self._images[start] = self._images.get(start, b"") + identity
-        # Hashed twice, so that no salt can spell another chain's link.
+        # Hashed twice, so that no salt can collide with a block hash of another chain.
         root = sha256((salt or "").encode(errors="surrogatepass")).digest()
-        self._root = self._last = sha256(root + adapter).digest()
+        self._root = self._parent_hash = sha256(root + adapter).digest()
 
     def restart(self, tag: bytes) -> None:
-        """Start a chain that shares no hash with this one, for other keys from the same tokens."""
-        self._names, self._last = [], sha256(self._root + tag).digest()
+        """Start a chain that shares no hash with this one, for another KV of the same tokens."""
+        self._hashes, self._parent_hash = [], sha256(self._root + tag).digest()
 
     def __getitem__(self, column: int) -> bytes:
-        names, size = self._names, self._block_size
-        while len(names) <= column:
-            start = len(names) * size
-            contents = self._last + array("i", self._tokens[start : start + size])
+        hashes, size = self._hashes, self._block_size
+        while len(hashes) <= column:
+            start = len(hashes) * size
+            contents = self._parent_hash + array("i", self._tokens[start : start + size])
             if start in self._images:
                 contents += self._images[start]
-            self._last = sha256(contents).digest()
-            names.append(self._last)
-        return names[column]
+            self._parent_hash = sha256(contents).digest()
+            hashes.append(self._parent_hash)
+        return hashes[column]

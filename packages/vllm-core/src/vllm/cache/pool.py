@@ -1,4 +1,4 @@
-"""Who uses which block."""
+"""Reference counts of blocks, and the prefix cache's index of them."""
 
 from collections import OrderedDict
 
@@ -6,67 +6,67 @@ from vllm.cache.spec import NULL_BLOCK
 
 
 class BlockPool:
-    """The blocks of one cache group. A block that nobody uses keeps its contents until needed."""
+    """The blocks of one cache group. A cached block that nobody uses is evicted in LRU order."""
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self._untouched = NULL_BLOCK + 1  # From here on, blocks were never handed out.
-        self._empty: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # Named but unused, oldest first.
-        self._users: dict[int, int] = {}
-        self._by_name: dict[bytes, int] = {}
-        self._names: dict[int, bytes] = {}
+        self._first_unused = NULL_BLOCK + 1  # From here on, blocks were never handed out.
+        self._free: list[int] = []
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # Cached but unused, LRU first.
+        self._ref_counts: dict[int, int] = {}
+        self._hash_to_block: dict[bytes, int] = {}
+        self._block_to_hash: dict[int, bytes] = {}
 
     @property
     def num_free(self) -> int:
-        return self.num_blocks - len(self._users)
+        return self.num_blocks - len(self._ref_counts)
 
     def in_use(self, block: int) -> bool:
-        return block in self._users
+        return block in self._ref_counts
 
     def allocate(self) -> int:
         """A block to write in. `num_free` must be positive."""
-        if self._empty:
-            block = self._empty.pop()
-        elif self._untouched <= self.num_blocks:
-            block = self._untouched
-            self._untouched += 1
+        if self._free:
+            block = self._free.pop()
+        elif self._first_unused <= self.num_blocks:
+            block = self._first_unused
+            self._first_unused += 1
         else:
-            block, _ = self._idle.popitem(last=False)
-            del self._by_name[self._names.pop(block)]
-        self._users[block] = 1
+            block, _ = self._evictable.popitem(last=False)
+            del self._hash_to_block[self._block_to_hash.pop(block)]
+        self._ref_counts[block] = 1
         return block
 
-    def publish(self, block: int, name: bytes) -> None:
+    def cache_block(self, block: int, block_hash: bytes) -> None:
         """Let `find` return a full block, unless it has one with the same contents."""
-        if self._by_name.setdefault(name, block) == block:
-            self._names[block] = name
+        if self._hash_to_block.setdefault(block_hash, block) == block:
+            self._block_to_hash[block] = block_hash
 
-    def find(self, name: bytes) -> int | None:
-        return self._by_name.get(name)
+    def find(self, block_hash: bytes) -> int | None:
+        return self._hash_to_block.get(block_hash)
 
     def share(self, block: int) -> None:
-        """Add a user to a block that `find` returned."""
-        self._idle.pop(block, None)
-        self._users[block] = self._users.get(block, 0) + 1
+        """Add a reference to a block that `find` returned."""
+        self._evictable.pop(block, None)
+        self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
 
     def release(self, block: int) -> None:
-        if users := self._users.pop(block) - 1:
-            self._users[block] = users
-        elif block in self._names:
-            self._idle[block] = None
+        if ref_count := self._ref_counts.pop(block) - 1:
+            self._ref_counts[block] = ref_count
+        elif block in self._block_to_hash:
+            self._evictable[block] = None
         else:
-            self._empty.append(block)
+            self._free.append(block)
 
-    def forget(self, name: bytes) -> None:
-        if (block := self._by_name.pop(name, None)) is not None:
-            del self._names[block]
-            if block in self._idle:
-                del self._idle[block]
-                self._empty.append(block)
+    def evict(self, block_hash: bytes) -> None:
+        if (block := self._hash_to_block.pop(block_hash, None)) is not None:
+            del self._block_to_hash[block]
+            if block in self._evictable:
+                del self._evictable[block]
+                self._free.append(block)
 
-    def forget_names(self) -> None:
-        self._empty.extend(self._idle)
-        self._idle.clear()
-        self._by_name.clear()
-        self._names.clear()
+    def evict_all(self) -> None:
+        self._free.extend(self._evictable)
+        self._evictable.clear()
+        self._hash_to_block.clear()
+        self._block_to_hash.clear()

@@ -1,4 +1,4 @@
-"""How many blocks each group gets."""
+"""How many KV cache blocks each group gets."""
 
 import logging
 from bisect import bisect_right
@@ -9,7 +9,7 @@ from vllm.exceptions import NotEnoughMemoryError
 
 logger = logging.getLogger(__name__)
 
-_LEAST_SLOTS = 2  # A sequence's own, and the snapshot that it starts from.
+_MIN_SLOTS = 2  # A sequence's own, and the snapshot that it starts from.
 _SNAPSHOTS = 2  # For each sequence: one in its prompt, and one in its output.
 
 
@@ -24,25 +24,25 @@ def plan_cache(
     model, scheduler = config.model_config, config.scheduler_config
     size, override = config.cache_config.block_size, config.cache_config.num_gpu_blocks_override
 
-    def least_blocks(length: int) -> list[int]:
+    def min_blocks(length: int) -> list[int]:
         chunk = scheduler.step_tokens(length)
         return [retention.most_blocks(length, chunk, size) for retention in block_bytes]
 
-    def least_bytes(length: int) -> int:
-        pairs = zip(least_blocks(length), block_bytes.values(), strict=True)
-        return sum(blocks * each for blocks, each in pairs) + _LEAST_SLOTS * slot_bytes
+    def min_bytes(length: int) -> int:
+        pairs = zip(min_blocks(length), block_bytes.values(), strict=True)
+        return sum(blocks * each for blocks, each in pairs) + _MIN_SLOTS * slot_bytes
 
     def fits(length: int) -> bool:
         if override:
-            return all(blocks <= override for blocks in least_blocks(length))
-        return least_bytes(length) <= budget
+            return all(blocks <= override for blocks in min_blocks(length))
+        return min_bytes(length) <= budget
 
-    asked = model.max_model_len
-    length = bisect_right(range(1, asked + 1), False, key=lambda length: not fits(length))
-    if length < asked:
+    requested = model.max_model_len
+    length = bisect_right(range(1, requested + 1), False, key=lambda length: not fits(length))
+    if length < requested:
         room = override * sum(block_bytes.values()) if override else max(budget, 0)
         sizes = (
-            f"{asked} tokens need {format_bytes(least_bytes(asked))} of KV cache, and the "
+            f"{requested} tokens need {format_bytes(min_bytes(requested))} of KV cache, and the "
             f"{format_bytes(room)} available hold {length}"
         )
         remedy = "Give the cache more with gpu_memory_utilization or kv_cache_memory_bytes"
@@ -54,21 +54,23 @@ def plan_cache(
             raise NotEnoughMemoryError(f"max_model_len: {sizes}. {remedy}, or lower max_model_len.")
         logger.warning("Lowering max_model_len to %d: %s. %s.", length, sizes, remedy)
 
-    rest, slots = budget - least_bytes(length), 0
+    rest, slots = budget - min_bytes(length), 0
     if slot_bytes:
         useful = scheduler.max_num_seqs * (
             1 + _SNAPSHOTS * config.cache_config.enable_prefix_caching
         )
-        affordable = _LEAST_SLOTS + (rest // 2 if block_bytes else rest) // slot_bytes
-        slots = max(_LEAST_SLOTS, min(override or affordable, useful))
-        rest -= (slots - _LEAST_SLOTS) * slot_bytes
+        affordable = _MIN_SLOTS + (rest // 2 if block_bytes else rest) // slot_bytes
+        slots = max(_MIN_SLOTS, min(override or affordable, useful))
+        rest -= (slots - _MIN_SLOTS) * slot_bytes
     spare = rest // (sum(block_bytes.values()) or 1)
-    most = scheduler.max_num_seqs * -(-length // size)
+    max_blocks = scheduler.max_num_seqs * -(-length // size)
     if model.pooling and model.pooling.whole_prompts:  # Only two steps' prompts hold blocks.
-        most = min(most, 2 * scheduler.step_tokens(length) // size + scheduler.max_num_seqs)
+        max_blocks = min(
+            max_blocks, 2 * scheduler.step_tokens(length) // size + scheduler.max_num_seqs
+        )
     groups = (
-        CacheGroup(retention, override or min(least + spare, most))
-        for retention, least in zip(block_bytes, least_blocks(length), strict=True)
+        CacheGroup(retention, override or min(minimum + spare, max_blocks))
+        for retention, minimum in zip(block_bytes, min_blocks(length), strict=True)
     )
     return CacheLayout(tuple(groups), size, length, slots)
 

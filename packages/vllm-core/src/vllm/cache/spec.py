@@ -9,7 +9,7 @@ NULL_BLOCK = 0
 
 @dataclass(frozen=True)
 class Retention:
-    """Which past tokens a layer reads. Layers that agree on it share a block table."""
+    """Full or sliding-window attention. Layers that agree on it share a block table."""
 
     window: int | None = None  # How many tokens a query sees, itself included. None is all.
 

@@ -1,7 +1,7 @@
 """Beam search, with Transformers' rules for scoring and stopping.
 
 The scheduler sees each beam as a request for one more token. A beam's likeliest child goes on in
-its place. Its other children are new requests, which find its full blocks by name.
+its place. Its other children are new requests, which find its full blocks in the prefix cache.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class _Beam:
     parent: _Beam | None = None
     last: TokenLogprobs | None = None
     id: int = 0  # Of the request that scores its next token.
-    options: TokenLogprobs | None = None  # That request's answer.
+    next_logprobs: TokenLogprobs | None = None  # That request's answer.
 
     def path(self) -> list[TokenLogprobs]:
         beam, path = self, []
@@ -39,13 +39,13 @@ class _Beam:
         return [position.token_ids[0] for position in self.path()]
 
 
-class _Result(NamedTuple):
+class _Hypothesis(NamedTuple):
     score: float  # With the length penalty.
     beam: _Beam
     reason: str
 
 
-class _Search:
+class _SearchState:
     def __init__(self, request: EngineRequest, adapter: Adapter | None, vocab_size: int) -> None:
         assert request.search is not None
         self.request, self.adapter, self.rules = request, adapter, request.search
@@ -54,42 +54,45 @@ class _Search:
         own = self.rules.width + len(request.sampling.stop_token_ids)
         self.top = min(max(own, request.sampling.logprobs or 0), vocab_size)
         self.beams = [_Beam()]
-        self.results: list[_Result] = []
+        self.results: list[_Hypothesis] = []
         self.length = 0
         self.first: FirstOutput | None = None
         self.order: tuple[int, ...] = ()
 
     def advance(self) -> None:
-        """Once each beam has its options, replace the beams by their best children, if any."""
+        """Once each beam has its logprobs, replace the beams by their best children, if any."""
         self.length += 1
-        width, going = self.rules.width, []
+        width, continuing = self.rules.width, []
         for rank, child in enumerate(self._children()):
             assert child.last
             stopped = child.last.token_ids[0] in self.request.sampling.stop_token_ids
             if not stopped and self.length < self.request.max_tokens:
-                going.append(child)
+                continuing.append(child)
             elif rank < width:
                 score = child.score / self.length**self.rules.length_penalty
-                self.results.append(_Result(score, child, "stop" if stopped else "length"))
+                self.results.append(_Hypothesis(score, child, "stop" if stopped else "length"))
         self.results = heapq.nlargest(width, self.results, key=lambda result: result.score)
-        self.beams = going[:width] if going and self._may_improve(going[0].score) else []
+        self.beams = (
+            continuing[:width] if continuing and self._may_improve(continuing[0].score) else []
+        )
 
     def _children(self) -> list[_Beam]:
         sampling = self.request.sampling
         banned = sampling.stop_token_ids if self.length <= sampling.min_tokens else ()
         choices = (
-            (beam.score + beam.options.logprobs[i], beam, beam.options, i)
+            (beam.score + beam.next_logprobs.logprobs[i], beam, beam.next_logprobs, i)
             for beam in self.beams
-            if beam.options
+            if beam.next_logprobs
             for i in range(1, 1 + self.top)
-            if beam.options.token_ids[i] not in banned
+            if beam.next_logprobs.token_ids[i] not in banned
         )
         best = heapq.nlargest(self._candidates, choices, key=lambda choice: choice[0])
         shown = slice(1, 1 + (sampling.logprobs or 0))
-        return [
-            _Beam(score, beam, TokenLogprobs._make(x[i : i + 1] + x[shown] for x in options))
-            for score, beam, options, i in best
-        ]
+        children = []
+        for score, parent, logprobs, i in best:
+            chosen_then_top = (column[i : i + 1] + column[shown] for column in logprobs)
+            children.append(_Beam(score, parent, TokenLogprobs._make(chosen_then_top)))
+        return children
 
     def _may_improve(self, best: float) -> bool:
         rules = self.rules
@@ -97,8 +100,8 @@ class _Search:
             return True
         if rules.early_stopping is True:
             return False
-        hopeful = rules.early_stopping == "never" and rules.length_penalty > 0
-        length = self.request.max_tokens if hopeful else self.length
+        use_max_length = rules.early_stopping == "never" and rules.length_penalty > 0
+        length = self.request.max_tokens if use_max_length else self.length
         return best / length**rules.length_penalty > self.results[-1].score
 
     def outputs(self) -> list[EngineOutput]:
@@ -117,8 +120,8 @@ class Beams:
     def __init__(self, scheduler: Scheduler, config: EngineConfig) -> None:
         self._scheduler, self._config = scheduler, config
         self._ids = itertools.count(-1, -1)
-        self._searches: dict[int, _Search] = {}  # By the id of the first request.
-        self.steps: dict[int, tuple[_Search, _Beam]] = {}  # The beams that the scheduler has.
+        self._searches: dict[int, _SearchState] = {}  # By the id of the first request.
+        self.steps: dict[int, tuple[_SearchState, _Beam]] = {}  # The beams that the scheduler has.
 
     def add(self, request: EngineRequest, adapter: Adapter | None) -> None:
         assert request.search is not None
@@ -126,7 +129,7 @@ class Beams:
             return
         if not self._config.cache_config.enable_prefix_caching:  # Only its own beams may share.
             request = replace(request, cache_salt=uuid.uuid4().hex)
-        search = _Search(request, adapter, self._config.model_config.vocab_size)
+        search = _SearchState(request, adapter, self._config.model_config.vocab_size)
         search.order = self._start(search, search.beams[0])
         self._searches[request.id] = search
 
@@ -137,7 +140,7 @@ class Beams:
 
     def take(self, outputs: list[EngineOutput]) -> list[EngineOutput]:
         """A step's outputs, with those of beams replaced by the results of searches that end."""
-        passed, touched, failed = [], {}, {}
+        passed, updated, failed = [], {}, {}
         for output in outputs:
             if output.id not in self.steps:
                 passed.append(output)
@@ -147,22 +150,22 @@ class Beams:
                 failed[search.request.id] = output.error
                 continue
             assert output.logprobs
-            beam.options, search.first = output.logprobs[0], search.first or output.first
-            touched[search.request.id] = search
+            beam.next_logprobs, search.first = output.logprobs[0], search.first or output.first
+            updated[search.request.id] = search
         for request_id, error in failed.items():
-            touched.pop(request_id, None)
+            updated.pop(request_id, None)
             self.abort(request_id)
             passed.append(EngineOutput(request_id, [], "error", error=error))
-        for search in touched.values():
-            if all(beam.options for beam in search.beams):
+        for search in updated.values():
+            if all(beam.next_logprobs for beam in search.beams):
                 passed += self._advance(search)
                 continue
             for beam in search.beams:  # The others may be waiting for these rows and blocks.
-                if beam.options:
+                if beam.next_logprobs:
                     self._drop(beam)
         return passed
 
-    def _advance(self, search: _Search) -> list[EngineOutput]:
+    def _advance(self, search: _SearchState) -> list[EngineOutput]:
         parents = search.beams
         search.advance()
         for child in search.beams:
@@ -174,13 +177,13 @@ class Beams:
             else:
                 self._start(search, child)
         for parent in parents:
-            parent.options = None
+            parent.next_logprobs = None
             self._drop(parent)
         if search.beams:
             return []
         return self._searches.pop(search.request.id).outputs()
 
-    def _start(self, search: _Search, beam: _Beam) -> tuple[int, ...]:
+    def _start(self, search: _SearchState, beam: _Beam) -> tuple[int, ...]:
         request, beam.id = search.request, next(self._ids)
         scored = None if beam.parent else request.sampling.prompt_logprobs
         step = replace(

@@ -114,13 +114,13 @@ class Engine:
         return self._scheduler.has_requests() or bool(self._in_flight)
 
     def step(self, wait_for_masks: bool = False) -> list[EngineOutput]:
-        """Start one step and finish one. With overlap or stages, it finishes an earlier one.
+        """Start one step and finish one. With several in flight, it finishes an earlier one.
 
-        A request whose grammar is slow sits steps out. With `wait_for_masks` none does, so what
+        A request whose grammar is slow skips steps. With `wait_for_masks` none does, so what
         each step holds depends on no clock.
         """
         executor = self._live_executor()
-        self._constraints.patient = wait_for_masks
+        self._constraints.wait_for_masks = wait_for_masks
         try:
             outputs = self._step(executor)
             if self._stalled and not (outputs or self._in_flight):
@@ -191,7 +191,7 @@ class Engine:
         outputs: list[EngineOutput] = []
         if self._constraints:
             self._constraints.release(outputs)
-        # Where a request goes on from depends on how many of its guesses were right.
+        # Where a request goes on from depends on how many of its draft tokens were accepted.
         if self._stages == 1 and in_flight and in_flight[0][0].drafts:
             outputs += self._commit()
         plan = self._forward(executor)

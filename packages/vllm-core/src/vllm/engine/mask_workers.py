@@ -1,4 +1,4 @@
-"""The threads that compute masks, which slow grammars can't take from quick ones."""
+"""The threads that compute grammar bitmasks, which slow grammars can't take from fast ones."""
 
 import heapq
 import itertools
@@ -12,10 +12,10 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 SLOW_SECONDS = 0.005  # A mask that takes longer is a slow one.
-_MOST_THREADS = 12
+_MAX_THREADS = 12
 _IDLE_SECONDS = 2.0  # A thread with no work for this long ends.
 _NICENESS = 10  # Of slow work, which then gets a tenth of a core that the model wants too.
-_SLOW_FROM, _MOST_OVERRUNS, _FADING = 1.5, 3, 0.9  # So a lone slow mask changes no task's lane.
+_SLOW_FROM, _MAX_OVERRUNS, _DECAY = 1.5, 3, 0.9  # So a lone slow mask changes no task's pool.
 _COST_WEIGHT = 16  # A task yields to cheaper ones that come within this many times its cost.
 
 
@@ -26,14 +26,14 @@ class Task(ABC):
     cancelled = False
     error: Exception | None = None
     cost = SLOW_SECONDS  # Of a mask, the last time. At first, it comes after all known to be quick.
-    overruns = 0.0  # A fading count of its slow masks.
+    overruns = 0.0  # A decaying count of its slow masks.
 
     @abstractmethod
     def run(self) -> int:
         """Returns the number of masks computed."""
 
 
-class _Lane:
+class _Pool:
     def __init__(self, width: int) -> None:
         self.width = width
         self.queue: list[tuple[float, int, Task]] = []  # A heap.
@@ -46,13 +46,13 @@ class _Lane:
 class MaskWorkers:
     """Tasks that have lately been slow run apart, on at most half the cores, at low priority.
 
-    A thread whose task turns out slow leaves the quick lane, and a new one takes its place.
+    A thread whose task turns out slow leaves the fast pool, and a new one takes its place.
     All methods are for the engine's thread.
     """
 
     def __init__(self) -> None:
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        self._quick, self._slow = _Lane(min(cores, _MOST_THREADS)), _Lane(max(1, cores // 2))
+        self._fast, self._slow = _Pool(min(cores, _MAX_THREADS)), _Pool(max(1, cores // 2))
         self._numbers = itertools.count()
         self._running: set[Task] = set()
         self._awaited: set[Task] = set()
@@ -60,16 +60,16 @@ class MaskWorkers:
         self._reset()
 
     def submit(self, tasks: Iterable[Task], urgent: bool = False) -> None:
-        """`urgent` tasks all get the quick lane, as nothing else goes on until they are done."""
+        """`urgent` tasks all get the fast pool, as nothing else goes on until they are done."""
         self._check_fork()
         now = time.perf_counter()
         with self._lock:
             for task in tasks:
                 task.busy = True
-                lane = self._quick if urgent or task.overruns < _SLOW_FROM else self._slow
+                pool = self._fast if urgent or task.overruns < _SLOW_FROM else self._slow
                 turn = now + _COST_WEIGHT * task.cost
-                heapq.heappush(lane.queue, (turn, next(self._numbers), task))
-            self._staff()
+                heapq.heappush(pool.queue, (turn, next(self._numbers), task))
+            self._start_threads()
 
     def wait(self, tasks: Collection[Task], seconds: float, first: bool = False) -> None:
         """Until all of `tasks` are done, or with `first` any one, or until `seconds` pass."""
@@ -89,7 +89,7 @@ class MaskWorkers:
     def _reset(self) -> None:
         self._process, self._lock = os.getpid(), threading.Lock()
         self._done = threading.Condition(self._lock)
-        self._quick.reset(self._lock)
+        self._fast.reset(self._lock)
         self._slow.reset(self._lock)
 
     def _check_fork(self) -> None:
@@ -99,56 +99,54 @@ class MaskWorkers:
         self._reset()
         while self._running:
             task = self._running.pop()
-            task.busy, task.error = (
-                False,
-                RuntimeError("The process forked during a grammar's mask."),
-            )
+            task.busy = False
+            task.error = RuntimeError("The process forked during a grammar's mask.")
         with self._lock:
-            self._staff()
+            self._start_threads()
 
-    def _staff(self) -> None:
-        for lane in self._quick, self._slow:
-            if not lane.queue:
+    def _start_threads(self) -> None:
+        for pool in self._fast, self._slow:
+            if not pool.queue:
                 continue
-            lane.has_tasks.notify(len(lane.queue))
-            working = sum(began is not None for began in lane.threads.values())
-            while len(lane.threads) < min(lane.width, working + len(lane.queue)):
-                thread = threading.Thread(target=self._work, args=[lane], name="mask", daemon=True)
+            pool.has_tasks.notify(len(pool.queue))
+            working = sum(began is not None for began in pool.threads.values())
+            while len(pool.threads) < min(pool.width, working + len(pool.queue)):
+                thread = threading.Thread(target=self._work, args=[pool], name="mask", daemon=True)
                 thread.start()
-                lane.threads[thread] = None
+                pool.threads[thread] = None
 
     def _replace_stragglers(self) -> None:
-        threads, limit = self._quick.threads, time.perf_counter() - SLOW_SECONDS
+        threads, limit = self._fast.threads, time.perf_counter() - SLOW_SECONDS
         if stragglers := [thread for thread, began in threads.items() if began and began < limit]:
             for thread in stragglers:
                 del threads[thread]
                 _lower_priority(thread)
-            self._staff()
+            self._start_threads()
 
-    def _work(self, lane: _Lane) -> None:
+    def _work(self, pool: _Pool) -> None:
         thread, task = threading.current_thread(), None
-        if lane is self._slow:
+        if pool is self._slow:
             _lower_priority(thread)
         while True:
             with self._lock:
                 if task is not None:
                     self._finish(task)
                 task = None  # An idle thread keeps no grammar alive.
-                if (task := self._take(lane, thread)) is None:
+                if (task := self._take(pool, thread)) is None:
                     return
             if not task.cancelled:
                 _run(task)
 
-    def _take(self, lane: _Lane, thread: threading.Thread) -> Task | None:
-        if thread not in lane.threads:
+    def _take(self, pool: _Pool, thread: threading.Thread) -> Task | None:
+        if thread not in pool.threads:
             return None
-        lane.threads[thread] = None
-        while not lane.queue:
-            if not lane.has_tasks.wait(_IDLE_SECONDS) and not lane.queue:
-                del lane.threads[thread]
+        pool.threads[thread] = None
+        while not pool.queue:
+            if not pool.has_tasks.wait(_IDLE_SECONDS) and not pool.queue:
+                del pool.threads[thread]
                 return None
-        lane.threads[thread] = time.perf_counter()
-        self._running.add(task := heapq.heappop(lane.queue)[-1])
+        pool.threads[thread] = time.perf_counter()
+        self._running.add(task := heapq.heappop(pool.queue)[-1])
         return task
 
     def _finish(self, task: Task) -> None:
@@ -170,7 +168,7 @@ def _run(task: Task) -> None:
     # Wall time counts the waits for a core, and on some systems CPU time moves in 10 ms ticks.
     task.cost = min(time.perf_counter() - wall, time.thread_time() - cpu) / masks
     slow = task.cost > SLOW_SECONDS
-    task.overruns = min(task.overruns + 1, _MOST_OVERRUNS) if slow else task.overruns * _FADING
+    task.overruns = min(task.overruns + 1, _MAX_OVERRUNS) if slow else task.overruns * _DECAY
 
 
 def _lower_priority(thread: threading.Thread) -> None:

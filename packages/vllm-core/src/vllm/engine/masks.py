@@ -1,7 +1,7 @@
-"""Holds requests to their constraints: a mask before each draw, and the token after it.
+"""Holds requests to their constraints: a bitmask before each sample, and the token after it.
 
 Masks are computed on other threads while the device runs the step that needs them. If one is late,
-the step goes on: that draw is dropped, and the request sits out until its mask is ready. If its
+the step goes on: that sample is dropped, and the request is held until its mask is ready. If its
 own grammar was to blame, then for a while it joins a step only with its mask in hand.
 """
 
@@ -28,16 +28,16 @@ _BLOCKED_SECONDS = 0.0002  # A longer wait for a result shows that the device wa
 class _Sequence(Task):
     def __init__(self, request: EngineRequest, constraint: TokenConstraint) -> None:
         self.id, self.constraint = request.id, constraint
-        # A caller's functions may keep state, so none of their draws may be dropped.
+        # A caller's functions may keep state, so none of their samples may be dropped.
         self.may_be_late = not request.sampling.logits_processors
-        # For its next draw, then one after each draft token.
+        # For its next sample, then one after each draft token.
         self.masks = np.empty((0, 0), np.int32)
         self.tokens: list[int] = []  # Committed, and not yet given to the constraint.
         self.drafts: list[int] = []
         self.draft_errors: dict[int, Exception] = {}  # They count if that token is accepted.
         self.was_late = False
-        self.strikes = 0
-        self.probation = 0  # Quick masks that it owes before it may join a step without one.
+        self.times_late = 0
+        self.masks_ahead_owed = 0  # Fast masks to compute ahead of their step, from now.
 
     def run(self) -> int:
         if drafts := self.drafts:
@@ -53,23 +53,23 @@ class _Sequence(Task):
 
 class MaskedStep(NamedTuple):
     masks: TokenMasks | None
-    late: set[int]  # Requests whose draws have no mask, and must be dropped.
-    held: list[_Sequence]  # Those and the others that sit out the following steps.
+    late: set[int]  # Requests whose samples have no mask, and must be dropped.
+    held: list[_Sequence]  # Those and the others that are held out of the following steps.
     waited: float  # For its masks, in seconds.
-    causes: dict[int, Exception]  # Why the masks of some draws allow nothing.
+    causes: dict[int, Exception]  # Why the masks of some samples allow nothing.
 
 
 class Constraints:
     """Those of the unfinished requests. One that raises ends its request."""
 
     def __init__(self, scheduler: Scheduler, vocab_size: int, recurrent: bool) -> None:
-        self._recurrent = recurrent  # A dropped draw then costs many tokens, whoever is to blame.
-        self.patient = False  # Whether steps wait for every mask.
+        self._recurrent = recurrent  # A dropped sample then costs many tokens, whatever the cause.
+        self.wait_for_masks = False  # Whether steps wait for every mask.
         self._scheduler, self._words = scheduler, -(-vocab_size // 32)
         self._workers = MaskWorkers()
         self._sequences: dict[int, _Sequence] = {}
         self._held: dict[int, _Sequence] = {}  # Those that wait for nothing but their masks.
-        self._hidden_seconds = 0.0  # A wait this long lately cost the device nothing.
+        self._overlap_seconds = 0.0  # A wait this long lately cost the device nothing.
 
     def __bool__(self) -> bool:
         return bool(self._sequences)
@@ -97,11 +97,11 @@ class Constraints:
                 outputs.append(self._fail(sequence))
                 continue
             if sequence.was_late and (self._recurrent or sequence.cost > BLAMELESS_SECONDS):
-                sequence.probation = 4**sequence.strikes
-                sequence.strikes += 1
+                sequence.masks_ahead_owed = 4**sequence.times_late
+                sequence.times_late += 1
             sequence.was_late = False
-            sequence.probation -= sequence.cost < SLOW_SECONDS
-            self._scheduler.release(sequence.id, may_draft=not sequence.probation)
+            sequence.masks_ahead_owed -= sequence.cost < SLOW_SECONDS
+            self._scheduler.release(sequence.id, may_draft=not sequence.masks_ahead_owed)
 
     def wait_for_any(self) -> None:
         """For when no request can run."""
@@ -113,60 +113,60 @@ class Constraints:
         if new := [sequence for sequence in sequences if not sequence.masks.size]:
             for sequence in new:
                 sequence.masks = np.empty((1, self._words), np.int32)
-            self._workers.submit(new, urgent=self.patient)
+            self._workers.submit(new, urgent=self.wait_for_masks)
 
     def masks(self, plan: StepPlan, executor: Executor, outputs: list[EngineOutput]) -> MaskedStep:
-        """For the constrained draws of `plan`, which is running. Failures join `outputs`."""
-        draws: dict[_Sequence, list[int]] = {}
-        for place, request_id in enumerate(plan.sampled_ids()):
+        """For the constrained samples of `plan`, which is running. Failures join `outputs`."""
+        samples: dict[_Sequence, list[int]] = {}
+        for index, request_id in enumerate(plan.sampled_ids()):
             if (sequence := self._sequences.get(request_id)) is not None:
-                draws.setdefault(sequence, []).append(place)
+                samples.setdefault(sequence, []).append(index)
         began = time.perf_counter()
-        late = self._wait(list(draws), began + self._hidden_seconds + GRACE_SECONDS)
+        late = self._wait(list(samples), began + self._overlap_seconds + GRACE_SECONDS)
         drafted = {
-            place: sequence
-            for place in plan.drafts
-            if (sequence := self._sequences.get(plan.ids[place])) is not None
+            index: sequence
+            for index in plan.drafts
+            if (sequence := self._sequences.get(plan.ids[index])) is not None
             and sequence.id not in late
             and sequence.error is None
         }
         if drafted:
-            made_on_device = executor.guesses()
-            for place, sequence in drafted.items():
-                sequence.drafts = plan.guesses(place, made_on_device)
-            self._workers.submit(drafted.values(), urgent=self.patient)
-            deadline = max(time.perf_counter(), began + self._hidden_seconds) + GRACE_SECONDS
+            from_device = executor.guesses()
+            for index, sequence in drafted.items():
+                sequence.drafts = plan.guesses(index, from_device)
+            self._workers.submit(drafted.values(), urgent=self.wait_for_masks)
+            deadline = max(time.perf_counter(), began + self._overlap_seconds) + GRACE_SECONDS
             late |= self._wait(list(drafted.values()), deadline)
         waited = time.perf_counter() - began
 
         causes = {
-            draws[sequence][1 + row]: error
+            samples[sequence][1 + row]: error
             for sequence in drafted.values()
             if sequence.id not in late
             for row, error in sequence.draft_errors.items()
         }
-        places, rows, held = [], [], []
-        for sequence, own in draws.items():
+        indices, rows, held = [], [], []
+        for sequence, own in samples.items():
             if sequence.id in late:
-                sequence.was_late, sequence.probation = True, 1
+                sequence.was_late, sequence.masks_ahead_owed = True, 1
             elif sequence.error is not None:
                 outputs.append(self._fail(sequence))
                 continue
             else:
-                places += own
+                indices += own
                 rows.append(sequence.masks[: len(own)])
-            if sequence.probation:
+            if sequence.masks_ahead_owed:
                 self._scheduler.hold(sequence.id)
                 held.append(sequence)
-        masks = TokenMasks(np.array(places, np.int32), np.concatenate(rows)) if rows else None
+        masks = TokenMasks(np.array(indices, np.int32), np.concatenate(rows)) if rows else None
         return MaskedStep(masks, late, held, waited, causes)
 
     def check(self, step: MaskedStep, result: StepResult, blocked: float) -> None:
         """Before the step's commit. `blocked` is how long its result was waited for."""
         if blocked > _BLOCKED_SECONDS:
-            self._hidden_seconds = step.waited + blocked
+            self._overlap_seconds = step.waited + blocked
         else:
-            self._hidden_seconds /= 2
+            self._overlap_seconds /= 2
         if step.masks is not None:
             _fail_ruled_out(result, step.masks)
             result.errors.update(step.causes)
@@ -182,14 +182,14 @@ class Constraints:
                 tokens.setdefault(sequence, []).extend(output.token_ids)
         for sequence, own in tokens.items():
             sequence.tokens = own
-        if going := [sequence for sequence in tokens if not sequence.cancelled]:
-            self._workers.submit(going, urgent=self.patient)
+        if unfinished := [sequence for sequence in tokens if not sequence.cancelled]:
+            self._workers.submit(unfinished, urgent=self.wait_for_masks)
 
     def _wait(self, sequences: list[_Sequence], deadline: float) -> set[int]:
         """Returns the ids of those that are late."""
-        if not self.patient:
+        if not self.wait_for_masks:
             self._workers.wait(sequences, deadline - time.perf_counter())
-        if needed := [each for each in sequences if self.patient or not each.may_be_late]:
+        if needed := [each for each in sequences if self.wait_for_masks or not each.may_be_late]:
             self._workers.wait(needed, math.inf)
         return {sequence.id for sequence in sequences if sequence.busy}
 
@@ -200,9 +200,9 @@ class Constraints:
 
 
 def _fail_ruled_out(result: StepResult, masks: TokenMasks) -> None:
-    """A token is drawn even if none is left. Make an error of each that breaks its mask."""
-    drawn = np.array(result.tokens)[masks.places]
-    words = masks.bits[np.arange(len(drawn)), drawn >> 5]
-    for place in masks.places[(words >> (drawn & 31) & 1) == 0].tolist():
+    """A token is sampled even if none is left. Make an error of each that breaks its mask."""
+    sampled = np.array(result.tokens)[masks.places]
+    words = masks.bits[np.arange(len(sampled)), sampled >> 5]
+    for index in masks.places[(words >> (sampled & 31) & 1) == 0].tolist():
         problem = "The request's other limits rule out each token that its constraint allows."
-        result.errors.setdefault(place, ValueError(problem))
+        result.errors.setdefault(index, ValueError(problem))

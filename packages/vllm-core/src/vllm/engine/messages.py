@@ -17,17 +17,17 @@ class ReasoningBudget:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
-    """How one sequence picks its tokens."""
+    """How one sequence samples its tokens."""
 
     temperature: float = 0.0  # 0 is greedy.
     top_k: int = 0  # 0 is off.
     top_p: float = 1.0
     min_p: float = 0.0
-    seed: int = 0  # Signed 64 bits. With the position, it fixes every random draw.
+    seed: int = 0  # Signed 64 bits. With the position, it fixes every sample.
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    min_tokens: int = 0  # Until this many are out, no stop token can be picked.
+    min_tokens: int = 0  # Until this many are out, no stop token can be sampled.
     stop_token_ids: frozenset[int] = frozenset()  # End-of-sequence ids too, unless ignored.
     logit_bias: dict[int, float] = field(default_factory=dict)
     allowed_token_ids: tuple[int, ...] | None = None

@@ -6,7 +6,16 @@ from typing import Any
 
 from vllm.engine.messages import DraftStats, EngineStats
 
-AT_START = EngineStats(0, 0, 0.0, 0, 0, 0, 0, 0)
+AT_START = EngineStats(
+    num_running=0,
+    num_waiting=0,
+    cache_usage=0.0,
+    prefix_queries=0,
+    prefix_hits=0,
+    preemptions=0,
+    steps=0,
+    computed_tokens=0,
+)
 
 
 def combined(replicas: Collection[EngineStats]) -> EngineStats:
@@ -20,7 +29,7 @@ def combined(replicas: Collection[EngineStats]) -> EngineStats:
     if adapters:
         totals["adapters"] = tuple(sorted(set().union(*x)) for x in zip(*adapters, strict=True))
     if drafts:
-        counts, guesses, kept = zip(*drafts, strict=True)
-        by_position = list(map(sum, zip(*kept, strict=True)))
-        totals["drafts"] = DraftStats(sum(counts), sum(guesses), by_position)
+        num_drafts, num_draft_tokens, accepted = zip(*drafts, strict=True)
+        by_position = list(map(sum, zip(*accepted, strict=True)))
+        totals["drafts"] = DraftStats(sum(num_drafts), sum(num_draft_tokens), by_position)
     return EngineStats(**totals)

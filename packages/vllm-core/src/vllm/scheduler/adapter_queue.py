@@ -1,4 +1,4 @@
-"""Which adapters have a slot on the device, and so which waiting request may start."""
+"""Which LoRA adapters have a slot on the device, and so which waiting request may start."""
 
 from collections import Counter, OrderedDict
 
@@ -18,7 +18,7 @@ class AdapterQueue:
         self._queues: dict[bytes, WaitingQueue] = {}
         self._unused = list(reversed(range(slots)))
         self._slots: OrderedDict[bytes, int] = OrderedDict()  # Least recently used first.
-        self._users: Counter[bytes] = Counter()  # Of running requests.
+        self._ref_counts: Counter[bytes] = Counter()  # Of running requests.
         self._names: dict[bytes, str] = {}  # Likewise.
         self._length = self._latest = 0
         self._stall: tuple[bytes, int] | None = None  # Who waits, and the latest arrival by then.
@@ -42,7 +42,8 @@ class AdapterQueue:
         """None if all must wait for a slot."""
         heads = sorted((queue.first() for queue in self._queues.values()), key=lambda x: x.order)
         key = _key(heads[0])
-        if not key or key in self._slots or len(self._users) < len(self._slots) + len(self._unused):
+        has_free_slot = len(self._ref_counts) < len(self._slots) + len(self._unused)
+        if not key or key in self._slots or has_free_slot:
             self._stall = None
             return heads[0]
         if self._stall is None or self._stall[0] != key:
@@ -60,17 +61,17 @@ class AdapterQueue:
         if missing and self._unused:
             slots[key] = self._unused.pop()
         elif missing:
-            slots[key] = slots.pop(next(each for each in slots if each not in self._users))
-        self._users[key] += 1
+            slots[key] = slots.pop(next(each for each in slots if each not in self._ref_counts))
+        self._ref_counts[key] += 1
         self._names[key] = adapter.name
         return AdapterUse(slots[key], adapter if missing else None)
 
     def release_slot(self, adapter: Adapter) -> None:
         key = adapter.identity
         self._slots.move_to_end(key)
-        self._users[key] -= 1
-        if not self._users[key]:
-            del self._users[key], self._names[key]
+        self._ref_counts[key] -= 1
+        if not self._ref_counts[key]:
+            del self._ref_counts[key], self._names[key]
 
     def names(self) -> tuple[list[str], list[str]]:
         """The adapters of running requests, and of waiting ones."""

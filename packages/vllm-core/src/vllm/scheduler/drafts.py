@@ -26,7 +26,7 @@ class DraftPlanner(ABC):
         requests: Mapping[int, Request],
         dropped: Collection[int],
     ) -> Sequence[int | None]:
-        """The request that takes each draw, if any does.
+        """For each sampled token, its request's id, or None if it follows a rejected draft token.
 
         Moves each request but the `dropped` past its draft tokens that were accepted.
         """

@@ -1,4 +1,4 @@
-"""Keeps steps short while someone watches tokens arrive."""
+"""Limits prefill beside streamed decodes, to keep their inter-token latency low."""
 
 import sys
 
@@ -17,7 +17,7 @@ class Pacer:
 
     def __init__(self, step_tokens: int) -> None:
         self.limit = _UNBOUNDED  # On all tokens of the step being planned.
-        self.room = _UNBOUNDED  # What prompts may still take of them.
+        self.room = _UNBOUNDED  # What prefill may still take of them.
         self._step_tokens = step_tokens
         self._queued_tokens = 0
         self._streams = 0  # Running requests that are streamed.
@@ -45,7 +45,9 @@ class Pacer:
         self.limit = self.room = _UNBOUNDED
         prefilling = self._prefilling
         if prefilling:
-            prefilling[:] = [x for x in prefilling if x.lease and x.computed < len(x.tokens) - 1]
+            prefilling[:] = [
+                x for x in prefilling if x.allocation and x.computed < len(x.tokens) - 1
+            ]
         if not (self._step_tokens and self._streams and (prefilling or self._queued_tokens)):
             return
         if self._streams > sum(x.streamed for x in prefilling):

@@ -25,10 +25,10 @@ class Admission:
 
 
 class Draft(NamedTuple):
-    """A request's last `count` tokens in a step are guesses, and a draw follows each."""
+    """A request's last `count` tokens in a step are draft tokens. A token is sampled after each."""
 
     count: int  # type: ignore[assignment]
-    start: int  # For a model that guesses: the request's tokens from `start` on, so far as known.
+    start: int  # For a draft model: the request's tokens from `start` on, so far as known.
     tokens: list[int]
 
 
@@ -46,26 +46,29 @@ class StepPlan:
     rows: list[int]
     starts: list[int]
     counts: list[int]
-    samples: list[bool]  # Whether it reaches its last token, and so picks another.
+    samples: list[bool]  # Whether it reaches its last token, and so samples another.
     state_moves: list[StateMove]
-    given: dict[int, list[int]] = field(default_factory=dict)  # By place in the plan.
+    given: dict[int, list[int]] = field(default_factory=dict)  # By index in the plan.
     drafts: dict[int, Draft] = field(default_factory=dict)  # Likewise.
 
     def sampled_ids(self) -> list[int]:
-        """The request of each draw."""
+        """The request of each token to sample."""
         if not self.drafts:
             return list(compress(self.ids, self.samples))
         return np.repeat(self.ids, self.draws()).tolist()
 
     def draws(self) -> list[int]:
-        """How many each request has."""
+        """How many tokens each request samples."""
         draws = list(map(int, self.samples))
-        for place, draft in self.drafts.items():
-            draws[place] *= 1 + draft.count
+        for index, draft in self.drafts.items():
+            draws[index] *= 1 + draft.count
         return draws
 
-    def guesses(self, place: int, made_on_device: dict[int, list[int]]) -> list[int]:
-        return made_on_device.get(place) or self.given[place][1:] if place in self.drafts else []
+    def guesses(self, index: int, from_device: dict[int, list[int]]) -> list[int]:
+        """The draft tokens of request `index`, from a draft model or from the host."""
+        if index not in self.drafts:
+            return []
+        return from_device.get(index) or self.given[index][1:]
 
 
 class Spans(NamedTuple):
@@ -83,18 +86,20 @@ class Spans(NamedTuple):
 
 
 class TokenMasks(NamedTuple):
-    places: np.ndarray  # Among the step's draws.
+    """Grammar bitmasks."""
+
+    places: np.ndarray  # Among the step's sampled tokens.
     bits: np.ndarray  # int32 [len(places), vocabulary / 32]
 
 
 @dataclass(slots=True)
 class StepResult:
-    """`tokens`, `logprobs` and `errors` go by place among the step's draws."""
+    """`tokens`, `logprobs` and `errors` go by index among the step's sampled tokens."""
 
     tokens: list[int]
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)
     errors: dict[int, Exception] = field(default_factory=dict)
-    # By place in the plan: for each position computed, the scores of the prompt's next token.
+    # By index in the plan: for each position computed, the scores of the prompt's next token.
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
-    guesses: dict[int, list[int]] = field(default_factory=dict)  # Likewise, if a model made them.
+    guesses: dict[int, list[int]] = field(default_factory=dict)  # From a draft model.
     pooled: Sequence[bytes | None] = ()  # From a model that pools, in place of each token.

@@ -1,7 +1,7 @@
 """A request, as the scheduler sees it."""
 
 from vllm.adapters import Adapter
-from vllm.cache.manager import Lease
+from vllm.cache.manager import Allocation
 from vllm.cache.names import BlockNames
 from vllm.cache.spec import CacheLayout
 from vllm.engine.messages import EngineOutput, EngineRequest, FirstOutput, TokenLogprobs
@@ -12,6 +12,8 @@ class Request:
 
     __slots__ = (
         "adapter",
+        "allocation",
+        "block_hashes",
         "cached_tokens",
         "computed",
         "held",
@@ -19,10 +21,8 @@ class Request:
         "images",
         "is_beam",
         "is_long",
-        "lease",
         "max_len",
         "may_draft",
-        "names",
         "order",
         "pending",
         "prompt_len",
@@ -50,14 +50,19 @@ class Request:
         room = max(1, layout.max_model_len - self.prompt_len)
         self.max_len = self.prompt_len + min(request.max_tokens, room)
         self.images, self.adapter = request.images, adapter
-        contents = request.cache_salt, self.images, adapter.identity if adapter else b""
-        self.names = BlockNames(self.tokens, layout.block_size, *contents)
-        self.is_beam = self.names.shared = request.search is not None
+        self.block_hashes = BlockNames(
+            self.tokens,
+            layout.block_size,
+            salt=request.cache_salt,
+            images=self.images,
+            adapter=adapter.identity if adapter else b"",
+        )
+        self.is_beam = self.block_hashes.shared = request.search is not None
         self.is_long = False  # Whether it has the RoPE frequencies for past the original length.
-        self.lease: Lease | None = None  # None while it waits.
+        self.allocation: Allocation | None = None  # None while it waits.
         self.computed = 0  # Steps in flight count.
         self.pending = 0  # Tokens that steps in flight will add.
-        self.held = False  # Whether it sits out, neither in steps nor in the queue.
+        self.held = False  # Whether it is paused: neither in steps nor in the queue.
         self.may_draft = True
         self.scheduled_time: float | None = None
         self.cached_tokens = 0

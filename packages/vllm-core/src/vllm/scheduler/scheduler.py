@@ -23,13 +23,15 @@ from vllm.scheduler.rope import RopeTurns
 
 
 class Scheduler:
-    """Has no phases: each step moves requests' `computed` toward their last token.
+    """Continuous batching, with chunked prefill and preemption by recomputation.
+
+    There is no prefill or decode phase: each step moves `computed` toward the last token.
 
     With one stage, a plan may be made while the one before it is still uncommitted, unless that
     has draft tokens: where its requests go on from isn't known until then.
 
     In a pipeline, any number may be uncommitted. The last stage samples a token and the first one
-    reads it, so a request sits out until its token is committed, and the running ones are spread
+    reads it, so a request is skipped until its token is committed, and the running ones are spread
     over as many steps as there are stages.
     """
 
@@ -55,9 +57,10 @@ class Scheduler:
         self._waiting = self._adapters if adapter_slots else WaitingQueue()
         self._running: list[Request] = []  # By their order.
         self._free_rows = list(reversed(range(config.max_num_seqs)))
-        self._overruled: set[int] = set()  # Their last token is not the one that their row sampled.
-        self._void: set[int] = set()  # Those to retry, whose tokens in flight are of no use.
-        self._rewound: set[int] = set()  # Their rows have counted a draw that was dropped.
+        # Request ids. Their last token is not the one that their row sampled on the device.
+        self._needs_input_ids: set[int] = set()
+        self._retrying: set[int] = set()  # After non-finite logits. Tokens in flight are dropped.
+        self._rewound: set[int] = set()  # Their rows have counted a sample that was dropped.
         self._prefix_queries = self._prefix_hits = self._preemptions = 0
         self._steps = self._computed_tokens = 0
 
@@ -83,45 +86,54 @@ class Scheduler:
         request = self._requests[request_id]
         request.tokens[-1] = token
         request.max_len += 1
-        self._overruled.add(request_id)
-        if request.lease is not None:
-            self._cache.publish(request.lease, request.computed)
+        self._needs_input_ids.add(request_id)
+        if request.allocation is not None:
+            self._cache.cache_blocks(request.allocation, request.computed)
 
     def hold(self, request_id: int) -> None:
         """Leave a request out of every plan until `release`. It can still be preempted."""
         request = self._requests[request_id]
-        if request.lease is None:
+        if request.allocation is None:
             self._dequeue(request)
         request.held = True
 
     def release(self, request_id: int, may_draft: bool = True) -> None:
         request = self._requests[request_id]
         request.held, request.may_draft = False, may_draft
-        if request.lease is None:
+        if request.allocation is None:
             self._enqueue(request)
 
     def abort(self, request_id: int) -> None:
         if (request := self._requests.pop(request_id, None)) is None:
             return
-        self._overruled.discard(request_id)
-        self._void.discard(request_id)
+        self._needs_input_ids.discard(request_id)
+        self._retrying.discard(request_id)
         if self._drafts is not None:
             self._drafts.forget(request_id)
-        if request.lease is None:
+        if request.allocation is None:
             self._dequeue(request)
         else:
-            self._evict(request)
+            self._free(request)
 
     def has_requests(self) -> bool:
         return bool(self._requests)
 
     def schedule(self) -> StepPlan | None:
-        plan = StepPlan([], [[] for _ in self._layout.groups], [], [], [], [], [], [])
+        plan = StepPlan(
+            admissions=[],
+            new_blocks=[[] for _ in self._layout.groups],
+            ids=[],
+            rows=[],
+            starts=[],
+            counts=[],
+            samples=[],
+            state_moves=[],
+        )
         budget, preemptions = self._budget, self._preemptions
         if self._rope is not None:
             self._rope.begin_step()
             for request in list(filter(self._rope.outgrown, self._running)):
-                self._evict(request)
+                self._free(request)
                 self._enqueue(request)
         self._pacer.begin_step(len(self._running))
         pipelined = self._stages > 1
@@ -133,8 +145,8 @@ class Scheduler:
                 request.pending or len(plan.ids) * self._stages >= len(self._running)
             ):
                 continue
-            if length - request.computed == 1:
-                budget -= self._advance(request, length, budget, plan)
+            if length - request.computed == 1:  # Decode.
+                budget -= self._schedule_tokens(request, length, budget, plan)
             elif self._pacer.room:
                 budget -= self._prefill(request, budget, plan)
             if not budget:
@@ -150,8 +162,8 @@ class Scheduler:
             return None
         if self._rewound:
             self._readmit(plan)
-        if self._overruled or pipelined:
-            self._give_tokens(plan)
+        if self._needs_input_ids or pipelined:
+            self._send_input_ids(plan)
         self._cache.finish_step(plan.state_moves)
         tokens = self._budget - budget
         if self._drafts is not None:
@@ -167,37 +179,37 @@ class Scheduler:
     ) -> list[EngineOutput]:
         """Take in a step's tokens. Those of requests that have ended since are dropped.
 
-        So are those of `dropped`, which have been held since the plan was made. They draw again.
+        So are those of `dropped`, which have been held since the plan was made. They resample.
         """
         requests, outputs = self._requests, []
         for rewound in filter(None, map(requests.get, dropped)):
             self._rewind(rewound)
-        for place, scores in result.prompt_logprobs.items():
-            scored = requests.get(plan.ids[place])
+        for index, scores in result.prompt_logprobs.items():
+            scored = requests.get(plan.ids[index])
             if scored is not None and scored.prompt_logprobs is not None:
-                scored.prompt_logprobs[plan.starts[place] :] = scores
+                scored.prompt_logprobs[plan.starts[index] :] = scores
                 if any(math.isnan(each.logprobs[0]) for each in scores):
                     self._discard_blocks(scored)
                     self.abort(scored.id)
                     outputs.append(EngineOutput(scored.id, [], "error", error=NumericalError()))
-        takers = self._takers(plan, result, dropped)
-        if result.errors or self._void:
-            takers = self._retry_non_finite(takers, result)
-        for place, request_id in enumerate(takers):
+        owners = self._sample_owners(plan, result, dropped)
+        if result.errors or self._retrying:
+            owners = self._retry_non_finite(owners, result)
+        for index, request_id in enumerate(owners):
             if request_id is None or (request := requests.get(request_id)) is None:
                 continue
-            token, tokens = result.tokens[place], request.tokens
+            token, tokens = result.tokens[index], request.tokens
             output = EngineOutput(request_id, [token])
             outputs.append(output)
             if len(tokens) == request.prompt_len:
-                request.describe_prompt(output, result.pooled[place] if result.pooled else None)
+                request.describe_prompt(output, result.pooled[index] if result.pooled else None)
             tokens.append(token)
             request.pending -= 1
-            if place in result.logprobs:
-                output.logprobs = [result.logprobs[place]]
-            if place in result.errors:
+            if index in result.logprobs:
+                output.logprobs = [result.logprobs[index]]
+            if index in result.errors:
                 output.token_ids, output.logprobs = [], None
-                output.finish_reason, output.error = "error", result.errors[place]
+                output.finish_reason, output.error = "error", result.errors[index]
             elif token in request.sampling.stop_token_ids:
                 output.finish_reason = "stop"
             elif len(tokens) >= request.max_len:
@@ -224,19 +236,19 @@ class Scheduler:
 
     def reset_prefix_cache(self) -> bool:
         if not self._running:
-            self._cache.forget_prefixes()
+            self._cache.reset_prefix_cache()
         return not self._running
 
-    def _takers(
+    def _sample_owners(
         self, plan: StepPlan, result: StepResult, dropped: Collection[int]
     ) -> Sequence[int | None]:
-        """The request that takes each of a step's draws, if any does."""
+        """For each of a step's sampled tokens, its request's id, or None if it is dropped."""
         if self._drafts is None:
             ids: Sequence[int | None] = plan.sampled_ids()
         else:
             ids = self._drafts.accept(plan, result, self._requests, dropped)
-            drafted = (plan.ids[place] for place in plan.drafts)
-            self._overruled.update(each for each in drafted if each in self._requests)
+            drafted = (plan.ids[index] for index in plan.drafts)
+            self._needs_input_ids.update(each for each in drafted if each in self._requests)
         return [None if each in dropped else each for each in ids] if dropped else ids
 
     def _enqueue(self, request: Request) -> None:
@@ -250,12 +262,12 @@ class Scheduler:
             self._pacer.dequeued(request)
 
     def _rewind(self, request: Request) -> None:
-        """Have a request compute its last token again, for another draw."""
+        """Have a request compute its last token again, and sample again."""
         request.pending -= 1
-        if request.lease is None:
+        if request.allocation is None:
             return
         if self._layout.state_slots:  # A recurrent state can only go back to a snapshot.
-            self._evict(request)
+            self._free(request)
         else:
             request.computed -= 1
             self._rewound.add(request.id)
@@ -270,35 +282,35 @@ class Scheduler:
                 self._adapters.release_slot(request.adapter)
 
     def _retry_non_finite(
-        self, takers: Sequence[int | None], result: StepResult
+        self, owners: Sequence[int | None], result: StepResult
     ) -> list[int | None]:
         """Compute a request whose output isn't finite once more, from no cached block.
 
         In attention, a NaN reaches the tokens before it in its step, as 0 * NaN is NaN. So the
         cause may be another request with the same prefix, or a draft token that was rejected.
         """
-        kept = list(takers)
-        for place, request_id in enumerate(takers):
+        remaining = list(owners)
+        for index, request_id in enumerate(owners):
             if request_id is None or (request := self._requests.get(request_id)) is None:
                 continue
-            if request_id not in self._void and isinstance(
-                result.errors.get(place), NumericalError
+            if request_id not in self._retrying and isinstance(
+                result.errors.get(index), NumericalError
             ):
                 self._discard_blocks(request)
                 if not request.retried:
                     request.retried = True
-                    self._void.add(request_id)
-            if request_id in self._void:
+                    self._retrying.add(request_id)
+            if request_id in self._retrying:
                 request.pending -= 1
-                kept[place] = None
-        return kept
+                remaining[index] = None
+        return remaining
 
     def _discard_blocks(self, request: Request) -> None:
         """Send a request back to wait, and let no later one reuse what it has computed or read."""
-        if request.lease is not None:
-            self._evict(request)
+        if request.allocation is not None:
+            self._free(request)
             self._enqueue(request)
-        self._cache.forget(request.names, len(request.tokens))
+        self._cache.evict_prefix(request.block_hashes, len(request.tokens))
 
     def _admit(self, request: Request, budget: int, plan: StepPlan) -> bool:
         """Give a waiting request a row, if all of its tokens will fit in the cache."""
@@ -307,18 +319,18 @@ class Scheduler:
         length, row = len(request.tokens), self._free_rows[-1]
         if self._rope is not None and self._rope.outgrown(request):
             request.is_long = True
-            request.names.restart(b"long")
-        cached = self._cache.cached_length(request.names, request.reusable_length())
+            request.block_hashes.restart(b"long")
+        cached = self._cache.longest_hit(request.block_hashes, request.reusable_length())
         if not self._chunking and length - cached > budget:
             return False
-        request.lease = self._cache.open(
-            row, request.names, cached, length, self._budget, plan.new_blocks
+        request.allocation = self._cache.allocate(
+            row, request.block_hashes, cached, length, self._budget, plan.new_blocks
         )
-        if request.lease is None:
+        if request.allocation is None:
             return False
         request.computed = cached
-        self._overruled.discard(request.id)
-        self._void.discard(request.id)
+        self._needs_input_ids.discard(request.id)
+        self._retrying.discard(request.id)
         if request.scheduled_time is None:
             request.scheduled_time, request.cached_tokens = time.monotonic(), cached
             self._prefix_queries += length
@@ -331,8 +343,8 @@ class Scheduler:
         return True
 
     def _add_admission(self, request: Request, plan: StepPlan) -> None:
-        assert request.lease is not None
-        row, tokens, slot = request.lease.row, request.tokens.copy(), None
+        assert request.allocation is not None
+        row, tokens, slot = request.allocation.row, request.tokens.copy(), None
         if request.adapter is not None:
             slot = self._adapters.take_slot(request.adapter)
         plan.admissions.append(
@@ -340,58 +352,60 @@ class Scheduler:
         )
 
     def _prefill(self, request: Request, budget: int, plan: StepPlan) -> int:
-        count = self._advance(request, len(request.tokens), min(budget, self._pacer.room), plan)
+        count = self._schedule_tokens(
+            request, len(request.tokens), min(budget, self._pacer.room), plan
+        )
         self._pacer.room -= count
         return count
 
-    def _advance(self, request: Request, length: int, budget: int, plan: StepPlan) -> int:
+    def _schedule_tokens(self, request: Request, length: int, budget: int, plan: StepPlan) -> int:
         """Put a running request's next tokens in the plan, and return how many."""
-        lease, start = request.lease, request.computed
-        assert lease is not None
+        allocation, start = request.allocation, request.computed
+        assert allocation is not None
         # A plan that admits a request must have tokens, or it would be dropped.
         if self._rope and not self._rope.join(request, bool(plan.admissions and not plan.ids)):
             return 0
         end = min(length, start + budget)
-        if end > lease.capacity:
-            while not self._cache.extend(lease, start, end, plan.new_blocks):
+        if end > allocation.capacity:
+            while not self._cache.extend(allocation, start, end, plan.new_blocks):
                 if self._preempt() is request:
                     return 0
         if end - start > 1:
-            self._cache.publish(lease, end)
+            self._cache.cache_blocks(allocation, end)
         request.computed = end
         request.pending += end == length
         plan.ids.append(request.id)
-        plan.rows.append(lease.row)
+        plan.rows.append(allocation.row)
         plan.starts.append(start)
         plan.counts.append(end - start)
         plan.samples.append(end == length)
         return end - start
 
-    def _give_tokens(self, plan: StepPlan) -> None:
+    def _send_input_ids(self, plan: StepPlan) -> None:
         """Send the tokens that the first stage's rows don't have."""
-        for place, request_id in enumerate(plan.ids):
-            if self._stages > 1 or request_id in self._overruled:
-                self._overruled.discard(request_id)
+        for index, request_id in enumerate(plan.ids):
+            if self._stages > 1 or request_id in self._needs_input_ids:
+                self._needs_input_ids.discard(request_id)
                 request = self._requests[request_id]
                 if request.computed > request.prompt_len:
-                    plan.given[place] = request.tokens[plan.starts[place] : request.computed]
+                    plan.given[index] = request.tokens[plan.starts[index] : request.computed]
 
     def _preempt(self) -> Request:
-        """Send the last running request back to wait. It is not in the plan being made."""
+        """Preempt the running request that is last in order. It is not in the plan being made."""
         request = self._running[-1]
-        self._evict(request)
+        self._free(request)
         self._enqueue(request)
         self._preemptions += 1
         return request
 
-    def _evict(self, request: Request) -> None:
-        lease, request.lease = request.lease, None
-        assert lease is not None
-        self._cache.publish(lease, min(request.computed, len(request.tokens)))
-        self._cache.close(lease)
+    def _free(self, request: Request) -> None:
+        allocation, request.allocation = request.allocation, None
+        assert allocation is not None
+        self._cache.cache_blocks(allocation, min(request.computed, len(request.tokens)))
+        self._cache.free(allocation)
         if request.adapter is not None:
             self._adapters.release_slot(request.adapter)
         self._pacer.evicted(request)
         self._rewound.discard(request.id)
-        self._free_rows.append(lease.row)
+        self._free_rows.append(allocation.row)
         self._running.remove(request)

@@ -1,1 +1,1 @@
-"""Guessing tokens ahead, and checking the guesses in one step."""
+"""Speculative decoding: proposing draft tokens, and verifying them in one step."""

@@ -1,4 +1,4 @@
-"""A constraint's masks for the draws that follow draft tokens."""
+"""A constraint's masks for the tokens sampled after draft tokens."""
 
 from collections.abc import Sequence
 
@@ -13,18 +13,18 @@ def draft_masks(
     """A row after each of `drafts`, and the error of any that failed.
 
     `mask` is the constraint's own, which comes before them. A row past a draft token that is ruled
-    out allows nothing, and its draw is never used. One that failed allows nothing too.
+    out allows nothing, and its sample is never used. One that failed allows nothing too.
     """
     masks = np.zeros((len(drafts), len(mask)), np.int32)
-    copy = None
+    forked = None
     for row, token in enumerate(drafts):
         if not mask[token >> 5] >> (token & 31) & 1:
             break
         try:
-            if (copy := copy or fork(constraint)) is None:
+            if (forked := forked or fork(constraint)) is None:
                 break
-            copy.advance(token)
-            copy.fill_mask(mask := masks[row])
+            forked.advance(token)
+            forked.fill_mask(mask := masks[row])
         except Exception as error:
             masks[row] = 0
             return masks, {row: error}

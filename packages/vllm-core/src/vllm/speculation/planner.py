@@ -1,4 +1,4 @@
-"""Adds guesses to the steps that the scheduler plans, and keeps those that prove right."""
+"""Adds draft tokens to the steps that the scheduler plans, and accepts those that match."""
 
 import time
 from collections import defaultdict
@@ -14,41 +14,44 @@ from vllm.plugins.kinds import PROPOSERS
 from vllm.scheduler.drafts import DraftPlanner
 from vllm.scheduler.plan import Draft, StepPlan, StepResult
 from vllm.scheduler.request import Request
-from vllm.speculation.backoff import Chance, Prices
+from vllm.speculation.adaptive import AcceptanceRate, DraftCosts
 from vllm.speculation.proposer import Proposer
 
 MOST_GUESSES = 512  # In one step. It bounds the logits' memory.
 
 
 @dataclass(slots=True)
-class _Guesser:
-    proposer: Proposer | None  # None if a model on the device guesses.
-    told: int  # How many of the request's tokens the device has been sent.
-    chances: dict[int, Chance] = field(default_factory=dict)  # By grade.
-    grade: int = 0  # Of its latest guesses.
+class _DraftState:
+    proposer: Proposer | None  # None for a draft model, which runs on the device.
+    num_sent: int  # How many of the request's tokens the device has been sent.
+    acceptance_rates: dict[int, AcceptanceRate] = field(default_factory=dict)  # By bucket.
+    bucket: int = 0  # The confidence bucket of its latest draft.
 
 
 class Speculator(DraftPlanner):
     def __init__(self, config: EngineConfig, layout: CacheLayout) -> None:
         assert config.speculative_config is not None
         self._config, self._rows = config.speculative_config, config.scheduler_config.max_num_seqs
-        self._kind = PROPOSERS.load(self._config.method)
+        self._proposer_class = PROPOSERS.load(self._config.method)
         self._rope_length = layout.rope_original_length
-        self._guessers: dict[int, _Guesser | None] = {}  # None for a request that gets no guesses.
-        self._prices = Prices()
-        self._usual: defaultdict[int, Chance] = defaultdict(Chance)  # What a request starts from.
+        self._states: dict[int, _DraftState | None] = {}  # None if it gets no draft tokens.
+        self._costs = DraftCosts()
+        # By bucket: what a new request starts from.
+        self._mean_rates: defaultdict[int, AcceptanceRate] = defaultdict(AcceptanceRate)
         self._in_flight, self._since = 0, 0.0  # Steps, and from when the oldest is timed.
-        self._drafts = self._guesses = 0
-        self._kept = [0] * self._config.num_speculative_tokens  # By position in the draft.
+        self._num_drafts = self._num_draft_tokens = 0
+        self._accepted_per_position = [0] * self._config.num_speculative_tokens
 
     def exclude(self, request_id: int) -> None:
-        self._guessers[request_id] = None
+        self._states[request_id] = None
 
     def forget(self, request_id: int) -> None:
-        self._guessers.pop(request_id, None)
+        self._states.pop(request_id, None)
 
     def stats(self) -> DraftStats:
-        return DraftStats(self._drafts, self._guesses, self._kept.copy())
+        return DraftStats(
+            self._num_drafts, self._num_draft_tokens, self._accepted_per_position.copy()
+        )
 
     def add_drafts(
         self, plan: StepPlan, requests: Mapping[int, Request], cache: CacheManager, room: int
@@ -56,73 +59,82 @@ class Speculator(DraftPlanner):
         if not self._in_flight:  # What the caller did since the last step is no part of this one.
             self._since = time.perf_counter()
         self._in_flight += 1
-        config, load = self._config, len(plan.ids)
-        price = self._prices.of(load) if config.adaptive else -1
-        if price >= 1 or load >= config.disable_by_batch_size:
+        config, batch_size = self._config, len(plan.ids)
+        cost = self._costs.per_token(batch_size) if config.adaptive else -1
+        if cost >= 1 or batch_size >= config.disable_by_batch_size:
             return
         room = min(room, MOST_GUESSES)
-        deepest = min(self._config.num_speculative_tokens, max(1, room // len(plan.ids)))
+        max_depth = min(self._config.num_speculative_tokens, max(1, room // len(plan.ids)))
         admitted = {admission.row for admission in plan.admissions}
-        for place, request_id in enumerate(plan.ids):
-            request, start = requests[request_id], plan.starts[place]
-            most = min(deepest, room, request.max_len - start - 2)
+        for index, request_id in enumerate(plan.ids):
+            request, start = requests[request_id], plan.starts[index]
+            max_tokens = min(max_depth, room, request.max_len - start - 2)
             if self._rope_length and not request.is_long:
-                most = min(most, self._rope_length - start - 1)
-            decoding = plan.samples[place] and plan.counts[place] == 1
-            if most <= 0 or not decoding or start < request.prompt_len:
+                max_tokens = min(max_tokens, self._rope_length - start - 1)
+            decoding = plan.samples[index] and plan.counts[index] == 1
+            if max_tokens <= 0 or not decoding or start < request.prompt_len:
                 continue
-            if not request.may_draft or plan.rows[place] in admitted:
+            if not request.may_draft or plan.rows[index] in admitted:
                 continue
-            guesser = self._guesser(request)
-            if guesser and (guesses := self._guess(request, guesser, start, most, price)):
-                room -= self._add_draft(plan, place, request, guesser, guesses, cache)
+            state = self._state(request)
+            if state is None:
+                continue
+            if draft_tokens := self._propose(request, state, start, max_tokens, cost):
+                room -= self._add_draft(plan, index, request, state, draft_tokens, cache)
 
-    def _guesser(self, request: Request) -> _Guesser | None:
-        if request.id not in self._guessers:
-            sampling = request.sampling  # These must see each token before the next is drawn.
+    def _state(self, request: Request) -> _DraftState | None:
+        if request.id not in self._states:
+            sampling = request.sampling  # These must see each token before the next is sampled.
             stepwise = sampling.logits_processors or sampling.bad_words or sampling.reasoning_budget
             if stepwise or request.is_beam:
                 return None
-            proposer = None if self._kind.runs_model else self._kind(self._config.options)
-            self._guessers[request.id] = _Guesser(proposer, request.prompt_len)
-        return self._guessers[request.id]
+            cls = self._proposer_class
+            proposer = None if cls.runs_model else cls(self._config.options)
+            self._states[request.id] = _DraftState(proposer, request.prompt_len)
+        return self._states[request.id]
 
-    def _guess(
-        self, request: Request, guesser: _Guesser, start: int, most: int, price: float
+    def _propose(
+        self, request: Request, state: _DraftState, start: int, max_tokens: int, cost: float
     ) -> list[int]:
-        """Those that are worth their price, to follow the token at `start`."""
-        assert request.lease is not None
-        if (proposer := guesser.proposer) is None:
-            guesses = [-1 - request.lease.row - self._rows * (1 + depth) for depth in range(most)]
+        """The draft tokens that are worth their cost, to follow the token at `start`."""
+        assert request.allocation is not None
+        if (proposer := state.proposer) is None:
+            # Placeholders for tokens that stay on the device, as in `Drafter.pending`.
+            first = -1 - request.allocation.row
+            draft_tokens = [first - self._rows * (1 + depth) for depth in range(max_tokens)]
         else:
-            unseen = start == len(request.tokens)
-            guesses = proposer.guess(request.tokens, unseen + most)[unseen : unseen + most]
-            guesser.grade = proposer.grade
-        if not guesses:
+            # If its last token is still on the device, the first proposal stands for that one.
+            skip = start == len(request.tokens)
+            proposed = proposer.guess(request.tokens, skip + max_tokens)
+            draft_tokens = proposed[skip : skip + max_tokens]
+            state.bucket = proposer.grade
+        if not draft_tokens:
             return []
-        if (grade := guesser.grade) not in guesser.chances:
-            guesser.chances[grade] = Chance(self._usual[grade].value)
-        return guesses[: guesser.chances[grade].worthwhile(price, len(guesses))]
+        if (bucket := state.bucket) not in state.acceptance_rates:
+            state.acceptance_rates[bucket] = AcceptanceRate(self._mean_rates[bucket].value)
+        length = state.acceptance_rates[bucket].draft_length(cost, len(draft_tokens))
+        return draft_tokens[:length]
 
     def _add_draft(
         self,
         plan: StepPlan,
-        place: int,
+        index: int,
         request: Request,
-        guesser: _Guesser,
-        guesses: list[int],
+        state: _DraftState,
+        draft_tokens: list[int],
         cache: CacheManager,
     ) -> int:
-        lease, tokens, start = request.lease, request.tokens, plan.starts[place]
-        assert lease is not None
-        unseen = start == len(tokens)  # With overlap, its last token may still be on the device.
-        if (end := start + 1 + len(guesses)) > lease.capacity:
-            cache.extend(lease, start, end, plan.new_blocks)
-        if count := len(guesses := guesses[: lease.capacity - start - 1]):
-            plan.drafts[place] = Draft(count, guesser.told, tokens[guesser.told :])
-            plan.given[place] = [-1 - lease.row if unseen else tokens[-1], *guesses]
-            plan.counts[place] += count
-            guesser.told = len(tokens)
+        allocation, tokens, start = request.allocation, request.tokens, plan.starts[index]
+        assert allocation is not None
+        on_device = start == len(tokens)  # Its last token, with async scheduling.
+        if (end := start + 1 + len(draft_tokens)) > allocation.capacity:
+            cache.extend(allocation, start, end, plan.new_blocks)
+        draft_tokens = draft_tokens[: allocation.capacity - start - 1]
+        if count := len(draft_tokens):
+            plan.drafts[index] = Draft(count, state.num_sent, tokens[state.num_sent :])
+            plan.given[index] = [-1 - allocation.row if on_device else tokens[-1], *draft_tokens]
+            plan.counts[index] += count
+            state.num_sent = len(tokens)
         return count
 
     def accept(
@@ -132,37 +144,40 @@ class Speculator(DraftPlanner):
         requests: Mapping[int, Request],
         dropped: Collection[int],
     ) -> Sequence[int | None]:
-        """Each draw counts, up to the first that differs from the guess made for it."""
-        self._time(plan)
+        """Each sampled token counts, up to the first that differs from its draft token."""
+        self._time_step(plan)
         if not plan.drafts:
             return plan.sampled_ids()
-        takers: list[int | None] = []
-        for place, request_id in compress(enumerate(plan.ids), plan.samples):
-            guesses = plan.guesses(place, result.guesses)
-            kept, first = 0, len(takers)
-            while kept < len(guesses) and result.tokens[first + kept] == guesses[kept]:
-                kept += 1
-            takers += [request_id] * (1 + kept) + [None] * (len(guesses) - kept)
-            if guesses and request_id in requests and request_id not in dropped:
-                self._keep(requests[request_id], len(guesses), kept)
-        return takers
+        owners: list[int | None] = []
+        for index, request_id in compress(enumerate(plan.ids), plan.samples):
+            draft_tokens = plan.guesses(index, result.guesses)
+            num_accepted, first = 0, len(owners)
+            for token in draft_tokens:
+                if result.tokens[first + num_accepted] != token:
+                    break
+                num_accepted += 1
+            owners += [request_id] * (1 + num_accepted)
+            owners += [None] * (len(draft_tokens) - num_accepted)
+            if draft_tokens and request_id in requests and request_id not in dropped:
+                self._record_accepted(requests[request_id], len(draft_tokens), num_accepted)
+        return owners
 
-    def _time(self, plan: StepPlan) -> None:
+    def _time_step(self, plan: StepPlan) -> None:
         self._in_flight -= 1
         before, self._since = self._since, time.perf_counter()
-        guesses = sum(draft.count for draft in plan.drafts.values())
-        if sum(plan.counts) == len(plan.ids) + guesses and not plan.admissions:
-            self._prices.observe(len(plan.ids), guesses, self._since - before)
+        num_draft = sum(draft.count for draft in plan.drafts.values())
+        if sum(plan.counts) == len(plan.ids) + num_draft and not plan.admissions:
+            self._costs.observe(len(plan.ids), num_draft, self._since - before)
 
-    def _keep(self, request: Request, guessed: int, kept: int) -> None:
-        request.computed += kept
-        request.pending += kept
-        guesser = self._guessers[request.id]
-        assert guesser is not None
-        chance, usual = guesser.chances[guesser.grade], self._usual[guesser.grade]
-        chance.observe(guessed, kept)
-        usual.value += (chance.value - usual.value) / 16
-        self._drafts += 1
-        self._guesses += guessed
-        for position in range(kept):
-            self._kept[position] += 1
+    def _record_accepted(self, request: Request, num_draft: int, num_accepted: int) -> None:
+        request.computed += num_accepted
+        request.pending += num_accepted
+        state = self._states[request.id]
+        assert state is not None
+        rate, mean = state.acceptance_rates[state.bucket], self._mean_rates[state.bucket]
+        rate.observe(num_draft, num_accepted)
+        mean.value += (rate.value - mean.value) / 16
+        self._num_drafts += 1
+        self._num_draft_tokens += num_draft
+        for position in range(num_accepted):
+            self._accepted_per_position[position] += 1

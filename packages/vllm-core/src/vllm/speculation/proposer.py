@@ -7,14 +7,14 @@ from vllm import checks
 
 
 class Proposer:
-    """Guesses one request's next tokens, on the host. A `Drafter` runs a model instead.
+    """Proposes one request's draft tokens, on the host. A `Drafter` runs a model instead.
 
-    Guesses change only the speed, never the output.
+    Draft tokens change only the speed, never the output.
     """
 
     runs_model: ClassVar[bool] = False
     reads_target: ClassVar[bool] = False  # Its layers or states, which a pipeline spreads out.
-    # Of its latest guesses, if some kinds are surer than others. Each one's chance is learnt apart.
+    # Of its latest draft, if some are surer than others. Each bucket has its own acceptance rate.
     grade: int = 0
 
     def __init__(self, options: Mapping[str, Any]) -> None:
@@ -27,6 +27,6 @@ class Proposer:
             checks.refuse("speculative_config", key, "free of keys that its method doesn't take")
         return options
 
-    def guess(self, tokens: list[int], most: int) -> list[int]:
-        """Up to `most` tokens to follow `tokens`: the prompt and the output, which only grows."""
+    def guess(self, tokens: list[int], max_tokens: int) -> list[int]:
+        """Up to `max_tokens` to follow `tokens`: the prompt and the output, which only grows."""
         raise NotImplementedError
