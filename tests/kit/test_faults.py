@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from support import faulty_models
 from support.checkpoints import checkpoint, random_prompts
 from support.oracle import oracle
 from support.quantized import SAVED, expected
@@ -61,6 +62,24 @@ def test_a_model_whose_window_is_a_token_too_long(plant):
     case = case_of("mistral")
     with case.start() as llm, pytest.raises(AssertionError):
         testing.ModelSuite().test_alone(case, llm)
+
+
+@pytest.mark.parametrize(
+    ("model", "test"),
+    [
+        pytest.param(faulty_models.ScalesByItsShard, "on_two_ranks", marks=pytest.mark.thorough),
+        (faulty_models.FoldsAScaleIntoWeights, "with_lora"),
+        (faulty_models.FoldsAScaleIntoWeights, "quantized"),
+    ],
+)
+def test_a_model_that_is_wrong_only_with_one_feature(plant, tmp_path, model, test):
+    plant(kinds.MODELS, "LlamaForCausalLM", model)
+    case, suite = replace(case_of("llama"), arguments={"device": "cpu"}), testing.ModelSuite()
+    with case.start() as llm:
+        suite.test_alone(case, llm)
+        arguments = {"on_two_ranks": [llm], "with_lora": [tmp_path], "quantized": []}[test]
+        with pytest.raises(AssertionError):
+            getattr(suite, f"test_{test}")(case, *arguments)
 
 
 class NoEpsilon(NormOp):
