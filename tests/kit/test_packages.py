@@ -1,8 +1,8 @@
 """Examples and new plugins, as a stranger has them: from wheels, outside this workspace."""
 
+import hashlib
 import re
 import shutil
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -49,12 +49,14 @@ def test_an_example_passes_its_suite(results, example):
     assert_passed(results[example])
 
 
-@pytest.mark.thorough
-def test_the_released_examples_work_as_they_were_written(tmp_path):
-    with tarfile.open(Path(__file__).with_name("released-examples.tar.gz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    for cases in run_own_tests([tmp_path / name for name in NAMES], tmp_path, *QUICKER).values():
-        assert_passed(cases)
+def test_the_released_examples_are_as_they_were_written():
+    """So their suites show that a plugin written for the last release still works.
+
+    Before you edit one, keep a copy of it that the test above runs.
+    """
+    files = (x for name in NAMES for x in sorted(EXAMPLES.glob(f"{name}/src/**/*.py")))
+    digest = hashlib.sha256("".join(path.read_text("utf-8") for path in files).encode())
+    assert digest.hexdigest().startswith("f0f4672f0bd095e8")
 
 
 @pytest.mark.thorough
