@@ -50,7 +50,7 @@ def test_templates(guarded):
 
     assert text() == "hello\ncalm"
     assert text(chat_template_kwargs={"mood": "glad"}) == "hello\nglad"
-    assert text(chat_template="{{ messages[0].role }}") == "user"
+    assert text(chat_template="{{ messages[0].role }}: {{ messages[0].content }}") == "user: hello"
     unsafe = guarded.post(CHAT, {"messages": HELLO, "chat_template": "{{ messages.append(1) }}"})
     assert unsafe.status_code == 400 and "unsafe" in unsafe.text
 
