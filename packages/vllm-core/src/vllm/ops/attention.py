@@ -1,6 +1,6 @@
 """Attention over the paged cache: the interface of a backend, and the reference one."""
 
-from dataclasses import MISSING, dataclass, fields, replace
+from dataclasses import MISSING, dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -75,11 +75,18 @@ class BatchLayout:
 
     def by_token(self) -> "BatchLayout":
         """As if each token were a request. All keys must then be stored before any is read."""
-        counts = self.counts
-        starts = np.arange(counts.sum()) + (self.starts + counts - counts.cumsum()).repeat(counts)
-        starts = starts.astype(np.int32)
-        return replace(
-            self, rows=self.rows.repeat(counts), starts=starts, counts=np.ones_like(starts)
+        rows = self.rows.repeat(self.counts)
+        ends = self.counts.cumsum(dtype=np.int32)
+        shifts = (self.starts + self.counts - ends).repeat(self.counts)
+        return BatchLayout(
+            shape=self.shape,
+            rows=rows,
+            starts=np.arange(rows.size, dtype=np.int32) + shifts,
+            counts=np.ones(rows.size, np.int32),
+            table=self.table,
+            device_table=self.device_table,
+            positions=self.positions,
+            slots=self.slots,
         )
 
 

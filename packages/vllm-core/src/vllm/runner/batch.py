@@ -43,7 +43,7 @@ class BatchBuilder:
             shifts = (starts + counts - ends).repeat(counts)
             positions = np.arange(ends[-1], dtype=np.int32) + shifts
         ids = -1 - token_rows
-        for i in np.flatnonzero(starts < self._known[rows]).tolist():
+        for i in (starts < self._known[rows]).nonzero()[0].tolist():
             known = self._tokens[rows[i]][starts[i] : starts[i] + counts[i]]
             ids[ends[i] - counts[i] :][: len(known)] = known
         for i, given in plan.given.items():

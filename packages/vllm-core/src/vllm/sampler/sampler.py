@@ -25,7 +25,8 @@ from vllm.sampler.reasoning import ReasoningLimit
 from vllm.scheduler.plan import Admission, Spans, StepPlan, StepResult, TokenMasks
 
 # Bits of a row's features. Editor `i` has the bit `_EDITOR << i`.
-_FILTER, _LOGPROBS, _EDITOR = 1, 2, 4
+_RANDOM, _FILTER, _LOGPROBS, _EDITOR = 1, 2, 4, 8
+WORDS_PER_DRAW = 9  # The most that a step stages for one.
 
 
 class Draws(NamedTuple):
@@ -72,7 +73,7 @@ class Sampler:
         self._temperature, self._top_p, self._min_p = np.zeros((3, rows), np.float32)
 
     def staging_words(self) -> int:
-        return 8 * len(self._samplings)
+        return WORDS_PER_DRAW * len(self._samplings)
 
     def admit(self, admission: Admission) -> None:
         row, sampling = admission.row, admission.sampling
@@ -84,7 +85,8 @@ class Sampler:
         filtered = sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
         scored = sampling.logprobs is not None or bool(sampling.logprob_token_ids)
         edits = sum(editor.admit(admission) << i for i, editor in enumerate(self._editors))
-        self._features[row] = _FILTER * filtered + _LOGPROBS * scored + _EDITOR * edits
+        features = _RANDOM * (sampling.temperature != 0) + _FILTER * filtered + _LOGPROBS * scored
+        self._features[row] = features + _EDITOR * edits
 
     def stage_step(
         self, plan: StepPlan, spans: Spans, batch: Batch, staging: Staging
@@ -100,7 +102,9 @@ class Sampler:
     ) -> Draws:
         """`lengths` counts each row's tokens before the one to draw."""
         features = int(np.bitwise_or.reduce(self._features[rows]))
-        keys = _scramble(self._seeds[rows] + lengths.astype(np.uint64))
+        keys = self._seeds[rows]
+        if features & _RANDOM:
+            keys = _scramble(keys + lengths.astype(np.uint64))
         filters = None
         if features & _FILTER:
             top_p, min_p = staging.floats(self._top_p[rows]), staging.floats(self._min_p[rows])
@@ -109,7 +113,7 @@ class Sampler:
             rows,
             lengths,
             features,
-            staging.ints(slots),
+            staging.longs(slots),
             staging.floats(self._temperature[rows]),
             staging.ints(keys.view(np.int32)).view(len(rows), 2),
             filters,
@@ -131,7 +135,7 @@ class Sampler:
             self._mask(logits, *map(self._platform.upload, masks))
         checked = self._draw.checked(logits, *self._draw_arguments(logits, draws))
         tokens = checked[0]
-        self.latest.index_put_((draws.slots,), tokens)
+        self.latest.index_copy_(0, draws.slots, tokens)
         for editor, targets in edits:
             editor.observe(tokens, targets)
         scores = self._score(raw, tokens, draws) if draws.features & _LOGPROBS else dict
@@ -141,7 +145,7 @@ class Sampler:
     def draw(self, logits: Tensor, draws: Draws) -> Tensor:
         """With no edit and no check, as for draft tokens."""
         tokens = self._draw(logits, *self._draw_arguments(logits, draws))
-        self.latest.index_put_((draws.slots,), tokens)
+        self.latest.index_copy_(0, draws.slots, tokens)
         return tokens
 
     def _draw_arguments(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor, Tensor | None]:

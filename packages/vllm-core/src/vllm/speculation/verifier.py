@@ -18,7 +18,7 @@ from vllm.ops.staging import Staging
 from vllm.platform import Platform
 from vllm.sampler.editor import Targets
 from vllm.sampler.penalties import Penalties
-from vllm.sampler.sampler import Draws, Sampler
+from vllm.sampler.sampler import WORDS_PER_DRAW, Draws, Sampler
 from vllm.scheduler.plan import Spans, StepPlan
 from vllm.speculation.planner import MOST_GUESSES
 
@@ -63,7 +63,7 @@ class Verifier(Sampler):
         (self._penalties,) = (each for each in self._editors if isinstance(each, DraftPenalties))
 
     def staging_words(self) -> int:
-        return super().staging_words() + 8 * MOST_GUESSES
+        return super().staging_words() + WORDS_PER_DRAW * MOST_GUESSES
 
     def slots(self, rows: np.ndarray, depths: np.ndarray | int) -> np.ndarray:
         return rows + self._rows * depths

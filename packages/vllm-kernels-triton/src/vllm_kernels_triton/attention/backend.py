@@ -91,7 +91,7 @@ class TritonAttention(AttentionBackend):
         tokens = counts.cumsum() - counts
         single = slice(None) if shape.decode_only else counts == 1
         positions, window = starts[single], self.spec.retention.window
-        firsts = np.maximum(positions + 1 - window, 0) if window else np.zeros_like(positions)
+        firsts = np.maximum(positions + 1 - window, 0) if window else 0 * positions
         pieces = plan_pieces(
             *(tokens[single], rows[single], firsts, positions),
             *(self._decode_keys, self.tuning.decode.least_keys, self._extra),

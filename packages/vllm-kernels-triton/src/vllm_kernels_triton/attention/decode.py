@@ -1,5 +1,7 @@
 """Attention for requests that bring one token. Long sequences are split to balance the load."""
 
+from functools import lru_cache
+
 import numpy as np
 import triton
 import triton.language as tl
@@ -25,23 +27,40 @@ def plan_pieces(
     A piece is (token, row, first key, end, position, parts, first part, part). Only split requests
     number their parts, so those stay below `2 * extra`.
     """
-    first_tiles = firsts // keys
-    tiles = -(-positions // keys) - first_tiles
+    tile_ranges = np.array([firsts, positions + (keys - 1)], np.int32) // keys
+    requests, cuts = _cut_tiles(tile_ranges.tobytes(), keys, least, extra)
+    pieces = cuts.copy()
+    columns = np.array([tokens, rows, firsts, positions, positions], np.int32)
+    pieces[:, :5] = columns.take(requests, axis=1).T
+    np.maximum(pieces[:, 2], cuts[:, 2], out=pieces[:, 2])
+    np.minimum(pieces[:, 3], cuts[:, 3], out=pieces[:, 3])
+    return pieces
+
+
+@lru_cache(16)
+def _cut_tiles(ranges: bytes, keys: int, least: int, extra: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each piece's request, and its words as far as the requests' ranges of tiles settle them.
+
+    Steps share the result until a request enters another tile.
+    """
+    first_tiles, end_tiles = np.frombuffer(ranges, np.int32).reshape(2, -1)
+    tiles = end_tiles - first_tiles
     most = max(-(-least // keys), -(-int(tiles.sum()) // extra))
-    pieces = np.zeros((len(rows), PIECE_WORDS.value), np.int32)
-    for column, values in enumerate((tokens, rows, firsts, positions, positions, 1)):
-        pieces[:, column] = values
+    requests = np.arange(len(tiles))
+    cuts = np.zeros((len(tiles), PIECE_WORDS.value), np.int32)
+    cuts[:, 2], cuts[:, 3], cuts[:, 5] = first_tiles * keys, end_tiles * keys, 1
     if tiles.max(initial=0) > most:
         parts = np.maximum(-(-tiles // most), 1)
         numbered = parts * (parts > 1)
-        pieces[:, 5], pieces[:, 6] = parts, numbered.cumsum() - numbered
-        pieces = pieces.repeat(parts, axis=0)
-        part = np.arange(len(pieces)) - (parts.cumsum() - parts).repeat(parts)
-        first_tiles, tiles, parts = first_tiles.repeat(parts), tiles.repeat(parts), pieces[:, 5]
-        pieces[:, 2] = np.maximum(pieces[:, 2], (first_tiles + tiles * part // parts) * keys)
-        pieces[:, 3] = np.minimum(pieces[:, 3], (first_tiles + tiles * (part + 1) // parts) * keys)
-        pieces[:, 7] = pieces[:, 6] + part
-    return pieces[np.argsort(pieces[:, 2] - pieces[:, 3])]
+        cuts[:, 5], cuts[:, 6] = parts, numbered.cumsum() - numbered
+        requests, cuts = requests.repeat(parts), cuts.repeat(parts, axis=0)
+        part = np.arange(len(cuts)) - (parts.cumsum() - parts)[requests]
+        first_tiles, tiles, parts = first_tiles[requests], tiles[requests], cuts[:, 5]
+        cuts[:, 2] = (first_tiles + tiles * part // parts) * keys
+        cuts[:, 3] = (first_tiles + tiles * (part + 1) // parts) * keys
+        cuts[:, 7] = cuts[:, 6] + part
+    order = (cuts[:, 2] - cuts[:, 3]).argsort()
+    return requests[order], cuts.take(order, axis=0)
 
 
 @triton.jit
