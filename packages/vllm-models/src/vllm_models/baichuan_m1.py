@@ -6,7 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vllm.api import Attention, Batch, BuildContext, Convolution, Group, Linear, Rope
+from vllm.api import (
+    Attention,
+    Batch,
+    BuildContext,
+    ColumnParallelLinear,
+    Convolution,
+    Group,
+    Linear,
+    Rope,
+    RowParallelLinear,
+)
 from vllm_models.llama import Llama, as_llama
 
 
@@ -58,11 +68,11 @@ class SelfAttention(nn.Module):
             kv_heads = getattr(config, "num_swa_key_value_heads", None) or kv_heads
             window = config.sliding_window
         size, head_dim = config.hidden_size, config.hidden_size // heads
-        self.W_pack = Linear(size, size + 2 * kv_heads * head_dim)
         self.conv = PairConvolution(kv_heads, head_dim, config.conv_window)
         options = {"window": window, "rope": Rope(config, head_dim)}
         self.attn = ConvolvingAttention(self.conv, heads, kv_heads, head_dim, **options)
-        self.o_proj = Linear(size, size)
+        self.W_pack = ColumnParallelLinear(size, size + 2 * kv_heads * head_dim, heads=self.attn)
+        self.o_proj = RowParallelLinear(size, size, heads=self.attn)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.attn(self.W_pack(x), batch)

@@ -5,13 +5,22 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from vllm.api import Attention, Batch, CausalLM, Embedding, LayerNorm, Linear, PositionEmbedding
+from vllm.api import (
+    Attention,
+    Batch,
+    CausalLM,
+    ColumnParallelLinear,
+    Embedding,
+    LayerNorm,
+    PositionEmbedding,
+    RowParallelLinear,
+)
 
 
 class Output(nn.Module):
-    def __init__(self, inputs: int, config: Any) -> None:
+    def __init__(self, inputs: int, config: Any, heads: Attention | None = None) -> None:
         super().__init__()
-        self.dense = Linear(inputs, config.hidden_size, bias=True)
+        self.dense = RowParallelLinear(inputs, config.hidden_size, bias=True, heads=heads)
         self.LayerNorm = LayerNorm(config.hidden_size, config.layer_norm_eps)
 
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
@@ -22,14 +31,16 @@ class Block(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         size, heads = config.hidden_size, config.num_attention_heads
-        qkv = Linear(size, dict.fromkeys(("query", "key", "value"), size), bias=True)
-        self.attention: Any = nn.ModuleDict(
-            {"self": nn.ModuleDict({"qkv": qkv}), "output": Output(size, config)}
-        )
         self.attend = Attention(heads, heads, size // heads, bidirectional=True)
-        widen = Linear(size, config.intermediate_size, bias=True, activation=config.hidden_act)
+        outputs = dict.fromkeys(("query", "key", "value"), size)
+        qkv = ColumnParallelLinear(size, outputs, bias=True, heads=self.attend)
+        self.attention: Any = nn.ModuleDict(
+            {"self": nn.ModuleDict({"qkv": qkv}), "output": Output(size, config, self.attend)}
+        )
+        inner = config.intermediate_size
+        widen = ColumnParallelLinear(size, inner, bias=True, activation=config.hidden_act)
         self.intermediate = nn.ModuleDict({"dense": widen})
-        self.output = Output(config.intermediate_size, config)
+        self.output = Output(inner, config)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = self.attention["output"](self.attend(self.attention["self"]["qkv"](x), batch), x)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from vllm.api import (
     Batch,
     CheckpointError,
+    ColumnParallelLinear,
     Experts,
     GatedMLP,
     LatentAttention,
@@ -17,6 +18,7 @@ from vllm.api import (
     Rope,
     Router,
     Routing,
+    RowParallelLinear,
     SparseMLP,
 )
 from vllm_models.llama import Llama
@@ -31,21 +33,25 @@ class SelfAttention(nn.Module):
         size, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
         plain, rotary, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
         latent, self.query_rank = config.kv_lora_rank, config.q_lora_rank
-        if self.query_rank:
-            self.q_a_proj = Linear(size, self.query_rank, bias)
-            self.q_a_layernorm = RMSNorm(self.query_rank, _LATENT_EPS)
-            self.q_b_proj = Linear(self.query_rank, heads * (plain + rotary))
-        else:
-            self.q_proj = Linear(size, heads * (plain + rotary))
         self.kv_a_proj_with_mqa = Linear(size, latent + rotary, bias)
         self.kv_a_layernorm = RMSNorm(latent, _LATENT_EPS)
-        self.kv_b_proj = Linear(latent, heads * (plain + value))
-        self.o_proj = Linear(heads * value, size, bias)
+        self.kv_b_proj = Linear(latent, heads * (plain + value))  # Divided by `attn`.
         self.attn = LatentAttention(
-            *(heads, plain + rotary, self.kv_a_layernorm, self.kv_b_proj),
+            num_heads=heads,
+            head_dim=plain + rotary,
+            norm=self.kv_a_layernorm,
+            expand=self.kv_b_proj,
             rope=Rope(config, rotary, interleaved=getattr(config, "rope_interleave", True)),
             scale=(plain + rotary) ** -0.5 * _yarn_gain(config.rope_parameters) ** 2,
         )
+        queries = heads * (plain + rotary)
+        if self.query_rank:
+            self.q_a_proj = Linear(size, self.query_rank, bias)
+            self.q_a_layernorm = RMSNorm(self.query_rank, _LATENT_EPS)
+            self.q_b_proj = ColumnParallelLinear(self.query_rank, queries, heads=self.attn)
+        else:
+            self.q_proj = ColumnParallelLinear(size, queries, heads=self.attn)
+        self.o_proj = RowParallelLinear(heads * value, size, bias, heads=self.attn)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if self.query_rank:
@@ -91,7 +97,8 @@ class DeepseekV2(Llama):
         router, experts = self.make_router(), Experts(count, top_k, size, inner, config.hidden_act)
         if not config.n_shared_experts:
             return SparseMLP(router, experts)
-        shared = GatedMLP(size, inner * config.n_shared_experts, config.hidden_act)
+        shared_inner = inner * config.n_shared_experts
+        shared = GatedMLP(size, shared_inner, config.hidden_act, reduced_by=experts)
         return SharingMLP(router, experts, shared)
 
     def make_router(self) -> Router:

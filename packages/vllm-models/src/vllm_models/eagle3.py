@@ -45,8 +45,8 @@ class BorrowedEmbedding(Embedding):
             super().prepare()
 
     def forward(self, ids: Tensor) -> Tensor:
-        # Not through `__call__`, whose hooks would add the target's adapters.
-        return self._lender[0].forward(ids) if self._lender else super().forward(ids)
+        """Without the target's adapters."""
+        return (self._lender[0] if self._lender else self).base_rows(ids)
 
 
 class Widening(Layer):

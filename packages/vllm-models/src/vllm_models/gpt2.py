@@ -9,14 +9,16 @@ from vllm.api import (
     Attention,
     Batch,
     CausalLM,
+    ColumnParallelLinear,
     Embedding,
     LayerNorm,
-    Linear,
     LMHead,
     PositionEmbedding,
+    RowParallelLinear,
 )
 
-Conv1D = partial(Linear, bias=True, transposed=True)
+ColumnConv1D = partial(ColumnParallelLinear, bias=True, transposed=True)
+RowConv1D = partial(RowParallelLinear, bias=True, transposed=True)
 
 
 class Block(nn.Module):
@@ -28,11 +30,13 @@ class Block(nn.Module):
         if config.scale_attn_by_inverse_layer_idx:
             scale /= index + 1
         self.ln_1 = LayerNorm(size, config.layer_norm_epsilon)
-        self.attn = nn.ModuleDict({"c_attn": Conv1D(size, 3 * size), "c_proj": Conv1D(size, size)})
         self.attend = Attention(heads, heads, size // heads, scale=scale)
+        self.attn = nn.ModuleDict()
+        self.attn["c_attn"] = ColumnConv1D(size, 3 * size, heads=self.attend)
+        self.attn["c_proj"] = RowConv1D(size, size, heads=self.attend)
         self.ln_2 = LayerNorm(size, config.layer_norm_epsilon)
-        widen = Conv1D(size, inner, activation=config.activation_function)
-        self.mlp = nn.ModuleDict({"c_fc": widen, "c_proj": Conv1D(inner, size)})
+        widen = ColumnConv1D(size, inner, activation=config.activation_function)
+        self.mlp = nn.ModuleDict({"c_fc": widen, "c_proj": RowConv1D(inner, size)})
 
     def forward(
         self, x: Tensor, residual: Tensor, batch: Batch, last: bool

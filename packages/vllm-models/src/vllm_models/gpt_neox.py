@@ -5,7 +5,15 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from vllm.api import AttentionStyle, Batch, DecoderLayer, LayerNorm, Linear, RMSNorm
+from vllm.api import (
+    AttentionStyle,
+    Batch,
+    ColumnParallelLinear,
+    DecoderLayer,
+    LayerNorm,
+    RMSNorm,
+    RowParallelLinear,
+)
 from vllm_models.llama import Llama
 
 
@@ -13,8 +21,10 @@ class PlainMLP(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         size, inner = config.hidden_size, config.intermediate_size
-        self.dense_h_to_4h = Linear(size, inner, bias=True, activation=config.hidden_act)
-        self.dense_4h_to_h = Linear(inner, size, bias=True)
+        self.dense_h_to_4h = ColumnParallelLinear(
+            size, inner, bias=True, activation=config.hidden_act
+        )
+        self.dense_4h_to_h = RowParallelLinear(inner, size, bias=True)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.dense_4h_to_h(self.dense_h_to_4h(x))

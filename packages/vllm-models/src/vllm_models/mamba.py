@@ -9,12 +9,13 @@ from vllm.api import (
     Batch,
     BuildContext,
     CausalLM,
+    ColumnParallelLinear,
     Convolution,
     Embedding,
-    Linear,
     LMHead,
     NormOp,
     RMSNorm,
+    RowParallelLinear,
     SelectiveScan,
 )
 
@@ -28,12 +29,12 @@ class Mixer(nn.Module):
         super().__init__()
         bias, conv_bias = biases
         self.sizes = [rank, state, state]
-        self.in_proj = Linear(config.hidden_size, 2 * inner, bias)
-        self.conv1d = Convolution(inner, width, conv_bias, config.hidden_act)
-        self.x_proj = Linear(inner, sum(self.sizes))
-        self.dt_proj = Linear(rank, inner)  # The scan adds its bias, in float32.
-        self.scan = SelectiveScan(inner, state)
-        self.out_proj = Linear(inner, config.hidden_size, bias)
+        self.in_proj = ColumnParallelLinear(config.hidden_size, 2 * inner, bias, chunks=2)
+        self.conv1d = Convolution(inner, width, conv_bias, config.hidden_act, parallel=True)
+        self.x_proj = RowParallelLinear(inner, sum(self.sizes))
+        self.dt_proj = ColumnParallelLinear(rank, inner)  # The scan adds its bias, in float32.
+        self.scan = SelectiveScan(inner, state, parallel=True)
+        self.out_proj = RowParallelLinear(inner, config.hidden_size, bias)
 
     def select(self, x: Tensor) -> list[Tensor]:
         """What each token asks of the scan: its step, and how to write and read the state."""
@@ -59,7 +60,10 @@ class WideNorm(RMSNorm):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         normed, total = self.op(x.float(), residual, self.weight)
-        return normed.to(x.dtype), total
+        normed = normed.to(x.dtype)
+        if self.adapter:
+            self.adapter(normed, total)
+        return normed, total
 
 
 class Block(nn.Module):

@@ -8,11 +8,13 @@ from vllm.api import (
     AttentionStyle,
     Batch,
     CausalLM,
+    ColumnParallelLinear,
     Embedding,
     LayerNorm,
     Linear,
     LMHead,
     PositionEmbedding,
+    RowParallelLinear,
     SelfAttention,
 )
 
@@ -27,8 +29,9 @@ class Block(nn.Module):
         size, bias = config.hidden_size, config.enable_bias
         style = AttentionStyle(qkv_bias=bias, output_bias=bias, rope=None)
         self.self_attn = SelfAttention(config, style)
-        self.fc1 = Linear(size, config.ffn_dim, bias, activation=config.activation_function)
-        self.fc2 = Linear(config.ffn_dim, size, bias)
+        inner, activation = config.ffn_dim, config.activation_function
+        self.fc1 = ColumnParallelLinear(size, inner, bias, activation=activation)
+        self.fc2 = RowParallelLinear(inner, size, bias)
         self.self_attn_layer_norm, self.final_layer_norm = _norm(config), _norm(config)
 
     def forward(self, x: Tensor, residual: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:

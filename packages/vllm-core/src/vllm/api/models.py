@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from vllm.layers.model import CausalLM as CausalLM
     from vllm.layers.norm import LayerNorm as LayerNorm
     from vllm.layers.norm import RMSNorm as RMSNorm
+    from vllm.layers.parallel import ColumnParallelLinear as ColumnParallelLinear
+    from vllm.layers.parallel import RowParallelLinear as RowParallelLinear
     from vllm.layers.recurrent import Convolution as Convolution
     from vllm.layers.recurrent import Recurrent as Recurrent
     from vllm.layers.recurrent import SelectiveScan as SelectiveScan
@@ -37,6 +39,11 @@ if TYPE_CHECKING:
     from vllm.layers.vision import ImageProcessor as ImageProcessor
     from vllm.layers.vision import VisionLM as VisionLM
     from vllm.plugins.kinds import ModelRegistry as ModelRegistry
+    from vllm.sharding.split import Part as Part
+    from vllm.sharding.split import Partial as Partial
+    from vllm.sharding.split import Sharding as Sharding
+    from vllm.sharding.split import Share as Share
+    from vllm.sharding.split import Split as Split
     from vllm.weights.loader import WeightLoader as WeightLoader
     from vllm.weights.quantization import QuantizationMethod as QuantizationMethod
     from vllm.weights.quantization import StoredModule as StoredModule

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from vllm.cache.spec import Retention
+from vllm.config import EngineConfig
 from vllm.layers.base import BuildContext, Layer
 from vllm.layers.batch import Batch
 from vllm.layers.cache_scales import CacheScales, cache_dtype
@@ -15,7 +16,7 @@ from vllm.layers.norm import RMSNorm
 from vllm.layers.rope import Rope
 from vllm.ops.attention import AttentionSpec, AttentionWeights
 from vllm.sharding.group import Group
-from vllm.sharding.split import Part, Share, Split
+from vllm.sharding.split import Part, Sharding, Share, Split
 
 
 class Attention(Layer):
@@ -24,8 +25,8 @@ class Attention(Layer):
     `qk_norms` are applied to each query and key head before `rope`. The caller keeps them as
     submodules, under the checkpoint's names. `AttentionSpec` describes the other options.
 
-    Ranks divide the heads before `bind`. From then on, `num_heads` and `num_kv_heads` count one
-    rank's, and `heads` and `kv_heads` say which those are.
+    If a parallel linear layer names it as its `heads`, ranks divide those before `bind`. From then
+    on, `num_heads` and `num_kv_heads` count one rank's, and `heads` and `kv_heads` say which.
     """
 
     cache: Tensor  # Set by the runner.
@@ -68,6 +69,12 @@ class Attention(Layer):
         """With fewer key heads than ranks, several keep the same one."""
         keys = self.num_kv_heads
         return self.num_heads % ranks == 0 and max(keys, ranks) % min(keys, ranks) == 0
+
+    def shard(self, group: Group, config: EngineConfig) -> Sharding:
+        qkv = Split(self.input_parts(), group).share()
+        output = Split((self.output_part(),), group).share()
+        self.split_heads(group)
+        return Sharding(inputs={0: qkv}, output=output)
 
     def split_heads(self, group: Group) -> None:
         self.heads = Split((Part(self.num_heads, 1),), group).share()

@@ -16,7 +16,8 @@ from vllm.ops.attention import AttentionBackend, AttentionSpec
 from vllm.ops.base import OpBinder
 from vllm.platform import Platform
 from vllm.plugins.kinds import ATTENTION_BACKENDS, QUANTIZATION_METHODS
-from vllm.sharding.split import Share, Split
+from vllm.sharding.group import Group
+from vllm.sharding.split import Part, Sharding, Share, Split
 from vllm.weights.sliced import sliced
 from vllm.weights.slots import Slots
 
@@ -26,13 +27,22 @@ T = TypeVar("T")
 class Layer(nn.Module):
     """A module whose constructor only notes sizes. Its tensors and kernels come with `bind`."""
 
-    # If it treats each feature apart from the others: the places of the tensors among its arguments
-    # whose features are those of its result. Ranks may then divide them, through `split_features`.
+    # Whether tensor parallelism divides it, through `shard`.
+    parallel: bool = False
+    # If it treats each of its `channels` apart from the others: the places of the tensors among its
+    # arguments whose features are those of its result. It then needs only `split_features`.
     featurewise: ClassVar[tuple[int, ...]] = ()
+    channels: int
 
     def outline(self, x: Tensor, *others: Any) -> Any:
         """Before `bind`: something shaped like the result, for following a model's flow."""
         return torch.empty_like(x)
+
+    def shard(self, group: Group, config: EngineConfig) -> Sharding:
+        """Before `bind`: keep only this rank's part. Returns what it then takes and gives."""
+        split = feature_split(self.channels, group, config)
+        self.split_features(split)
+        return Sharding(inputs=dict.fromkeys(self.featurewise, split.share()), output=split.share())
 
     def split_features(self, split: Split) -> None:
         """Before `bind`: keep only this rank's share of the features."""
@@ -43,6 +53,12 @@ class Layer(nn.Module):
 
     def prepare(self) -> None:
         """Called once the weights are loaded."""
+
+
+def feature_split(size: int, group: Group, config: EngineConfig) -> Split:
+    """For features that may be cut anywhere. All layers cut an axis of one size alike."""
+    quantized = config.model_config.quantization is not None
+    return Split((Part.aligned(size, group.size, quantized) or Part(size, 1),), group)
 
 
 class BuildContext:

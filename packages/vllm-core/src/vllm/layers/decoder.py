@@ -13,9 +13,9 @@ from vllm.layers.attention import Attention
 from vllm.layers.batch import Batch
 from vllm.layers.embedding import Embedding, LMHead
 from vllm.layers.experts import Experts, Router
-from vllm.layers.linear import Linear
 from vllm.layers.model import CausalLM
 from vllm.layers.norm import RMSNorm
+from vllm.layers.parallel import ColumnParallelLinear, RowParallelLinear
 from vllm.layers.rope import Rope
 
 
@@ -47,17 +47,22 @@ class SelfAttention(nn.Module):
         heads = config.num_attention_heads
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-        sources = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
-        outputs = sources if style.storage == "apart" else sum(sources.values())
-        regroup = partial(_regroup, heads, kv_heads) if style.storage == "by KV head" else None
-        self.qkv_proj = Linear(config.hidden_size, outputs, style.qkv_bias, transform=regroup)
-        self.o_proj = Linear(heads * dim, config.hidden_size, style.output_bias)
         if style.qk_norm:
             self.q_norm: nn.Module = style.qk_norm(dim, config.rms_norm_eps)
             self.k_norm: nn.Module = style.qk_norm(dim, config.rms_norm_eps)
             options["qk_norms"] = self.q_norm, self.k_norm
         rope = style.rope(config, dim) if style.rope else None
-        self.attn = kind(heads, kv_heads, dim, window=style.window, rope=rope, **options)
+        attn = kind(heads, kv_heads, dim, window=style.window, rope=rope, **options)
+
+        sources = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
+        outputs = sources if style.storage == "apart" else sum(sources.values())
+        regroup = partial(_regroup, heads, kv_heads) if style.storage == "by KV head" else None
+        size = config.hidden_size
+        self.qkv_proj = ColumnParallelLinear(
+            size, outputs, style.qkv_bias, heads=attn, transform=regroup
+        )
+        self.o_proj = RowParallelLinear(heads * dim, size, style.output_bias, heads=attn)
+        self.attn = attn
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.attn(self.qkv_proj(x), batch)
@@ -70,15 +75,26 @@ def _regroup(heads: int, kv_heads: int, stored: Tensor) -> Tensor:
 
 
 class GatedMLP(nn.Module):
-    """If `merged`, the checkpoint has one `gate_up_proj` in place of `gate_proj` and `up_proj`."""
+    """If `merged`, the checkpoint has one `gate_up_proj` in place of `gate_proj` and `up_proj`.
+
+    A shared expert may leave its all-reduce to the experts `reduced_by`, whose addend it is.
+    """
 
     def __init__(
-        self, size: int, inner: int, activation: str, bias: bool = False, merged: bool = False
+        self,
+        size: int,
+        inner: int,
+        activation: str,
+        bias: bool = False,
+        merged: bool = False,
+        reduced_by: Experts | None = None,
     ) -> None:
         super().__init__()
         outputs = 2 * inner if merged else {"gate_proj": inner, "up_proj": inner}
-        self.gate_up_proj = Linear(size, outputs, bias, activation=activation, gated=True)
-        self.down_proj = Linear(inner, size, bias)
+        self.gate_up_proj = ColumnParallelLinear(
+            size, outputs, bias, activation=activation, gated=True
+        )
+        self.down_proj = RowParallelLinear(inner, size, bias, reduced_by=reduced_by)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.down_proj(self.gate_up_proj(x))

@@ -6,17 +6,24 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from vllm.config import EngineConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.layers.base import BuildContext, Layer
 from vllm.layers.linear import Linear
 from vllm.layers.products import Product
 from vllm.ops.dense import GatherOp, LinearOp, ScaleOp
-from vllm.sharding.split import Share, Split
+from vllm.sharding.group import Group
+from vllm.sharding.split import Part, Sharding, Share, Split
 
 
 class Embedding(Layer):
+    """Ranks divide the vocabulary, and each gets the whole result."""
+
+    parallel = True
     packable: ClassVar[bool] = True
     rows: Share | None = None  # What this rank keeps of the table, if not all.
+    # If LoRA is on: from the ids and the base model's rows, to each token's own.
+    adapter: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def __init__(self, count: int, size: int, scale: float = 1) -> None:
         super().__init__()
@@ -25,8 +32,10 @@ class Embedding(Layer):
     def outline(self, x: Tensor, *others: object) -> Tensor:
         return torch.empty(*x.shape, self.size, device=x.device)
 
-    def split_rows(self, split: Split) -> None:
-        self.rows, self._group = split.share(), split.group
+    def shard(self, group: Group, config: EngineConfig) -> Sharding:
+        if part := Part.aligned(self.count, group.size):
+            self.rows, self._group = Split((part,), group).share(), group
+        return Sharding()
 
     def bind(self, context: BuildContext, name: str) -> None:
         self._name = name
@@ -62,6 +71,11 @@ class Embedding(Layer):
         del self.weight
 
     def forward(self, ids: Tensor) -> Tensor:
+        rows = self.base_rows(ids)
+        return self.adapter(ids, rows) if self.adapter else rows
+
+    def base_rows(self, ids: Tensor) -> Tensor:
+        """Without any adapter's changes."""
         if self.rows is None:
             return self._look_up(ids)
         places = ids - self.rows.spans[0].start
@@ -77,6 +91,7 @@ class Embedding(Layer):
 class PositionEmbedding(Embedding):
     """The checkpoint's table has `offset` unused rows before its `count` positions."""
 
+    parallel = False
     packable = False
 
     def __init__(self, count: int, size: int, offset: int = 0) -> None:
@@ -101,6 +116,7 @@ class LMHead(Linear):
     """
 
     role = "head"
+    parallel = True  # Ranks divide the vocabulary, and gather the logits.
 
     def __init__(self, embedding: Embedding, tied: bool) -> None:
         super().__init__(embedding.size, embedding.count)
@@ -109,6 +125,17 @@ class LMHead(Linear):
     @property
     def tied_to(self) -> Embedding | None:
         return self._tied_to[0] if self._tied_to else None
+
+    def shard(self, group: Group, config: EngineConfig) -> Sharding:
+        if part := Part.aligned(self.outputs, group.size):
+            split = Split((part,), group)
+            self.split_outputs(split)
+            self._group, self._widths = group, split.widths()
+        return Sharding()
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = self.adapter(x) if self.adapter else self.op(x, self.weights)
+        return self._group.all_gather(logits, self._widths) if self.rows else logits
 
     def bind(self, context: BuildContext, name: str) -> None:
         if self.tied_to and not context.slots.tie(f"{name}.weight", f"{self.tied_to._name}.weight"):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from vllm import checks
+from vllm.config import EngineConfig
 from vllm.exceptions import CheckpointError
 from vllm.layers.base import BuildContext, Layer
 from vllm.layers.batch import Batch
@@ -12,7 +13,9 @@ from vllm.layers.products import Product
 from vllm.ops.dense import ActivatedLinearOp, ActivationOp, LinearOp
 from vllm.ops.experts import ExpertsOp, RouteOp, Routing
 from vllm.sharding.group import Group
-from vllm.sharding.split import Part, Split, deal
+from vllm.sharding.split import Part, Partial, Sharding, Split, deal
+
+_ADDEND = 3  # Its place among the tensors that `Experts` takes.
 
 
 class Router(Layer):
@@ -56,6 +59,8 @@ class Experts(Layer):
     Ranks take a part of every expert's inner features, or else whole experts.
     """
 
+    parallel = True
+    partial_addend = False  # The addend has yet to be all-reduced, as the experts' result has.
     _group: Group | None = None
 
     def __init__(
@@ -71,10 +76,10 @@ class Experts(Layer):
         self.count, self.top_k, self.size, self.inner = count, top_k, size, inner
         self.activation, self.names = activation_name(activation), names
 
-    def split(self, group: Group, whole: bool, partial_addend: bool) -> None:
-        """A `partial_addend` has yet to be added up over the ranks, as the experts' result has."""
-        self._group, self._whole = group, whole
-        self._adds = partial_addend or not group.rank
+    def shard(self, group: Group, config: EngineConfig) -> Sharding:
+        self._group, self._whole = group, config.parallel_config.enable_expert_parallel
+        self._adds = self.partial_addend or not group.rank
+        return Sharding(inputs={_ADDEND: Partial(group.size)} if self.partial_addend else {})
 
     def bind(self, context: BuildContext, name: str) -> None:
         own, inner = range(self.count), None

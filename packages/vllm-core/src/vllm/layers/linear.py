@@ -11,7 +11,7 @@ from vllm.layers.base import BuildContext, Layer
 from vllm.layers.products import Product
 from vllm.ops.dense import ACTIVATIONS, ActivatedLinearOp, ActivationOp, LinearOp
 from vllm.ops.scheme import QuantScheme
-from vllm.sharding.split import Part, Share, Split
+from vllm.sharding.split import Share, Split
 from vllm.weights.quantization import Role
 
 # What Transformers' configs call them.
@@ -28,13 +28,16 @@ class Linear(Layer):
     `transposed` says that the checkpoint stores [in, out]. `transform` is applied once to each
     loaded tensor, along whose first axis the outputs lie. The weight stays quantized only if it
     just moves rows.
+
+    Every rank keeps all of it: see `ColumnParallelLinear` and `RowParallelLinear`.
     """
 
     role: ClassVar[Role] = "linear"
     # What this rank keeps of the stored weight, if not all.
     rows: Share | None = None
     columns: Share | None = None
-    _inputs: Split | None = None
+    # If LoRA is on, it is called in place of the op, to add each token's delta.
+    adapter: Callable[[Tensor], Tensor] | None = None
 
     def __init__(
         self,
@@ -67,37 +70,25 @@ class Linear(Layer):
     def outline(self, x: Tensor, *others: object) -> Tensor:
         return x.new_empty(*x.shape[:-1], self.outputs // (2 if self.gated else 1))
 
-    def can_split_outputs(self) -> bool:
-        whole = isinstance(self.out_features, int)
-        return not self.transform or (whole and moves_rows(self.transform, self.outputs))
-
-    def split_outputs(self, split: Split, gather: bool = False) -> None:
-        """Work out only this rank's share of the result. With `gather`, get the others' too."""
+    def split_outputs(self, split: Split) -> None:
+        """Before `bind`: work out only this rank's share of the result."""
         self.rows = split.repeated(2 if self.gated else 1).share()
         if self.transform:  # It would need every row, so the rows are read in its order instead.
             stored = self.transform(torch.arange(self.outputs, device="cpu")[:, None])[:, 0]
             self.rows = Share.of(self.outputs, self.rows.take(stored).tolist())
             self.transform = None
-        if gather:
-            widths = split.widths()
-            self.register_forward_hook(lambda _, inputs, out: split.group.all_gather(out, widths))
 
-    def can_split_inputs(self) -> bool:
-        return not self.activation and not self.transform
-
-    def split_inputs(self, split: Split, reduce: bool = True) -> None:
-        """Take only this rank's share of them. Unless `reduce`, the caller adds up the results."""
-        self._inputs, self._reduce = split, reduce
+    def keep_share(self, context: BuildContext, product: Product, name: str) -> None:
+        """Cut the weight down to this rank's part, now that its format is known."""
+        if self.rows:
+            product.keep_outputs(self.rows)
 
     def bind(self, context: BuildContext, name: str) -> None:
         sources = self.sources(name)
         linear = LinearOp(self.in_features, sum(sources.values()), self.has_bias, context.dtype)
         packed = not self.transform or moves_rows(self.transform, linear.out_features)
         product = Product(context, [sources], linear, self.role, packed)
-        if self._inputs:
-            self._bind_inputs(context, product, self._inputs, sources)
-        if self.rows:
-            product.keep_outputs(self.rows)
+        self.keep_share(context, product, name)
         linear = context.ops.bind(product.op)
         self.op: LinearOp | ActivatedLinearOp = linear
         if self.activation:
@@ -116,27 +107,7 @@ class Linear(Layer):
         del self._loaded
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.op(x, self.weights)
-
-    def _bind_inputs(
-        self, context: BuildContext, product: Product, split: Split, sources: Mapping[str, int]
-    ) -> None:
-        group = split.group
-        if product.can_split_inputs(split):
-            self.columns = split.share()
-            product.keep_inputs(self.columns, self.has_bias and not group.rank)
-            for source in sources if self.has_bias else ():
-                context.slots.ignore(f"{source}.bias")
-            if self._reduce:
-                self.register_forward_hook(lambda _, inputs, out: group.all_reduce(out))
-            return
-        # The cuts would go through groups of inputs that share a scale, so the outputs are cut.
-        widths = split.widths()
-        self.register_forward_pre_hook(lambda _, inputs: group.all_gather(inputs[0], widths))
-        if part := Part.aligned(self.outputs, group.size):
-            self.split_outputs(Split((part,), group), gather=True)
-        if group.rank and not self._reduce:
-            self.register_forward_hook(lambda _, inputs, out: torch.zeros_like(out))
+        return self.adapter(x) if self.adapter else self.op(x, self.weights)
 
 
 def moves_rows(transform: Callable[[Tensor], Tensor], outputs: int) -> bool:

@@ -1,5 +1,6 @@
 """Norms. Each also adds its input to the residual stream."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +14,8 @@ class RMSNorm(Layer):
     """`plus_one` says that the checkpoint stores the gains less one."""
 
     centered: ClassVar[bool] = False
+    # If LoRA is on: given both results, it redoes the first for tokens with gains of their own.
+    adapter: Callable[[Tensor, Tensor], None] | None = None
 
     def __init__(self, size: int, eps: float, *, plus_one: bool = False) -> None:
         super().__init__()
@@ -37,7 +40,10 @@ class RMSNorm(Layer):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Returns the norm of `x + residual`, and that sum. `residual` may be overwritten."""
-        return self.op(x, residual, self.weight, self.bias)
+        results = self.op(x, residual, self.weight, self.bias)
+        if self.adapter:
+            self.adapter(*results)
+        return results
 
 
 class LayerNorm(RMSNorm):

@@ -27,8 +27,7 @@ class Recurrent(Layer):
     recordable: ClassVar[bool] = False
     spec: StateSpec
     state: Tensor  # [slots, *spec.shape], set by the runner. A new slot may hold anything.
-    channels: int  # If it is `featurewise`. They are one rank's once `share` is set.
-    share: Share | None = None
+    share: Share | None = None  # Once it is set, `channels` counts one rank's.
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -47,9 +46,16 @@ class Convolution(Recurrent):
     recordable = True  # If its op is.
 
     def __init__(
-        self, channels: int, width: int, bias: bool = False, activation: str | None = None
+        self,
+        channels: int,
+        width: int,
+        bias: bool = False,
+        activation: str | None = None,
+        *,
+        parallel: bool = False,
     ) -> None:
         super().__init__()
+        self.parallel = parallel
         self.channels, self.width, self.has_bias = channels, width, bias
         self.activation = None if activation is None else activation_name(activation)
 
@@ -79,9 +85,9 @@ class SelectiveScan(Recurrent):
     featurewise = 0, 1, 4
     recordable = True  # If its op is.
 
-    def __init__(self, channels: int, size: int) -> None:
+    def __init__(self, channels: int, size: int, *, parallel: bool = False) -> None:
         super().__init__()
-        self.channels, self.size = channels, size
+        self.channels, self.size, self.parallel = channels, size, parallel
 
     def bind(self, context: BuildContext, name: str) -> None:
         self.spec = StateSpec((self.channels, self.size), torch.float32)

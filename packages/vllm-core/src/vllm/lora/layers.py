@@ -53,14 +53,14 @@ class AdaptedLayer:
         if isinstance(layer, Embedding):
             self.inputs, self.sources = layer.count, {name: layer.size}
             self._transform = partial(torch.mul, other=layer.scale)
-            layer.register_forward_hook(self._after_lookup)
+            layer.adapter = partial(self._after_lookup, layer)
         else:
             self.inputs, self.sources = layer.in_features, layer.sources(name)
-            self._transform, self._whole, self._product = layer.transform, layer.op, layer.op
+            self._transform, self._product = layer.transform, layer.op
             self._linear, rows, self._columns = layer, layer.rows, layer.columns
             if isinstance(layer.op, ActivatedLinearOp):
                 self._product, activation = layer.op.linear, layer.op.activation
-            layer.op = self._multiply  # type: ignore[assignment]
+            layer.adapter = self._multiply
         sizes = self.sources.values()
         self._rows = [
             rows.within(end - size, size) if rows else Share(size, (range(size),))
@@ -92,29 +92,30 @@ class AdaptedLayer:
                 down[: len(first)] = self._columns.take(first, 1) if self._columns else first
                 up[:, : len(first)] = rows.take(second)
 
-    def _multiply(self, x: Tensor, weights: Any) -> Tensor:
+    def _multiply(self, x: Tensor) -> Tensor:
+        weights = self._linear.weights
         if (routing := self._current.routing) is None:
-            return self._whole(x, weights)
+            return self._linear.op(x, weights)
         rows = x.reshape(-1, x.shape[-1]).contiguous()
         out = self._product(rows, weights).contiguous()
         self._replacements.multiply(self._linear, rows, out, routing)
         out = self._op(rows, out, self._weights, routing)
         return out.view(*x.shape[:-1], -1)
 
-    def _after_lookup(self, layer: Embedding, inputs: tuple[Tensor], rows: Tensor) -> Tensor:
+    def _after_lookup(self, layer: Embedding, ids: Tensor, rows: Tensor) -> Tensor:
         if (routing := self._current.routing) is None:
             return rows
         if self._current.replacing:
-            self._replacements.look_up(layer, inputs[0], rows, routing)
-        return self._op(inputs[0], rows, self._weights, routing)
+            self._replacements.look_up(layer, ids, rows, routing)
+        return self._op(ids, rows, self._weights, routing)
 
 
 def adapt_norm(norm: RMSNorm, replacements: Replacements, current: Current) -> None:
-    def after(norm: RMSNorm, inputs: object, outputs: tuple[Tensor, Tensor]) -> None:
+    def after(normed: Tensor, total: Tensor) -> None:
         if current.routing is not None and current.replacing:
-            replacements.normalize(norm, outputs[1], outputs[0], current.routing)
+            replacements.normalize(norm, total, normed, current.routing)
 
-    norm.register_forward_hook(after)
+    norm.adapter = after
 
 
 def adaptable(
@@ -122,7 +123,8 @@ def adaptable(
 ) -> Iterator[tuple[str, Linear | Embedding | RMSNorm]]:
     """The layers to which `step` gives a row for each of its `tokens`.
 
-    That leaves out an image encoder's, and any whose weight another layer has absorbed.
+    That leaves out an image encoder's, any whose weight another layer has absorbed, and any whose
+    own `forward` has no place for an adapter.
     """
     layers = {
         name: layer
@@ -132,14 +134,17 @@ def adaptable(
     }
     rows: dict[nn.Module, set[int]] = {}
 
-    def note(layer: nn.Module, inputs: object, output: Any) -> None:
-        output = output[0] if isinstance(layer, RMSNorm) else output
-        rows.setdefault(layer, set()).add(output.shape[:-1].numel())
+    def note(layer: nn.Module, *tensors: Tensor) -> Any:
+        """Stands in an adapter's place, and changes nothing."""
+        out = layer.op(tensors[0], layer.weights) if isinstance(layer, Linear) else tensors[-1]
+        rows.setdefault(layer, set()).add(out.shape[:-1].numel())
+        return out
 
-    hooks = [layer.register_forward_hook(note) for layer in layers.values()]
+    for layer in layers.values():
+        layer.adapter = partial(note, layer)
     step()
-    for hook in hooks:
-        hook.remove()
+    for layer in layers.values():
+        layer.adapter = None
     for name, layer in layers.items():
         if rows.get(layer) == {tokens} and (not isinstance(layer, Linear) or _is_additive(layer)):
             yield name, layer

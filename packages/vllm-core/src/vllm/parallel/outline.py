@@ -26,11 +26,6 @@ _METADATA = {"__get__", "__len__", "dim", "is_contiguous", "is_floating_point", 
 class Value:
     tensor: Tensor  # Only its shape and type mean anything.
     maker: Call | None = None  # None for the batch's tensors, and for parameters.
-    readers: list[Call] = field(default_factory=list)
-
-    @property
-    def width(self) -> int:
-        return self.tensor.shape[-1]
 
 
 @dataclass(eq=False)
@@ -101,8 +96,6 @@ class Outline(TorchFunctionMode):
     def _note(self, what: Layer | str, arguments: Any, result: Any) -> None:
         call = Call(what, self._find(arguments), len(self.block_calls), self._in_block)
         call.single = isinstance(result, Tensor)
-        for value in call.inputs:
-            value.readers.append(call)
         for tensor in _tensors(result):  # One that was changed in place is a new value.
             self._values[id(tensor)] = value = Value(tensor, call)
             call.outputs.append(value)

@@ -15,7 +15,7 @@ from vllm.ops.base import OpBinder
 from vllm.parallel.division import outline_of
 from vllm.parallel.links import Links
 from vllm.parallel.stages import Stage
-from vllm.parallel.tensor import TensorPlan
+from vllm.parallel.tensor import shard_model
 from vllm.platform import Platform
 from vllm.plugins.hooks import offered_kernels
 from vllm.runner.cache import DeviceCache
@@ -58,11 +58,11 @@ def _load_own_part(
     config: EngineConfig, platform: Platform, links: Links, ops: OpBinder
 ) -> CausalLM:
     model = construct_model(config, platform.device)
-    outline = outline_of(model, config, platform.device)
+    outline = outline_of(model, config, platform.device) if links.stage else None
     if links.group:
-        TensorPlan(outline).apply(model, links.group, config)
+        shard_model(model, links.group, config)
         ops.record("Collectives", links.group.description, links.group.refusals)
-    if links.stage:
+    if links.stage and outline:
         links.stage.cut(model, outline, most_tokens(config, platform))
     load_model(model, config, platform, ops)
     links.exchange("loaded")  # A collective would not wait as long.

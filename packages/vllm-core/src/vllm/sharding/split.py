@@ -1,8 +1,8 @@
 """Shard rules: which of an axis's features each rank keeps."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import torch
@@ -97,3 +97,21 @@ class Split(NamedTuple):
 
     def repeated(self, times: int) -> "Split":
         return Split(self.parts * times, self.group)
+
+
+class Partial(NamedTuple):
+    """One rank's term of a sum that has yet to be all-reduced."""
+
+    ranks: int
+
+    def take(self, tensor: Tensor, axis: int = 0) -> Tensor:
+        """A term that would do, given the sum."""
+        return tensor / self.ranks
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sharding:
+    """What one rank has of the features that enter and leave a layer. The default is all."""
+
+    inputs: Mapping[int, Share | Partial] = field(default_factory=dict)  # By place among tensors.
+    output: Share | Partial | None = None

@@ -1,0 +1,169 @@
+"""Layers are divided as they declare, or else stay whole, and the log says so."""
+
+import logging
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from support.checkpoints import FAMILIES, checkpoint, random_prompts
+from support.engines import greedy, start
+from support.oracle import oracle
+from vllm import EngineArgs
+from vllm.api import (
+    Attention,
+    ColumnParallelLinear,
+    DecoderLM,
+    Linear,
+    Rope,
+    RowParallelLinear,
+)
+from vllm.exceptions import VLLMValidationError
+from vllm.layers.model import construct_model
+from vllm.parallel.tensor import TensorPlan, pattern
+from vllm.plugins.kinds import MODELS
+
+pytestmark = pytest.mark.usefixtures("threads")
+
+SIZE, INNER = 64, 160
+APART = {"gate_proj": INNER, "up_proj": INNER}
+MLP = {"model.layers.*.mlp.gate_up_proj", "model.layers.*.mlp.down_proj"}
+
+
+class ChunkedMLP(nn.Module):
+    def __init__(self, gate_up, down=RowParallelLinear, between=lambda x: x):
+        super().__init__()
+        self.gate_up_proj, self.down_proj, self.between = gate_up, down(INNER, SIZE), between
+
+    def forward(self, x, batch):
+        gate, up = self.gate_up_proj(x).chunk(2, dim=-1)
+        return self.down_proj(self.between(F.silu(gate) * up))
+
+
+class UndeclaredAttention(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        dim = config.head_dim
+        self.qkv_proj = Linear(SIZE, {"q_proj": 4 * dim, "k_proj": 2 * dim, "v_proj": 2 * dim})
+        self.attn = Attention(4, 2, dim, rope=Rope(config, dim))
+        self.o_proj = Linear(4 * dim, SIZE)
+
+    def forward(self, x, batch):
+        return self.attn(self.qkv_proj(x), batch)
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    def register(make_mlp, make_attention=None):
+        class Planted(DecoderLM):
+            def make_mlp(self, index):
+                return make_mlp()
+
+            def make_attention(self, index):
+                if make_attention:
+                    return make_attention(self.config)
+                return super().make_attention(index)
+
+        monkeypatch.setitem(MODELS._claims, "LlamaForCausalLM", [])
+        MODELS.register("LlamaForCausalLM", Planted)
+
+    return register
+
+
+def left_whole(family="llama"):
+    """And the reasons for which any layer lost its declaration."""
+    arguments = {"device": "cpu", "tensor_parallel_size": 2, "max_model_len": 64}
+    config = EngineArgs(checkpoint(family), **arguments).create_engine_config()
+    plan = TensorPlan(construct_model(config, torch.device("cpu")), config)
+    reasons = plan.check()
+    return set(map(pattern, plan.left_whole())), reasons
+
+
+def warnings_of_a_right_run(caplog):
+    with caplog.at_level(logging.INFO, "vllm"), start(tensor_parallel_size=2) as llm:
+        [output] = llm.generate(random_prompts(20), greedy(3, logprobs=2), use_tqdm=False)
+    oracle(checkpoint()).check(output)
+    ours = (each for each in caplog.records if "whole" in each.message or "divided" in each.message)
+    return " ".join(each.message for each in ours if each.levelno == logging.WARNING)
+
+
+def test_a_chunked_mlp_is_divided(plant, caplog):
+    plant(lambda: ChunkedMLP(ColumnParallelLinear(SIZE, APART)))
+    assert left_whole() == (set(), [])
+    assert not warnings_of_a_right_run(caplog)
+
+
+def test_a_model_that_declares_nothing_is_right_and_says_what_is_whole(plant, caplog):
+    plant(lambda: ChunkedMLP(Linear(SIZE, APART), Linear), UndeclaredAttention)
+    warnings = warnings_of_a_right_run(caplog)
+    # Two layers of [2 * INNER, SIZE] in float32 take 160 KiB.
+    assert "model.layers.*.mlp.gate_up_proj (0.16 MiB)" in warnings
+    assert "model.layers.*.mlp.down_proj (0.08 MiB)" in warnings
+    assert "model.layers.*.self_attn.attn (its cache)" in warnings
+
+
+def test_a_wrong_declaration_changes_no_result(plant, caplog):
+    def every_feature(x):
+        return x[:, range(INNER)]  # A rank has fewer.
+
+    plant(lambda: ChunkedMLP(ColumnParallelLinear(SIZE, APART), between=every_feature))
+    warnings = warnings_of_a_right_run(caplog)
+    assert "can't be divided as it declares" in warnings and "mlp.down_proj (0.08 MiB)" in warnings
+    assert "self_attn" not in warnings
+
+
+@pytest.mark.parametrize(
+    ("chunks", "between", "divided"),
+    [
+        (2, lambda x: x, True),
+        (2, lambda x: torch.where(x > 0, x.erf(), x.expm1()), True),
+        (2, lambda x: x.unflatten(1, (-1, 8)).softmax(-1).flatten(1), True),  # Cuts are at eights.
+        (1, lambda x: x, False),  # One rank would have all gates, and every shape would fit.
+        (2, lambda x: F.rms_norm(x, x.shape[1:]), False),
+        (2, lambda x: x.softmax(-1), False),
+        (2, lambda x: x.cumsum(-1), False),  # It is right on the first rank.
+    ],
+)
+def test_the_check_goes_by_what_the_code_does(plant, chunks, between, divided):
+    plant(lambda: ChunkedMLP(ColumnParallelLinear(SIZE, 2 * INNER, chunks=chunks), between=between))
+    whole, reasons = left_whole()
+    assert (whole, bool(reasons)) == (set() if divided else MLP, not divided)
+
+
+def test_half_a_declaration_is_none(plant):
+    plant(lambda: ChunkedMLP(ColumnParallelLinear(SIZE, APART), Linear))
+    assert left_whole()[0] == MLP
+    plant(lambda: ChunkedMLP(Linear(SIZE, APART)))
+    assert left_whole()[0] == MLP
+
+
+def test_a_model_that_reads_a_layers_weight_is_refused(plant):
+    class Reading(ChunkedMLP):
+        def forward(self, x, batch):
+            return x @ self.down_proj.weights
+
+    plant(lambda: Reading(Linear(SIZE, APART)))
+    with pytest.raises(VLLMValidationError, match=r"must be 1 .* can't be followed"):
+        left_whole()
+
+
+ALWAYS_WHOLE = (
+    r"kv_a_proj_with_mqa|q_a_proj|shared_expert_gate|embed_positions|wpe|project_(in|out)"
+    r"|lm_head"  # Of Baichuan, which normalizes it.
+    r"|vision_tower|multi_modal_projector|visual"  # Image encoders.
+)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=[] if name in ("deepseek-v3", "jamba") else pytest.mark.thorough)
+        for name in sorted(FAMILIES.keys() - {"olmoe", "cohere2"})
+    ],
+)
+def test_our_families_declare_all_that_can_be_divided(family):
+    whole, reasons = left_whole(family)
+    assert not reasons
+    assert not [name for name in whole if not re.search(ALWAYS_WHOLE, name)]
