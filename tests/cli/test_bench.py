@@ -1,6 +1,7 @@
 """The offline benchmarks run the work that they report."""
 
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -50,6 +51,9 @@ def test_arrivals_are_streamed_and_timed(bench, monkeypatch):
     assert result["seconds"] > workloads.arrivals(4, 10, 1)[-1]
     for latency in result["first_token_ms"], result["gap_ms"]:
         assert 0 < latency["p50"] <= latency["p99"] < 1e3 * result["seconds"]
+    even = bench("latency", "--workload", "arrivals", "--burstiness", "inf")
+    assert even["workloads"]["arrivals"]["requests"] == 4
+    assert workloads.arrivals(4, 10, math.inf) == pytest.approx([0, 0.1, 0.2, 0.3])
 
 
 def test_a_seed_changes_tokens_but_not_lengths():

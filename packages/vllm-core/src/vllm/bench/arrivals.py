@@ -1,5 +1,6 @@
 """Streams requests through an engine as they arrive, and times their tokens."""
 
+import gc
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ def stream(
 
     A first token is timed from when its request was due, which is mostly in the middle of a step.
     """
+    gc.freeze()  # As the server does. A full collection would otherwise stall a step.
     start = time.perf_counter()
     due = [start + delay for delay in delays]
     coming = deque(range(len(prompts)))
@@ -44,6 +46,7 @@ def stream(
                 else:
                     first_tokens.append(now - due[int(output.request_id)])
                 latest[key] = now
+    gc.unfreeze()
     return outputs, {"first_token_ms": _percentiles(first_tokens), "gap_ms": _percentiles(gaps)}
 
 

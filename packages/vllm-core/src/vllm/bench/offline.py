@@ -60,6 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Sample from the likeliest tokens whose probabilities add up to this.",
     )
     add("--top-k", type=int, metavar="N", help="Sample from this many of the likeliest tokens.")
+    spacing = "The spacing of `arrivals`: 1, the default, is Poisson, and inf is even."
+    add("--burstiness", type=float, default=1, metavar="X", help=spacing)
     add("--disable-detokenize", action="store_true", help="Leave out turning tokens into text.")
     add("--output-json", metavar="FILE", help="Save the results in this file.")
     add(
@@ -96,6 +98,8 @@ def run(
         warmups = runs = 1
     warmups = warmups if args.num_iters_warmup is None else args.num_iters_warmup
     SamplingParams(n=args.n, temperature=args.temperature, top_p=args.top_p, top_k=args.top_k)
+    if not args.burstiness > 0:
+        checks.refuse("--burstiness", args.burstiness, "above 0")
     with _start(args) as llm:
         report = _describe(llm)
         _save(report, args.output_json)
@@ -182,7 +186,7 @@ class _Bench:
         prompts, params = self._fresh(workload)
         before, start = self._llm.llm_engine.stats(), time.perf_counter()
         if workload.request_rate:
-            delays = workloads.arrivals(len(prompts), workload.request_rate, burstiness=1)
+            delays = workloads.arrivals(len(prompts), workload.request_rate, self._args.burstiness)
             outputs, latencies = arrivals.stream(self._llm.llm_engine, prompts, params, delays)
         else:
             outputs, latencies = self._llm.generate(prompts, params, use_tqdm=False), {}
