@@ -68,16 +68,19 @@ def test_a_model_whose_window_is_a_token_too_long(plant):
     ("model", "test"),
     [
         pytest.param(faulty_models.ScalesByItsShard, "on_two_ranks", marks=pytest.mark.thorough),
+        pytest.param(
+            faulty_models.FeedsAShardToAWholeLayer, "on_two_ranks", marks=pytest.mark.thorough
+        ),
         (faulty_models.FoldsAScaleIntoWeights, "with_lora"),
         (faulty_models.FoldsAScaleIntoWeights, "quantized"),
     ],
 )
-def test_a_model_that_is_wrong_only_with_one_feature(plant, tmp_path, model, test):
+def test_a_model_that_is_wrong_only_with_one_feature(plant, tmp_path, caplog, model, test):
     plant(kinds.MODELS, "LlamaForCausalLM", model)
     case, suite = replace(case_of("llama"), arguments={"device": "cpu"}), testing.ModelSuite()
     with case.start() as llm:
         suite.test_alone(case, llm)
-        arguments = {"on_two_ranks": [llm], "with_lora": [tmp_path], "quantized": []}[test]
+        arguments = {"on_two_ranks": [llm, caplog], "with_lora": [tmp_path], "quantized": []}[test]
         with pytest.raises(AssertionError):
             getattr(suite, f"test_{test}")(case, *arguments)
 

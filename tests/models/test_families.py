@@ -43,8 +43,8 @@ class TestFamily(ModelSuite):
 
     # The default suite has these for a few families, in tests/parallel, tests/lora and tests/quant.
     @pytest.mark.slow
-    def test_on_two_ranks(self, case, llm):
-        super().test_on_two_ranks(case, llm)
+    def test_on_two_ranks(self, case, llm, caplog):
+        super().test_on_two_ranks(case, llm, caplog)
 
     @pytest.mark.slow
     def test_with_lora(self, case, tmp_path):

@@ -36,6 +36,13 @@ class ScalesByItsShard(Faulty):
             return self.down_proj(self.divide(self.gate_up_proj(x)) * self.inner)
 
 
+class FeedsAShardToAWholeLayer(Faulty):
+    class mlp_class(GatedMLP):
+        def __init__(self, size, inner, activation):
+            super().__init__(size, inner, activation)
+            self.down_proj = Linear(inner, size)
+
+
 class Doubled(Linear):
     """It takes what was loaded for float weights, and for all that the layer will apply."""
 

@@ -102,12 +102,16 @@ class ModelSuite:
             # A model with no blocks has nothing to outgrow.
             assert engine.stats().preemptions > before or not engine.info.num_blocks
 
-    def test_on_two_ranks(self, case: ModelCase, llm: LLM) -> None:
+    def test_on_two_ranks(
+        self, case: ModelCase, llm: LLM, caplog: pytest.LogCaptureFixture
+    ) -> None:
+        """Layers may stay whole, but not because they were declared wrongly."""
         if PLATFORMS.load(llm.llm_engine.vllm_config.device_config.platform).device_count() < 2:
             pytest.skip("This machine has one device.")
         if "mp" not in EXECUTORS:
             pytest.skip("The executor mp isn't installed.")
         with case.start(tensor_parallel_size=2) as divided:
+            assert "can't be divided as it declares" not in caplog.text
             case.check(divided, case.prompts)
 
     def test_with_lora(self, case: ModelCase, tmp_path: Path) -> None:
