@@ -1,23 +1,34 @@
-"""StarCoder2. Modules are named as in the checkpoint, and nothing here loads or divides them."""
+"""StarCoder2. Modules are named as in the checkpoint, and the engine loads and divides them."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
-from vllm.api import Attention, Batch, CausalLM, Embedding, LayerNorm, Linear, LMHead, Rope
+from vllm.api.models import (
+    Attention,
+    Batch,
+    CausalLM,
+    ColumnParallelLinear,
+    Embedding,
+    LayerNorm,
+    LMHead,
+    Rope,
+    RowParallelLinear,
+)
 
 
 class SelfAttention(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-        # Three of the checkpoint's products become one.
-        outputs = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
-        self.qkv_proj = Linear(config.hidden_size, outputs, config.use_bias)
+        size, bias = config.hidden_size, config.use_bias
+        dim = getattr(config, "head_dim", None) or size // heads
         rope = Rope(config, dim)
         self.attn = Attention(heads, kv_heads, dim, rope=rope, window=config.sliding_window)
-        self.o_proj = Linear(heads * dim, config.hidden_size, config.use_bias)
+        # Three of the checkpoint's matrices are fused into one.
+        outputs = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
+        self.qkv_proj = ColumnParallelLinear(size, outputs, bias, heads=self.attn)
+        self.o_proj = RowParallelLinear(heads * dim, size, bias, heads=self.attn)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.o_proj(self.attn(self.qkv_proj(x), batch))
@@ -27,8 +38,8 @@ class MLP(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         size, inner = config.hidden_size, config.intermediate_size
-        self.c_fc = Linear(size, inner, config.use_bias, activation=config.hidden_act)
-        self.c_proj = Linear(inner, size, config.use_bias)
+        self.c_fc = ColumnParallelLinear(size, inner, config.use_bias, activation=config.hidden_act)
+        self.c_proj = RowParallelLinear(inner, size, config.use_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.c_proj(self.c_fc(x))
