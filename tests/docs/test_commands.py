@@ -107,7 +107,7 @@ def test_a_server(line, tmp_path):
 def test_a_server_with_the_config_file_the_plugin_and_the_clients(tmp_path, capsys):
     Path("config.yaml").write_text(shrunk(blocks("serving", "yaml")[0]))
     with site(tmp_path) as install:
-        install("shown", blocks("plugins", "python")[1], {"vllm.plugins.v1.hooks": "shown = shown"})
+        install("shown", blocks("plugins", "python")[3], {"vllm.plugins.v1.hooks": "shown = shown"})
     variables = {"PYTHONPATH": str(tmp_path), "PYTHONUNBUFFERED": "1"}
     wide = "--load-format", "dummy", "--hf-overrides.vocab_size", 2**14  # For random prompts.
     with Server("--config", "config.yaml", *wide, env=variables) as server:

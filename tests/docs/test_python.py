@@ -27,13 +27,15 @@ SLOW = {
     ("vision", 1): r"\S",
 }
 EXCERPTS = {  # Of files that tests/kit/test_packages.py installs and tests.
-    ("plugins", 0): "examples/platform/src/vllm_example_platform/__init__.py",
-    ("plugins", 2): "examples/model/tests/test_*.py",
+    ("plugins", 1): "examples/recurrent/src/vllm_example_recurrent/__init__.py",
+    ("plugins", 2): "examples/platform/src/vllm_example_platform/__init__.py",
+    ("plugins", 4): "examples/model/tests/test_*.py",
 }
 ELSEWHERE = {
     *[("apis", 0), ("apis", 1)],  # tests/server/test_real_model.py
     ("tools", 1),  # tests/parsers/test_plan.py
-    *[("serving", 0), ("plugins", 1)],  # test_commands.py
+    *[("serving", 0), ("plugins", 3)],  # test_commands.py
+    ("plugins", 0),  # tests/kit/test_packages.py
 }
 
 
