@@ -2,6 +2,7 @@
 
 import logging
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -15,8 +16,10 @@ from vllm import EngineArgs
 from vllm.api import (
     Attention,
     ColumnParallelLinear,
+    Convolution,
     DecoderLM,
     Linear,
+    Part,
     Rope,
     RowParallelLinear,
 )
@@ -82,9 +85,15 @@ def left_whole(family="llama"):
 
 
 def warnings_of_a_right_run(caplog):
-    with caplog.at_level(logging.INFO, "vllm"), start(tensor_parallel_size=2) as llm:
-        [output] = llm.generate(random_prompts(20), greedy(3, logprobs=2), use_tqdm=False)
-    oracle(checkpoint()).check(output)
+    def run(ranks):
+        with caplog.at_level(logging.INFO, "vllm"), start(tensor_parallel_size=ranks) as llm:
+            [output] = llm.generate(random_prompts(20), greedy(3, logprobs=2), use_tqdm=False)
+        oracle(checkpoint()).check(output)
+        return output.outputs[0]
+
+    one, two = run(1), run(2)
+    assert two.token_ids == one.token_ids
+    assert two.cumulative_logprob == pytest.approx(one.cumulative_logprob, abs=1e-4)
     ours = (each for each in caplog.records if "whole" in each.message or "divided" in each.message)
     return " ".join(each.message for each in ours if each.levelno == logging.WARNING)
 
@@ -130,6 +139,52 @@ def test_the_check_goes_by_what_the_code_does(plant, chunks, between, divided):
     plant(lambda: ChunkedMLP(ColumnParallelLinear(SIZE, 2 * INNER, chunks=chunks), between=between))
     whole, reasons = left_whole()
     assert (whole, bool(reasons)) == (set() if divided else MLP, not divided)
+
+
+HEADS = [Part(5, 32)]  # Two ranks get two and three.
+
+
+def by_heads(between, parts=HEADS):
+    gate_up = ColumnParallelLinear(SIZE, APART, parts=2 * parts)
+    return ChunkedMLP(gate_up, partial(RowParallelLinear, parts=parts), between)
+
+
+def test_heads_of_any_kind_stay_whole_on_a_rank(plant, caplog):
+    def there_and_back(x):
+        heads = x.unflatten(1, (-1, 32)).roll(1, dims=2)
+        return heads.roll(-1, dims=2).flatten(1)
+
+    plant(lambda: by_heads(there_and_back))
+    assert not warnings_of_a_right_run(caplog)
+    plant(lambda: by_heads(there_and_back, parts=[]))
+    assert left_whole()[0] == MLP
+
+
+def test_a_convolution_is_divided_by_heads(plant):
+    class Convolving(nn.Module):
+        def __init__(self, parts):
+            super().__init__()
+            self.up = ColumnParallelLinear(SIZE, INNER, parts=HEADS)
+            self.conv = Convolution(INNER, 4, parallel=True, parts=parts)
+            self.down = RowParallelLinear(INNER, SIZE, parts=HEADS)
+
+        def forward(self, x, batch):
+            return self.down(self.conv(self.up(x), batch))
+
+    plant(lambda: Convolving(HEADS))
+    assert left_whole() == (set(), [])
+    plant(lambda: Convolving([]))
+    whole, reasons = left_whole()
+    assert whole == {"model.layers.*.mlp.up", "model.layers.*.mlp.down"}
+    assert "mlp.conv would get wrong features" in reasons[0]
+
+
+def test_heads_that_cannot_work_are_refused(plant):
+    plant(lambda: by_heads(torch.clone, [Part(1, INNER)]))
+    with pytest.raises(VLLMValidationError, match=r"must be 1 here.* a layer of 1 heads"):
+        left_whole()
+    with pytest.raises(ValueError, match="160 features in all, and the layer has 64"):
+        RowParallelLinear(SIZE, SIZE, parts=HEADS)
 
 
 def test_half_a_declaration_is_none(plant):

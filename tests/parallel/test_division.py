@@ -33,7 +33,7 @@ EP = {"enable_expert_parallel": True}
 @pytest.mark.parametrize(
     ("family", "sizes", "devices", "message"),
     [
-        ("llama", {TP: 3}, 8, f"{TP} must be 1, 2 or 4 here, .* 4 attention heads and 2 key"),
+        ("llama", {TP: 3}, 8, f"{TP} must be 1, 2 or 4 here, .* 4 attention heads and 2 KV"),
         ("llama", {TP: 8}, 3, f"{TP} must be 1 or 2 here"),
         ("llama", {TP: 10**9}, 4, f"{TP} must be 1, 2 or 4"),
         ("llama", {TP: 0}, 4, TP),
@@ -109,7 +109,7 @@ def test_no_large_tensor_is_read_twice(model, sizes, threads, monkeypatch):
     for name, count in reads:
         read[name] += count
     large = {name: x.numel() for name, x in stored.items() if "weight" in name and x.numel() > 999}
-    if "-" in model:  # These have one key head, which each rank needs.
+    if "-" in model:  # These have one KV head, which each rank needs.
         large |= {name: 2 * large[name] for name in large if "k_proj" in name or "v_proj" in name}
     assert len(large) > 7 and {name: read[name] for name in large} == large
 

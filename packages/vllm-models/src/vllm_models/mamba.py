@@ -37,14 +37,14 @@ class Mixer(nn.Module):
         self.out_proj = RowParallelLinear(inner, config.hidden_size, bias)
 
     def select(self, x: Tensor) -> list[Tensor]:
-        """What each token asks of the scan: its step, and how to write and read the state."""
+        """Each token's dt, before its projection, and its B and C."""
         return list(self.x_proj(x).split(self.sizes, dim=1))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x, gate = self.in_proj(x).chunk(2, dim=1)
         x = self.conv1d(x, batch)
-        step, write, read = self.select(x)
-        return self.scan(x, self.dt_proj(step.contiguous()), write, read, gate, batch)
+        dt, B, C = self.select(x)
+        return self.scan(x, self.dt_proj(dt.contiguous()), B, C, gate, batch)
 
 
 class WideNorm(RMSNorm):

@@ -1,7 +1,7 @@
 """Linear layers that tensor parallelism divides. On one rank, each is a plain `Linear`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -21,8 +21,9 @@ from vllm.sharding.split import Part, Partial, Sharding, Split
 class ColumnParallelLinear(Linear):
     """Each rank computes some of the outputs, which a `RowParallelLinear` later takes.
 
-    `heads` is the attention layer that they go to, and is then divided too. Otherwise, each module
-    that the layer merges is divided apart, as is each of `chunks` equal chunks of its result.
+    `heads` is the attention layer that they go to, and is then divided too. Heads of any other kind
+    are given as `parts` of the result. Otherwise, each module that the layer merges is divided
+    apart, as is each of `chunks` equal chunks of its result.
     """
 
     parallel = True
@@ -34,18 +35,20 @@ class ColumnParallelLinear(Linear):
         bias: bool = False,
         *,
         heads: Attention | None = None,
+        parts: Sequence[Part] = (),
         chunks: int = 1,
         **options: Any,
     ) -> None:
         super().__init__(in_features, out_features, bias, **options)
-        self.chunks, self._parts = chunks, None
+        self.chunks = chunks
+        self._parts = Part.covering(parts, self.outputs // (2 if self.gated else 1))
         if self.transform:  # A rank has only its own rows, so it can't work one out from others.
             with torch.device("cpu"):
                 whole = isinstance(out_features, int)
                 self.parallel = whole and moves_rows(self.transform, self.outputs)
         if heads:
             heads.parallel = True
-            self._parts = _adjacent_parts(heads.input_parts(), self.outputs)
+            self._parts = self._parts or _adjacent_parts(heads.input_parts(), self.outputs)
 
     def shard(self, group: Group, config: EngineConfig) -> Sharding:
         parts = self._parts or tuple(
@@ -75,8 +78,9 @@ def _adjacent_parts(parts: tuple[Part, ...], width: int) -> tuple[Part, ...]:
 class RowParallelLinear(Linear):
     """Each rank takes its share of the inputs, and an all-reduce adds up their results.
 
-    `heads` is the attention layer that they come from, and is then divided too. If the result is
-    the addend of the experts `reduced_by`, their all-reduce serves both.
+    `heads` is the attention layer that they come from, and is then divided too. Heads of any other
+    kind are given as `parts` of the input. If the result is the addend of the experts
+    `reduced_by`, their all-reduce serves both.
     """
 
     parallel = True
@@ -88,21 +92,22 @@ class RowParallelLinear(Linear):
         bias: bool = False,
         *,
         heads: Attention | None = None,
+        parts: Sequence[Part] = (),
         reduced_by: Experts | None = None,
         transposed: bool = False,
     ) -> None:
         super().__init__(in_features, out_features, bias, transposed=transposed)
         self._reduced_by = [reduced_by] if reduced_by else []  # In a list, to be no submodule.
-        self._part: Part | None = None
+        self.parts = Part.covering(parts, in_features)
         self._group: Group | None = None
         if heads:
             heads.parallel = True
-            self._part = heads.output_part()
+            self.parts = (heads.output_part(),)
 
     def shard(self, group: Group, config: EngineConfig) -> Sharding:
         self._group = group
-        if self._part:
-            self._inputs = Split((self._part,), group)
+        if self.parts:
+            self._inputs = Split(self.parts, group)
         else:
             self._inputs = feature_split(self.in_features, group, config)
         for experts in self._reduced_by:

@@ -1,15 +1,18 @@
 """Layers that keep a state of fixed size for each sequence."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from vllm.config import EngineConfig
 from vllm.layers.base import BuildContext, Layer
 from vllm.layers.batch import Batch
 from vllm.layers.linear import activation_name
 from vllm.ops.state import ConvolutionOp, ScanOp, ScanWeights
-from vllm.sharding.split import Share, Split
+from vllm.sharding.group import Group
+from vllm.sharding.split import Part, Sharding, Share, Split
 
 
 class StateSpec(NamedTuple):
@@ -40,7 +43,10 @@ class Recurrent(Layer):
 
 
 class Convolution(Recurrent):
-    """Mixes each channel with its last `width - 1` values. Stored as a depthwise `nn.Conv1d`."""
+    """Mixes each channel with its last `width - 1` values. Stored as a depthwise `nn.Conv1d`.
+
+    If it is `parallel`, ranks divide the channels, in the `parts` of the layer that makes them.
+    """
 
     featurewise: ClassVar[tuple[int, ...]] = (0,)
     recordable = True  # If its op is.
@@ -53,11 +59,19 @@ class Convolution(Recurrent):
         activation: str | None = None,
         *,
         parallel: bool = False,
+        parts: Sequence[Part] = (),
     ) -> None:
         super().__init__()
-        self.parallel = parallel
+        self.parallel, self._parts = parallel, Part.covering(parts, channels)
         self.channels, self.width, self.has_bias = channels, width, bias
         self.activation = None if activation is None else activation_name(activation)
+
+    def shard(self, group: Group, config: EngineConfig) -> Sharding:
+        if not self._parts:
+            return super().shard(group, config)
+        split = Split(self._parts, group)
+        self.split_features(split)
+        return Sharding(inputs={0: split.share()}, output=split.share())
 
     def bind(self, context: BuildContext, name: str) -> None:
         self.spec = StateSpec((self.width - 1, self.channels), context.dtype)
@@ -102,10 +116,10 @@ class SelectiveScan(Recurrent):
         )
 
     def prepare(self) -> None:
-        self.weights.rates.exp_().neg_()
+        self.weights.A.exp_().neg_()
 
     def forward(
-        self, x: Tensor, steps: Tensor, write: Tensor, read: Tensor, gate: Tensor, batch: Batch
+        self, x: Tensor, dt: Tensor, B: Tensor, C: Tensor, gate: Tensor, batch: Batch
     ) -> Tensor:
         assert batch.states is not None
-        return self.op(x, steps, write, read, gate, self.weights, self.state, batch.states)
+        return self.op(x, dt, B, C, gate, self.weights, self.state, batch.states)

@@ -75,20 +75,20 @@ class ConvolutionOp(Op):
 class ScanWeights(NamedTuple):
     """All float32."""
 
-    rates: Tensor  # [channels, size], negative: the paper's A.
-    skip: Tensor  # [channels]: its D.
-    step_bias: Tensor  # [channels]
+    A: Tensor  # [channels, size], negative
+    D: Tensor  # [channels]
+    dt_bias: Tensor  # [channels]
 
 
 @dataclass(eq=False)
 class ScanOp(Op):
     """Mamba's selective scan (Gu and Dao, 2023). For each token, with h a slot's state:
 
-        delta = softplus(steps + step_bias)
-        h = exp(delta * rates) * h + delta * x * write
-        out = (h @ read + skip * x) * silu(gate)
+        delta = softplus(dt + dt_bias)
+        h = exp(delta * A) * h + delta * x * B
+        out = (h @ C + D * x) * silu(gate)
 
-    `x`, `steps` and `gate` are [tokens, channels], and `write` and `read` [tokens, size], each
+    `x`, `dt` and `gate` are [tokens, channels], and `B` and `C` [tokens, size], each
     with any stride between tokens. h is float32 [channels, size].
     """
 
@@ -101,22 +101,22 @@ class ScanOp(Op):
     def __call__(
         self,
         x: Tensor,
-        steps: Tensor,
-        write: Tensor,
-        read: Tensor,
+        dt: Tensor,
+        B: Tensor,
+        C: Tensor,
         gate: Tensor,
         weights: ScanWeights,
         state: Tensor,
         layout: StateLayout,
     ) -> Tensor:
-        deltas, out = F.softplus(steps + weights.step_bias), x * weights.skip
+        deltas, out = F.softplus(dt + weights.dt_bias), x * weights.D
         for tokens, current, after in layout.pieces(state):
             for first in range(tokens.start, tokens.stop, _SCAN_TOKENS):
                 run = slice(first, min(first + _SCAN_TOKENS, tokens.stop))
-                decays = (deltas[run, :, None] * weights.rates).exp_()
-                states = (deltas[run] * x[run])[:, :, None] * write[run, None]
+                decays = (deltas[run, :, None] * weights.A).exp_()
+                states = (deltas[run] * x[run])[:, :, None] * B[run, None]
                 for decay, following in zip(decays, states, strict=True):
                     current = following.addcmul_(decay, current)
-                out[run] += (states @ read[run, :, None].float())[..., 0]
+                out[run] += (states @ C[run, :, None].float())[..., 0]
             after.copy_(current)
         return (out * F.silu(gate.float())).to(x.dtype)

@@ -44,14 +44,17 @@ class TensorPlan:
         layers = self.divided.values()
         for layer in layers:
             if isinstance(layer, Attention) and not layer.divides(ranks):
-                return f"{layer.num_heads} attention heads and {layer.num_kv_heads} key heads"
+                return f"{layer.num_heads} attention heads and {layer.num_kv_heads} KV heads"
         whole_experts = self._config.parallel_config.enable_expert_parallel
         for layer in layers:
             if isinstance(layer, Experts) and ranks > layer.count:
                 if whole_experts or ranks > layer.inner:
                     return f"{layer.count} experts"
-            elif isinstance(layer, RowParallelLinear) and ranks > layer.in_features:
-                return f"a layer of {layer.in_features} features"
+            elif isinstance(layer, RowParallelLinear):  # No two ranks may add the same input.
+                if ranks > layer.in_features:
+                    return f"a layer of {layer.in_features} features"
+                if ranks > (heads := min((part.units for part in layer.parts), default=ranks)):
+                    return f"a layer of {heads} heads"
         return None
 
     def check(self) -> list[str]:

@@ -27,6 +27,14 @@ class Part(NamedTuple):
         fits = (width for width in widths if size % width == 0 and size // width >= ranks)
         return next((cls(size // width, width) for width in fits), None)
 
+    @staticmethod
+    def covering(parts: "Iterable[Part]", size: int) -> "tuple[Part, ...]":
+        """`parts`, which must fill an axis of `size` features if there are any."""
+        parts = tuple(parts)
+        if parts and (total := sum(map(math.prod, parts))) != size:
+            raise ValueError(f"`parts` has {total} features in all, and the layer has {size}.")
+        return parts
+
 
 def deal(units: int, rank: int, ranks: int) -> range:
     """One rank's units. With fewer units than ranks, neighbours have the same one."""

@@ -208,9 +208,9 @@ def _convolution(dtype: torch.dtype) -> Cases:
 def _scan(dtype: torch.dtype) -> Cases:
     weights = state.ScanWeights(-torch.rand(70, 16), torch.randn(70), torch.randn(70) - 2)
     for layout in _state_layouts():
-        x, steps, gate = _randn(dtype, 3, layout.shape.tokens, 70)
-        write, read = _randn(dtype, 2, layout.shape.tokens, 16)
-        arguments = x, steps, write, read, gate, weights, torch.randn(6, 70, 16), layout
+        x, dt, gate = _randn(dtype, 3, layout.shape.tokens, 70)
+        B, C = _randn(dtype, 2, layout.shape.tokens, 16)
+        arguments = x, dt, B, C, gate, weights, torch.randn(6, 70, 16), layout
         yield OpCase(state.ScanOp(70, 16, dtype), arguments, changes=(6,))
 
 
