@@ -8,7 +8,14 @@ from torch import Tensor
 from vllm.api import CheckpointError, ModelConfig, StoredModule, StoredWeight, pack_bits
 from vllm_quant.groups import Groups, as_bytes, unpack_words
 from vllm_quant.settings import SavedMethod, Settings, names
-from vllm_quant.stored import each_output, one_number, positive, present, require_type, scale_shape
+from vllm_quant.stored import (
+    per_channel,
+    positive,
+    present,
+    require_type,
+    scalar_shape,
+    scale_shape,
+)
 
 _FORMATS = "pack-quantized", "float-quantized", "int-quantized", "naive-quantized"
 
@@ -61,12 +68,12 @@ class CompressedTensors(SavedMethod):
         if scheme.reordered:
             shapes["weight_g_idx"] = (module.inputs,)
         if scheme.static:
-            shapes["input_scale"] = one_number(module, "input_scale")
+            shapes["input_scale"] = scalar_shape(module, "input_scale")
         require_type(module, "weight_packed", torch.int32)
         require_type(module, "weight", torch.float8_e4m3fn if floating else torch.int8)
 
         def convert(stored: dict[str, Tensor]) -> dict[str, Tensor]:
-            scales, middle = each_output(stored["weight_scale"], groups, rows), 2 ** (bits - 1)
+            scales, middle = per_channel(stored["weight_scale"], groups, rows), 2 ** (bits - 1)
             if floating:
                 tensors = {"weight": stored["weight"], "scales": groups.spread(scales)}
             else:
@@ -74,7 +81,7 @@ class CompressedTensors(SavedMethod):
                     if zeros.dtype == torch.int32:
                         zeros = unpack_words(zeros.t(), bits)[:, : module.outputs].t()
                     else:
-                        zeros = each_output(zeros, groups, rows) + middle
+                        zeros = per_channel(zeros, groups, rows) + middle
                 if packed:
                     values = as_bytes(stored["weight_packed"])
                 else:
@@ -102,7 +109,7 @@ class CompressedTensors(SavedMethod):
 
 
 def _activations(group: Settings, floating: bool, bits: int) -> dict[str, Any]:
-    """Roundings that a scheme can't express are left out, which only adds precision."""
+    """An activation format that no scheme has is left out, which only adds precision."""
     inputs = Settings(group.get("input_activations", {}), f"{group.where}'s input_activations")
     alike = inputs.get("num_bits") == bits == 8 and (inputs.get("type") == "float") == floating
     if not alike or not inputs.flag("symmetric", True):

@@ -1,4 +1,4 @@
-"""FP8 weights and activations: from a checkpoint saved so, or rounded as a plain one loads."""
+"""FP8 weights and activations: from a checkpoint saved so, or quantized as a plain one loads."""
 
 import torch
 from torch import Tensor
@@ -11,8 +11,15 @@ from vllm.api import (
     StoredWeight,
 )
 from vllm_quant.groups import Groups
-from vllm_quant.settings import SavedMethod, suits
-from vllm_quant.stored import each_output, one_number, positive, present, require_type, scale_shape
+from vllm_quant.settings import SavedMethod, is_quantizable
+from vllm_quant.stored import (
+    per_channel,
+    positive,
+    present,
+    require_type,
+    scalar_shape,
+    scale_shape,
+)
 
 _E4M3 = "e4m3", "e4m3fn", "fp8_e4m3", "float8_e4m3fn", "torch.float8_e4m3fn"
 
@@ -26,7 +33,7 @@ class Fp8(QuantizationMethod):
     def weight(self, module: StoredModule) -> StoredWeight | None:
         if self._saved:
             return self._saved.weight(module)
-        if module.role == "linear" and suits(module):
+        if module.role == "linear" and is_quantizable(module):
             return StoredWeight(QuantScheme(element="fp8", activations="fp8"))
         return None
 
@@ -51,11 +58,11 @@ class SavedFp8(SavedMethod):
         shapes = {"weight": (module.outputs, module.inputs), kind: scale_shape(groups, rows, kind)}
         input_kind = next(iter(present(module, "act_scale", "activation_scale")), "input_scale")
         if self._static:
-            shapes[input_kind] = one_number(module, input_kind)
+            shapes[input_kind] = scalar_shape(module, input_kind)
         require_type(module, "weight", torch.float8_e4m3fn)
 
         def convert(stored: dict[str, Tensor]) -> dict[str, Tensor]:
-            scales = groups.spread(each_output(stored[kind], groups, rows))
+            scales = groups.spread(per_channel(stored[kind], groups, rows))
             tensors = {"weight": stored["weight"], "scales": scales}
             if self._static:
                 tensors["input_scale"] = positive(module, stored[input_kind])

@@ -1,4 +1,4 @@
-"""From a format's groups, zero points and orders to a scheme's."""
+"""From a format's groups, zero points and act-order to a scheme's."""
 
 import math
 from dataclasses import dataclass
@@ -26,11 +26,11 @@ class Groups:
         group = math.gcd(self.size, self.module.inputs) if self.count > 1 else 0
         return QuantScheme(group=group, **values)
 
-    def spread(self, each_group: Tensor) -> Tensor:
+    def spread(self, per_group: Tensor) -> Tensor:
         """From [outputs, count] to a column for each of the scheme's groups."""
         if not (group := self.scheme().group):
-            return each_group
-        repeated = each_group.repeat_interleave(self.size // group, dim=1)
+            return per_group
+        repeated = per_group.repeat_interleave(self.size // group, dim=1)
         return repeated[:, : self.module.inputs // group]
 
     def integers(
@@ -39,9 +39,9 @@ class Groups:
         packed: Tensor,
         scales: Tensor,
         zeros: Tensor | None = None,
-        members: Tensor | None = None,
+        g_idx: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """For a weight `(packed - zeros) * scales`, whose input i is in the group `members[i]`."""
+        """For a weight `(packed - zeros) * scales`, whose input i is in the group `g_idx[i]`."""
         scales, module = self.spread(scales.float()), self.module
         tensors = {"weight": packed[:, : module.inputs * scheme.bits // 8], "scales": scales}
         if zeros is not None:
@@ -54,11 +54,10 @@ class Groups:
                     "quantization_config says that they are symmetric. Check that setting, and "
                     "checkpoint_format."
                 )
-        if members is not None:
-            in_order, order = members.sort(stable=True) if scheme.reordered else (members, None)
-            usual = torch.arange(module.inputs, device=packed.device) // (
-                self.size or module.inputs
-            )
+        if g_idx is not None:
+            in_order, order = g_idx.sort(stable=True) if scheme.reordered else (g_idx, None)
+            size = self.size or module.inputs
+            usual = torch.arange(module.inputs, device=packed.device) // size
             if not (in_order == usual).all():
                 raise CheckpointError(
                     f"The group indices of {module.name} don't fit the quantization_config. Check "

@@ -69,11 +69,15 @@ class SavedMethod(QuantizationMethod):
         self.settings = Settings(values)
 
     def is_quantized(self, module: StoredModule, *marks: str) -> bool:
-        """The files decide, by holding one of the tensors `marks`. Made-up weights have none."""
+        """The files decide, by holding one of the tensors `marks`. Dummy weights have none."""
         if module.tensors is None:
             excluded = (name for key in _EXCLUSIONS for name in self.settings.get(key, ()))
             wanted = module.role == "linear"
-            return wanted and suits(module) and not any(names(e, module.name) for e in excluded)
+            return (
+                wanted
+                and is_quantizable(module)
+                and not any(names(e, module.name) for e in excluded)
+            )
         # Bytes mean nothing without their scales, whose absence is then reported.
         narrow = "weight" in module.tensors and module.tensors["weight"].itemsize == 1
         if not (narrow or any(mark in module.tensors for mark in marks)):
@@ -86,7 +90,7 @@ class SavedMethod(QuantizationMethod):
         return True
 
 
-def suits(module: StoredModule) -> bool:
+def is_quantizable(module: StoredModule) -> bool:
     return module.inputs % 8 == 0 and module.outputs >= _LEAST_OUTPUTS
 
 

@@ -30,13 +30,13 @@ def scale_shape(groups: Groups, rows: int, kind: str) -> tuple[int, ...]:
     return stored if groups.count == 1 and stored in ((), (1,), (1, 1), full[:1]) else full
 
 
-def each_output(scales: Tensor, groups: Groups, rows: int) -> Tensor:
+def per_channel(scales: Tensor, groups: Groups, rows: int) -> Tensor:
     """float32 [outputs, groups], from what has `scale_shape`."""
     scales, outputs = scales.float().reshape(-1, groups.count), groups.module.outputs
     return scales.repeat_interleave(rows if len(scales) > 1 else outputs, dim=0)[:outputs]
 
 
-def one_number(module: StoredModule, kind: str) -> tuple[int, ...]:
+def scalar_shape(module: StoredModule, kind: str) -> tuple[int, ...]:
     return () if present(module, kind).get(kind) == () else (1,)
 
 

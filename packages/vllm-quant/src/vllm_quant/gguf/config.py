@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.api import CheckpointError
 from vllm_quant.gguf.header import Header
-from vllm_quant.gguf.markers import Markers
+from vllm_quant.gguf.special_tokens import SpecialTokens
 
 ROPE_FACTORS = "rope_freqs.weight"
 _ARCHITECTURES = {
@@ -76,15 +76,15 @@ def model_config(header: Header) -> dict[str, Any]:
     keys = "embedding_length", "feed_forward_length", "block_count", "attention.head_count"
     size, inner, layers, heads = (header.need(f"{family}.{key}") for key in keys)
     length = header.need(f"{family}.context_length")
-    markers = Markers(header)
+    specials = SpecialTokens(header)
     config = {
         "architectures": [_ARCHITECTURES[family]],
         "model_type": family,
         "dtype": {"F32": "float32", "F16": "float16"}.get(embedding.type, "bfloat16"),
         "vocab_size": embedding.shape[0],
         "tie_word_embeddings": "output.weight" not in header.tensors,
-        "bos_token_id": markers.role("bos"),
-        "eos_token_id": markers.ends() or None,
+        "bos_token_id": specials.role("bos"),
+        "eos_token_id": specials.ends() or None,
         "quantization_config": {"quant_method": "gguf"},
     }
     if family == "gpt2":

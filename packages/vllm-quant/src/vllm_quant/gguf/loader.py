@@ -97,13 +97,13 @@ def _read(file: Path, entry: Entry, packed: bool, paired_head: int, flipped: boo
     data = np.fromfile(file, np.uint8, entry.size, offset=entry.start).reshape(
         *entry.shape[:-1], -1
     )
-    tensor = torch.from_numpy(data if packed else _expand(file, data, entry.type))
+    tensor = torch.from_numpy(data if packed else _dequantize(file, data, entry.type))
     if paired_head:  # The file has the rows that RoPE turns together side by side.
         tensor = tensor.unflatten(0, (-1, paired_head // 2, 2)).transpose(1, 2).flatten(0, 2)
     return tensor.t() if flipped else tensor
 
 
-def _expand(file: Path, data: np.ndarray, kind: str) -> np.ndarray:
+def _dequantize(file: Path, data: np.ndarray, kind: str) -> np.ndarray:
     from gguf import GGMLQuantizationType, dequantize
 
     try:

@@ -9,7 +9,7 @@ from tokenizers.processors import TemplateProcessing
 
 from vllm.api import CheckpointError
 from vllm_quant.gguf.header import Header
-from vllm_quant.gguf.markers import Markers
+from vllm_quant.gguf.special_tokens import SpecialTokens
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # Kinds of token.
 _WORDS = (
@@ -38,12 +38,12 @@ def tokenizer_files(header: Header) -> tuple[str, dict[str, Any]]:
             "original model with `tokenizer`."
         )
     tokens: list[str] = values["tokens"]
-    markers = Markers(header)
-    vocabulary = markers.vocabulary
+    specials = SpecialTokens(header)
+    vocabulary = specials.vocabulary
     named = {
         f"{theirs}_token": tokens[token]
         for ours, theirs in _ROLES.items()
-        if (token := markers.role(ours)) is not None and 0 <= token < len(tokens)
+        if (token := specials.role(ours)) is not None and 0 <= token < len(tokens)
     }
     if model == "llama":
         scores, prefixed = (
@@ -53,7 +53,7 @@ def tokenizer_files(header: Header) -> tuple[str, dict[str, Any]]:
         tokenizer = _sentence_piece(vocabulary, scores, named.get("unk_token"), prefixed)
     else:
         tokenizer = _byte_level(vocabulary, header.need("tokenizer.ggml.merges"), str(split))
-    tokenizer.add_tokens(_whole_tokens(header, markers))
+    tokenizer.add_tokens(_whole_tokens(header, specials))
     usually = {"bos": model == "llama" or split in _LLAMA3, "eos": False}
     added = {
         role: named[f"{role}_token"]
@@ -71,10 +71,10 @@ def tokenizer_files(header: Header) -> tuple[str, dict[str, Any]]:
     return tokenizer.to_str(), settings | named | {"chat_template": _chat_template(header)}
 
 
-def _whole_tokens(header: Header, markers: Markers) -> list[AddedToken]:
+def _whole_tokens(header: Header, specials: SpecialTokens) -> list[AddedToken]:
     """Those that are found in a text before it is split."""
     kinds = dict(enumerate(header.values.get("tokenizer.ggml.token_type", ())))
-    kinds |= dict.fromkeys(markers.controls(), _CONTROL)
+    kinds |= dict.fromkeys(specials.controls(), _CONTROL)
     # Phi-3's swallow the space after them. The format has no place to say so, but the model's name.
     is_phi3 = re.search("phi-?3", header.values.get("general.name", ""), re.IGNORECASE)
     return [
@@ -84,7 +84,7 @@ def _whole_tokens(header: Header, markers: Markers) -> list[AddedToken]:
             normalized=False,
             rstrip=bool(is_phi3) and token not in ("<unk>", "<s>", "<|endoftext|>"),
         )
-        for token, number in markers.vocabulary.items()
+        for token, number in specials.vocabulary.items()
         if kinds.get(number) in (_UNKNOWN, _CONTROL, _USER_DEFINED)
     ]
 

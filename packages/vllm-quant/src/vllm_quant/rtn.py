@@ -1,9 +1,9 @@
-"""Integer weights from any plain checkpoint, rounded as it loads."""
+"""Round-to-nearest (RTN) quantization of any plain checkpoint, as it loads."""
 
 from typing import ClassVar
 
 from vllm.api import QuantizationMethod, QuantScheme, StoredModule, StoredWeight
-from vllm_quant.settings import suits
+from vllm_quant.settings import is_quantizable
 
 _GROUP = 32
 
@@ -12,7 +12,7 @@ class Int8(QuantizationMethod):
     bits: ClassVar[int] = 8
 
     def weight(self, module: StoredModule) -> StoredWeight | None:
-        if not suits(module):
+        if not is_quantizable(module):
             return None
         if module.inputs % _GROUP:
             return StoredWeight(QuantScheme(bits=8))

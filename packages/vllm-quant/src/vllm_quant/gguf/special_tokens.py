@@ -45,7 +45,7 @@ _ENDING_ROLES = "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
 _SENTENCE_PIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}
 
 
-class Markers:
+class SpecialTokens:
     def __init__(self, header: Header) -> None:
         self._values = header.values
         tokens = header.values.get("tokenizer.ggml.tokens", ())
