@@ -23,11 +23,11 @@ from support.gpu import (
 from vllm.api import AttentionBackend, LatentSpec, StepShape
 from vllm.testing import AttentionRun as Run
 from vllm.testing import AttentionSuite, attention, check_attention
-from vllm_kernels_cuda.hopper import latent
+from vllm_kernels_cuda.hopper import mla
 from vllm_kernels_cuda.hopper.attention import HopperAttention, share_pages
-from vllm_kernels_cuda.hopper.latent import HopperLatentAttention
+from vllm_kernels_cuda.hopper.mla import HopperMLA
 from vllm_kernels_triton.attention import TritonAttention
-from vllm_kernels_triton.attention.latent import TritonLatentAttention
+from vllm_kernels_triton.attention.mla import TritonMLA
 
 _BASE, SPECS, STEPS = attention.PLAIN, attention.SPECS, attention.STEPS
 if REAL:
@@ -55,7 +55,7 @@ class TestTriton(AttentionSuite):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_steps_padded_for_a_recording(dtype):
+def test_steps_padded_for_a_cuda_graph(dtype):
     check(replace(SPECS["normed"], dtype=dtype), padded=True)
 
 
@@ -76,22 +76,20 @@ LATENT_SPECS = {
 
 
 @pytest.mark.parametrize("name", LATENT_SPECS)
-def test_latent_steps_match_the_reference(name, monkeypatch):
+def test_mla_steps_match_the_reference(name, monkeypatch):
     if not REAL:
         monkeypatch.setitem(globals(), "STEPS", [[1, 30, 140], [1, 1, 1], [9, 0, 1]])
-    check(LATENT_SPECS[name], padded=name == "real", backend=TritonLatentAttention)
+    check(LATENT_SPECS[name], padded=name == "real", backend=TritonMLA)
 
 
-def test_latent_heads_that_fill_several_programs(monkeypatch):
+def test_mla_heads_that_fill_several_programs(monkeypatch):
     if not REAL:
         monkeypatch.setitem(globals(), "STEPS", [[1, 5], [1, 1]])
     spec = replace(LATENT_SPECS["real"], num_heads=40)
-    check(spec, padded=False, backend=TritonLatentAttention)
+    check(spec, padded=False, backend=TritonMLA)
 
 
-@pytest.mark.parametrize(
-    "backend", [TritonLatentAttention, pytest.param(HopperLatentAttention, marks=needs_hopper)]
-)
+@pytest.mark.parametrize("backend", [TritonMLA, pytest.param(HopperMLA, marks=needs_hopper)])
 def test_latents_in_an_fp8_cache(backend, monkeypatch):
     if not REAL:
         monkeypatch.setitem(globals(), "STEPS", [[1, 5], [1, 1]])
@@ -104,9 +102,9 @@ def test_latents_in_an_fp8_cache(backend, monkeypatch):
 @pytest.mark.parametrize("workspace", [160 * 2**20, 5 * 2**20, 2**20])
 def test_prompts_on_expanded_latents(padded, workspace, monkeypatch):
     """With less room, requests take turns, then heads do, and then the longest isn't expanded."""
-    monkeypatch.setattr(latent, "_WORKSPACE", workspace)
+    monkeypatch.setattr(mla, "_WORKSPACE", workspace)
     spec = replace(LATENT_SPECS["real"], num_heads=5, block_size=16 if padded else 64)
-    check(replace(spec, dtype=HALVES[padded]), padded, backend=HopperLatentAttention)
+    check(replace(spec, dtype=HALVES[padded]), padded, backend=HopperMLA)
 
 
 HOPPER_SPECS = {
@@ -149,7 +147,7 @@ def test_an_fp8_cache(name, backend, monkeypatch):
     if not REAL:
         monkeypatch.setitem(globals(), "STEPS", [[1, 5], [1, 1]])
     spec = replace(FP8_SPECS[name], dtype=HALVES[-(name == "e5m2")])
-    # A turned key is rounded to 16 bits first, so some of its features then round the other way.
+    # A rotated key is rounded to 16 bits first, so some of its features then round the other way.
     check(spec, REAL and name == "turned", backend=backend, limit=0.08 if spec.rotary_dim else None)
 
 

@@ -59,8 +59,8 @@ def test_every_kernel_builds_for_amd(words):
         for kernel in built:
             assert kernel["wavefront_size"] == 64 and kernel["threads"] <= 1024, kernel
             assert kernel["shared"] <= AMD[target] and not kernel["vgpr_spill_count"], kernel
-            # A quantized product on one token reads its integers as denormal floats.
+            # A quantized matmul on one token reads its integers as denormal floats.
             assert kernel["amdhsa_float_denorm_mode_32"] == 3, kernel
-        products = {each for kernel in built for each in kernel["products"]}
-        assert any("bf16" in each for each in products)
-        assert any(re.search("fp8|f8f6f4", each) for each in products) == (target != "hip:gfx90a")
+        mfma = {each for kernel in built for each in kernel["mfma"]}
+        assert any("bf16" in each for each in mfma)
+        assert any(re.search("fp8|f8f6f4", each) for each in mfma) == (target != "hip:gfx90a")

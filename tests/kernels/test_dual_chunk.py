@@ -47,7 +47,7 @@ if REAL:
 @pytest.mark.parametrize(
     ("spec", "padded"),
     [(_BASE, False), (_BASE, True), (replace(_ODD, dtype=torch.float32), False)],
-    ids=["sparse", "padded for a recording", "odd"],
+    ids=["sparse", "padded for a CUDA graph", "odd"],
 )
 def test_steps_match_the_reference(spec, padded):
     platform, lengths = gpu_platform(), np.zeros(3, np.int32)

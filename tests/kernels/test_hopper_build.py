@@ -1,5 +1,7 @@
 """The CUDA C++ kernels build with no GPU, and their tiling table survives bad files."""
 
+import json
+
 import pytest
 import torch
 
@@ -8,8 +10,8 @@ from vllm_kernels_cuda.hopper import chain
 from vllm_kernels_cuda.hopper.attention import HopperAttention
 from vllm_kernels_cuda.hopper.gemm import Gemm
 from vllm_kernels_cuda.hopper.kernel import SHARED_BYTES, kernel
-from vllm_kernels_cuda.hopper.latent import HopperLatentAttention
-from vllm_kernels_cuda.hopper.products import Product
+from vllm_kernels_cuda.hopper.matmul import MatmulSpec
+from vllm_kernels_cuda.hopper.mla import HopperMLA
 from vllm_kernels_cuda.hopper.table import TilingTable
 from vllm_kernels_cuda.hopper.tiling import SIZES, Packing, Shape, Tiling, candidates
 from vllm_kernels_cuda.platform import CudaPlatform
@@ -53,29 +55,29 @@ def test_attention_on_expanded_latents_builds(platform):
     rest = {"scale": 0.1, "qk_norm_eps": 1e-6, "block_size": 64, "max_num_seqs": 4}
     rest |= {"latent_dim": 512, "value_dim": 128}
     spec = LatentSpec(**sizes, **rest, retention=Retention(), dtype=torch.bfloat16)
-    attention = HopperLatentAttention(spec, platform)
+    attention = HopperMLA(spec, platform)
     assert_built(attention._prefill_kernel, attention._gemm.kernel())
 
 
 def test_the_other_kernels_build():
     gated = {"dtype": torch.bfloat16, "sms": 132, "activation": "silu", "gated": True}
     assert_built(
-        Gemm(**gated, packing=BLOCKS.packing, gathers=True, rounds=True).kernel(),
+        Gemm(**gated, packing=BLOCKS.packing, gathers=True, quantizes=True).kernel(),
         Gemm(**gated, packing=FP8.packing, bias=True).kernel(),
         kernel("cutoff", torch.float16, (), VOCAB=32000),
         chain._kernel(torch.bfloat16),
     )
 
 
-def test_products_build():
-    products = {
-        Product(Shape(64, 64, True), "silu", torch.bfloat16): Tiling(256, 192, 2, 4, 3),
-        Product(SHAPE, "", torch.float16): Tiling(64, 16, 1, 1, 3),
-        Product(FP8, "", torch.bfloat16): Tiling(128, 32, 1, 2, 3),
-        Product(BLOCKS, "", torch.bfloat16): Tiling(128, 144, 2, 2, 3),
-        Product(INT4, "gelu", torch.float16): Tiling(128, 32, 2, 1, 3),
+def test_matmuls_build():
+    matmuls = {
+        MatmulSpec(Shape(64, 64, True), "silu", torch.bfloat16): Tiling(256, 192, 2, 4, 3),
+        MatmulSpec(SHAPE, "", torch.float16): Tiling(64, 16, 1, 1, 3),
+        MatmulSpec(FP8, "", torch.bfloat16): Tiling(128, 32, 1, 2, 3),
+        MatmulSpec(BLOCKS, "", torch.bfloat16): Tiling(128, 144, 2, 2, 3),
+        MatmulSpec(INT4, "gelu", torch.float16): Tiling(128, 32, 2, 1, 3),
     }
-    assert_built(*(product.kernel(tiling) for product, tiling in products.items()))
+    assert_built(*(matmul.kernel(tiling) for matmul, tiling in matmuls.items()))
 
 
 @pytest.mark.parametrize(
@@ -85,6 +87,26 @@ def test_every_candidate_fits_the_card(shape):
     for size in shape.packing.sizes:
         options = list(candidates(shape, size, 114))
         assert max(tiling.shared_bytes(shape.packing) for tiling in options) <= SHARED_BYTES
+
+
+def test_the_saved_format_stays_readable():
+    table = TilingTable("Some Card", 132)
+    table.path.parent.mkdir()
+    keys = {
+        "3584 to 4608": SHAPE,
+        "3584 to 4608 gated": SHAPE._replace(gated=True),
+        "3584 to 4608, 8 bits": FP8,
+        "3584 to 4608, 8 bits by block": BLOCKS,
+        "3584 to 4608, 4 bits": INT4,
+    }
+    rows = {key: {"16": [256, 16, 2, 1, 3], "32": None} for key in keys}
+    rows["3584 to 4608, 4 bits"]["16"][-1] = 5
+    table.path.write_text(json.dumps(rows))
+    for key, shape in keys.items():
+        tilings = TilingTable("Some Card", 132).tilings(shape)
+        stages = rows[key]["16"][-1]
+        assert tilings[16] == Tiling(rows=256, tokens=16, splits=2, cluster=1, stages=stages)
+        assert tilings[32] is None
 
 
 def test_saved_tilings_come_back():

@@ -94,7 +94,7 @@ class Layers:
 
 @pytest.fixture(autouse=True)
 def _only_what_is_used_compiles(monkeypatch):
-    monkeypatch.setattr("vllm_kernels_cuda.hopper.products.Products.compile", lambda *_: None)
+    monkeypatch.setattr("vllm_kernels_cuda.hopper.matmul.Matmuls.compile", lambda *_: None)
     monkeypatch.setattr(HopperQuantizedLinear, "multiply_many", lambda *_: None)
 
 

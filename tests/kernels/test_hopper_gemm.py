@@ -6,9 +6,9 @@ import torch
 from support.gpu import HALVES, assert_rows_close, gpu_platform, needs_hopper, randn
 from vllm.api import ActivationOp, QuantScheme
 from vllm.testing.tensors import TOLERANCE
-from vllm_kernels_cuda.hopper.gemm import BLOCK_ROUNDING, Gemm, Operand
+from vllm_kernels_cuda.hopper.gemm import BLOCK_FP8_QUANT, Gemm, Operand
 from vllm_kernels_cuda.hopper.tiling import Packing
-from vllm_kernels_triton.rounding import Rounding
+from vllm_kernels_triton.activation_quant import ActivationQuant
 
 pytestmark = needs_hopper
 PACKINGS = {"plain": Packing(), "fp8": Packing(8), "fp8 blocks": Packing(8, 128)}
@@ -21,9 +21,11 @@ def operands(packing, x, weight):
     scheme = QuantScheme(element="fp8", activations="fp8", group=packing.group)
     tensors = scheme.quantize(weight)
     scales = tensors["scales"][:: packing.group or 1].contiguous()
-    rounded = Operand(*Rounding(torch.float8_e4m3fn, packing.group).of(x, gpu_platform().tuning))
-    seen = scheme.dequantize({"weight": rounded.values, "scales": rounded.scales})
-    return (rounded, Operand(tensors["weight"], scales)), (seen, scheme.dequantize(tensors))
+    quantized = Operand(
+        *ActivationQuant(torch.float8_e4m3fn, packing.group).quantize(x, gpu_platform().tuning)
+    )
+    seen = scheme.dequantize({"weight": quantized.values, "scales": quantized.scales})
+    return (quantized, Operand(tensors["weight"], scales)), (seen, scheme.dequantize(tensors))
 
 
 def uneven(rows, columns, dtype, scale=1):
@@ -33,7 +35,7 @@ def uneven(rows, columns, dtype, scale=1):
 
 
 def make_gemm(name, dtype=torch.bfloat16, **options):
-    return Gemm(dtype=dtype, sms=gpu_platform().tuning.cores, packing=PACKINGS[name], **options)
+    return Gemm(dtype=dtype, sms=gpu_platform().tuning.sms, packing=PACKINGS[name], **options)
 
 
 @pytest.mark.parametrize("name", PACKINGS)
@@ -54,17 +56,17 @@ def test_a_linear_layer(name, tokens, inputs, rows, activation, dtype):
     expected = x @ weight.T
     if activation:
         expected = ActivationOp(activation, gated, dtype)(expected + bias)
-    # The matrix units add up FP8 products in fewer bits than a float32 has.
+    # The tensor cores accumulate FP8 in fewer bits than a float32 has.
     limit = max(TOLERANCE[dtype], 0.012 * (name != "plain"))
     assert_rows_close(gemm.linear(*given, bias), expected, limit)
 
 
-def test_the_fused_rounding_is_that_of_the_kernel_that_it_replaces():
-    gemm = make_gemm("fp8 blocks", activation="silu", gated=True, rounds=True)
+def test_the_fused_quantization_is_that_of_the_kernel_that_it_replaces():
+    gemm = make_gemm("fp8 blocks", activation="silu", gated=True, quantizes=True)
     x, weight = uneven(333, 512, gemm.dtype), uneven(768, 512, gemm.dtype, 0.05)
     out, tuning = gemm.linear(*operands(gemm.packing, x, weight)[0]), gpu_platform().tuning
-    values, scales = BLOCK_ROUNDING.of(out, tuning)
-    expected_values, expected_scales = BLOCK_ROUNDING.of(out.clone(), tuning)
+    values, scales = BLOCK_FP8_QUANT.quantize(out, tuning)
+    expected_values, expected_scales = BLOCK_FP8_QUANT.quantize(out.clone(), tuning)
     torch.testing.assert_close(scales, expected_scales)
     assert (values.float() != expected_values.float()).float().mean() < 0.01  # Ties.
 

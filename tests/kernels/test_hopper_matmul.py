@@ -1,4 +1,4 @@
-"""The CUDA C++ product against the reference ops, run in float32."""
+"""The CUDA C++ matmul against the reference ops, run in float32."""
 
 import random
 from dataclasses import replace
@@ -16,7 +16,7 @@ from support.gpu import (
 )
 from vllm.api import ActivationOp, LinearOp, QuantizedLinearOp, QuantScheme
 from vllm.testing.tensors import TOLERANCE
-from vllm_kernels_cuda.hopper.products import Product
+from vllm_kernels_cuda.hopper.matmul import MatmulSpec
 from vllm_kernels_cuda.hopper.quantized import HopperQuantizedLinear
 from vllm_kernels_cuda.hopper.tiling import Shape, candidates
 
@@ -34,19 +34,19 @@ from vllm_kernels_cuda.hopper.tiling import Shape, candidates
     ],
 )
 def test_sampled_tilings(dtype, shape, activation, tokens):
-    products = gpu_platform().products
+    matmuls = gpu_platform().matmuls
     weight, bias = (
         randn(shape.rows, shape.inputs, dtype=dtype, scale=0.03),
         randn(shape.rows, dtype=dtype),
     )
-    options = list(candidates(shape, tokens, products.cores))
+    options = list(candidates(shape, tokens, matmuls.sms))
     for number, tiling in enumerate(random.Random(str(dtype)).choices(options, k=8)):
         x, added = randn(tokens, shape.inputs, dtype=dtype), bias if number % 2 else None
         linear = LinearOp(shape.inputs, shape.rows, added is not None, dtype)
         expected = linear(x.float(), (weight.float(), bias.float() if linear.bias else None))
         if activation:
             expected = ActivationOp(activation, shape.gated, dtype)(expected)
-        out = products.multiply(Product(shape, activation, dtype), tiling, x, weight, added)
+        out = matmuls.multiply(MatmulSpec(shape, activation, dtype), tiling, x, weight, added)
         assert_rows_close(out, expected)
 
 
@@ -76,11 +76,11 @@ def test_sampled_tilings_of_quantized_weights(name):
     tensors = scheme.quantize(randn(rows, inputs, scale=0.02) * (0.5 + randn(rows, 1).abs()))
     tensors["bias"] = randn(rows, dtype=dtype) * op.bias
     weights = kernel.pack({kind: each[None] for kind, each in tensors.items()})
-    product = kernel.product(activate)
-    options = list(candidates(product.shape, tokens, gpu_platform().products.cores))
+    matmul = kernel.matmul(activate)
+    options = list(candidates(matmul.shape, tokens, gpu_platform().matmuls.sms))
     tilings = random.Random(name).choices(options, k=6)
     for tiling in tilings:
-        product.kernel(tiling)  # They compile side by side.
+        matmul.kernel(tiling)  # They compile side by side.
     for tiling in tilings:
         x = randn(tokens, inputs, dtype=dtype) * (0.5 + randn(tokens, 1, dtype=dtype).abs())
         values, scales = kernel.inputs(x)
@@ -91,6 +91,6 @@ def test_sampled_tilings_of_quantized_weights(name):
         )
         expected = torch.addmm(tensors["bias"].float(), seen, scheme.dequantize(tensors).T)
         out = kernel.tiled(x, weights, activate, tiling)
-        # The matrix units add up FP8 products in fewer bits than a float32 has.
+        # The tensor cores accumulate FP8 in fewer bits than a float32 has.
         limit = max(TOLERANCE[dtype], 0.012 if scheme.activations else 0)
         assert_rows_close(out, activate(expected) if activate else expected, limit)

@@ -1,4 +1,4 @@
-"""Whole models on the GPU's kernels, recorded steps included, with no GPU."""
+"""Whole models on the GPU's kernels, captured steps included, with no GPU."""
 
 import pytest
 

@@ -44,5 +44,5 @@ def test_matches_the_reference(case, dtype):
     exact = LoraWeights(down.float(), up.float(), ranks)
     expected = op(x if lookup else x.float(), base.float().clone(), exact, routing)
     op = replace(op, activation=plain and kernel_for(plain, TritonActivation))
-    kernel = kernel_for(op, TritonLora, cores=132 if REAL else 40)
+    kernel = kernel_for(op, TritonLora, sms=132 if REAL else 40)
     assert_rows_close(kernel(x, base, LoraWeights(down, up, ranks), routing), expected)

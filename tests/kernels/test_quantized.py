@@ -1,4 +1,4 @@
-"""Quantized products against the reference op, which expands the same weights in float32."""
+"""Quantized matmuls against the reference op, which expands the same weights in float32."""
 
 from dataclasses import replace
 
@@ -128,12 +128,12 @@ def test_past_the_largest_tiling(name):
     check_linear(name, 128, 16, [770])
 
 
-def test_a_product_split_along_its_inputs():
+def test_split_k():
     check_linear("4 bits", 14336 if REAL else 4096, 48, [1, 3, 3], torch.float16, "gelu")
 
 
 @pytest.mark.parametrize("name", ["fp8", "fp8 blocks", "w8a8"])
-def test_a_norm_rounds_for_the_product_after_it(name):
+def test_a_norm_quantizes_for_the_matmul_after_it(name):
     ops, op = binder(), QuantizedLinearOp(384, 72, True, HALF, SCHEMES[name])
     norm, linear, tensors = (
         ops.bind(NormOp(384, 1e-5, False, HALF)),
@@ -144,7 +144,7 @@ def test_a_norm_rounds_for_the_product_after_it(name):
     weights = linear.prepare(tensors)
     x, _ = norm(randn(5, 384, dtype=HALF), None, 1 + randn(384, dtype=HALF, scale=0.2))
     expected = exact(op)(x.float(), tensors)
-    x.zero_()  # The product reads only the copy.
+    x.zero_()  # The matmul reads only the copy.
     assert_close(linear(x, weights), expected, LIMITS[op.scheme.activations])
 
 

@@ -20,7 +20,7 @@ from vllm_kernels_rocm.fnuz import FNUZ, FnuzAttention, FnuzLinear, halved
 from vllm_kernels_rocm.platform import RocmPlatform
 from vllm_kernels_rocm.tuning import tuning_for
 from vllm_kernels_triton.quantized import tiling
-from vllm_kernels_triton.quantized.layout import Form
+from vllm_kernels_triton.quantized.layout import WeightFormat
 
 interpreted = pytest.mark.skipif(REAL, reason="only the interpreter stands in for another card")
 HALF = torch.float16
@@ -59,12 +59,12 @@ def test_every_e4m3_value_is_halved_exactly():
 
 
 @pytest.mark.parametrize("shared_bytes", [tuning_for("gfx942", 1).shared_bytes, 90 * 1024])
-def test_each_quantized_product_has_a_tiling_in_little_shared_memory(shared_bytes):
+def test_each_quantized_matmul_has_a_tiling_in_little_shared_memory(shared_bytes):
     schemes = [QuantScheme(bits=bits) for bits in range(2, 9)]
     schemes += [QuantScheme(element="fp8"), QuantScheme(element="codes", books=2)]
     for scheme, size in product(schemes, tiling.SIZES):
-        form = Form.of(scheme, tuning_for("gfx942", 304))
-        assert tiling.choose(form, 4096, 4096, size, 304, shared_bytes).stages >= 2
+        fmt = WeightFormat.from_scheme(scheme, tuning_for("gfx942", 304))
+        assert tiling.choose(fmt, 4096, 4096, size, 304, shared_bytes).stages >= 2
 
 
 def binder(name):
@@ -76,7 +76,7 @@ def binder(name):
 
 @interpreted
 @pytest.mark.parametrize(("name", "group"), [("gfx942", 0), ("gfx942", 128), ("gfx90a", 0)])
-def test_fp8_products(name, group):
+def test_fp8_matmuls(name, group):
     scheme, ops = QuantScheme(element="fp8", activations="fp8", group=group), binder(name)
     op = QuantizedLinearOp(256, 72, False, HALF, scheme)
     kernel, norm = ops.bind(op), ops.bind(NormOp(256, 1e-5, False, HALF))
@@ -90,12 +90,12 @@ def test_fp8_products(name, group):
     exact = replace(rounding, scheme=replace(scheme, activations=None))
     x, _ = norm(torch.randn(5, 256).to(HALF), None, torch.ones(256, dtype=HALF))
     assert_rows_close(kernel(x[:1].clone(), weights), exact(x[:1].float(), tensors))
-    if name == "gfx90a":  # It has no 8-bit floats, so it rounds no activations.
+    if name == "gfx90a":  # It has no 8-bit floats, so it quantizes no activations.
         return assert_rows_close(kernel(x, weights), exact(x.float(), tensors))
     assert weights.packed.weight.dtype == FNUZ
     expected = rounding(x.float(), tensors)
     assert_rows_close(kernel(x.clone(), weights), expected, 0.005)
-    assert_rows_close(kernel(x, weights), expected, 0.02)  # As the norm rounded it.
+    assert_rows_close(kernel(x, weights), expected, 0.02)  # As the norm quantized it.
 
 
 @interpreted

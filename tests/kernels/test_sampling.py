@@ -7,7 +7,7 @@ from support.gpu import DEVICE, DTYPES, REAL, floats, ints, kernel_for, needs_ho
 from vllm.api import CutoffOp, LogprobsOp, MaskOp, PenaltyOp, SampleOp
 from vllm_kernels_cuda.hopper.cutoff import HopperCutoff
 from vllm_kernels_triton.cutoff import TritonCutoff
-from vllm_kernels_triton.edits import TritonMask, TritonPenalty
+from vllm_kernels_triton.logits_processors import TritonMask, TritonPenalty
 from vllm_kernels_triton.sampling import TritonLogprobs, TritonSample
 
 VOCAB = 50_257 if REAL else 9_001

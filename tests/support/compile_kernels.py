@@ -22,11 +22,11 @@ from vllm.ops.base import OpBinder
 from vllm.plugins.hooks import load_hooks
 from vllm.plugins.kinds import ATTENTION_BACKENDS
 from vllm_kernels_cuda.tuning import tuning_for
+from vllm_kernels_triton.activation_quant import ActivationQuant
 from vllm_kernels_triton.attention import TritonAttention
 from vllm_kernels_triton.attention.dual_chunk import TritonDualChunk
-from vllm_kernels_triton.attention.latent import TritonLatentAttention
+from vllm_kernels_triton.attention.mla import TritonMLA
 from vllm_kernels_triton.experts.grouped import sort_pairs
-from vllm_kernels_triton.rounding import Rounding
 from vllm_models.dual_chunk.reference import DualChunk, DualChunkSpec, DualChunkWeights
 from vllm_models.dual_chunk.sparse import Sparsity
 
@@ -135,7 +135,7 @@ def launch_quantized(platform):
 
 
 def launch_quantized_extras(platform):
-    """Experts, an embedding with reordered columns, and a norm that rounds."""
+    """Experts, an embedding with reordered columns, and a norm that quantizes."""
     bind = binder(platform)
     activation, x = bind(api.ActivationOp("silu", True, HALF)), torch.empty(16, 512, dtype=HALF)
     ids, scheme = torch.empty(16, 2, dtype=torch.int32), SCHEMES[1]
@@ -143,15 +143,15 @@ def launch_quantized_extras(platform):
     up, down = (bind(api.QuantizedLinearOp(512, n, False, HALF, scheme)) for n in (1024, 512))
     experts = bind(api.ExpertsOp(4, 2, api.ActivatedLinearOp(up, activation), down, 2048))
     experts.prepare(stacks(up, 4), stacks(down, 4))
-    platform.roundings[512] = up.rounding or Rounding(torch.int8, 0)
-    platform.roundings[512].of(x, platform.tuning)
+    platform.act_quants[512] = up.act_quant or ActivationQuant(torch.int8, 0)
+    platform.act_quants[512].quantize(x, platform.tuning)
     bind(api.NormOp(512, 1e-5, False, HALF))(x, x, x[0])
     op = bind(api.QuantizedLinearOp(512, 512, False, HALF, replace(SCHEMES[0], reordered=True)))
     op.row_reader(op.pack(stacks(op, 1)))(ids[0])
 
 
 def launch_largest_tiles(platform):
-    """Each tiling of the quantized products, and attention's widest heads and type."""
+    """Each tiling of the quantized matmuls, and attention's widest heads and type."""
     bind, codes = binder(platform), api.QuantScheme(element="codes", books=2, tables=1)
     activation, more = bind(api.ActivationOp("silu", True, HALF)), replace(SCHEMES[1], group=128)
     for scheme in *SCHEMES, more, codes, api.QuantScheme(), api.QuantScheme(activations="int8"):
@@ -186,7 +186,7 @@ def launch_attention(platform):
     latent = api.LatentSpec(**vars(spec), latent_dim=512, value_dim=128)
     matrices = torch.empty(16, 128, 512, dtype=HALF)
     weights = api.LatentWeights(weights.rope, gain, matrices, matrices)
-    launch_steps(TritonLatentAttention(latent, platform), weights, 16 * 192 + 576)
+    launch_steps(TritonMLA(latent, platform), weights, 16 * 192 + 576)
 
 
 def launch_dual_chunk(platform):
@@ -260,7 +260,7 @@ def report(kernel):
         for key in "wavefront_size", "vgpr_spill_count", "amdhsa_float_denorm_mode_32":
             facts[key] = int(re.search(rf"\.{key}:?\s+(\d+)", assembly)[1])
         facts["threads"] = 64 * kernel.metadata.num_warps
-        facts["products"] = sorted(set(re.findall(r"v_mfma_\w+", assembly)))
+        facts["mfma"] = sorted(set(re.findall(r"v_mfma_\w+", assembly)))
     return facts
 
 

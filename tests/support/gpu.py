@@ -26,7 +26,7 @@ class Interpreted(GpuPlatform):
     """A replay runs the step again, which still reads only what was staged for it."""
 
     upload, download, close = Platform.upload, Platform.download, Platform.close
-    tuning = Tuning(cores=2)
+    tuning = Tuning(sms=2)
 
     def __init__(self):
         self.device = torch.device("cpu")

@@ -5,9 +5,9 @@ from vllm_kernels_rocm.platform import RocmPlatform
 from vllm_kernels_rocm.tuning import tuning_for
 
 
-def rocm_platform(name, cores=2):
+def rocm_platform(name, sms=2):
     class Absent(Interpreted, RocmPlatform):
-        tuning = tuning_for(name, cores)
+        tuning = tuning_for(name, sms)
 
         @classmethod
         def architecture(cls):

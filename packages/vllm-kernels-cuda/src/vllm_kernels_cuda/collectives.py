@@ -15,7 +15,7 @@ from vllm_kernels_cuda.nvrtc import checked
 
 logger = logging.getLogger(__name__)
 
-_MOST_BYTES = 8 << 20
+_MAX_BYTES = 8 << 20
 # In one shot, each rank reads all of the others' values. In two, it adds up a part, and then reads
 # the others' sums: less to read, and one more wait.
 _ONE_SHOT_READS = 1 << 20
@@ -45,7 +45,7 @@ class SymmetricGroup(Group):
     def all_reduce(self, x: Tensor) -> Tensor:
         size, buffer = x.numel() * self._dtype.itemsize, self._buffer
         one_shot = size * (self.size - 1) <= _ONE_SHOT_READS
-        served = one_shot or (size <= _MOST_BYTES and self.size in _TWO_SHOT_SIZES)
+        served = one_shot or (size <= _MAX_BYTES and self.size in _TWO_SHOT_SIZES)
         if buffer is None or not served or size % _VECTOR_BYTES:
             return super().all_reduce(x)
         room, name = buffer[: x.numel()].view(x.shape), self.handle.group_name
@@ -88,7 +88,7 @@ class SymmetricGroup(Group):
         return None
 
     def _allocate(self) -> None:
-        count = _MOST_BYTES // self._dtype.itemsize
+        count = _MAX_BYTES // self._dtype.itemsize
         self._buffer = symmetric.empty(count, dtype=self._dtype, device=self._device)
 
     def _share(self) -> None:
@@ -98,7 +98,7 @@ class SymmetricGroup(Group):
     def _try_out(self) -> str | None:
         """Some drivers report peer access that doesn't work."""
         right = True
-        for count in 1024, _MOST_BYTES // self._dtype.itemsize:
+        for count in 1024, _MAX_BYTES // self._dtype.itemsize:
             ones = (torch.arange(count, device=self._device) % 3 - 1).to(self._dtype)
             total = self.all_reduce(ones * (self.rank + 1))
             right &= total.equal(ones * (self.size * (self.size + 1) // 2))

@@ -13,9 +13,9 @@ from vllm_kernels_triton.tuning import Tuning
 
 if TYPE_CHECKING:
     from vllm_kernels_cuda.hopper.chain import Chains
-    from vllm_kernels_cuda.hopper.products import Products
+    from vllm_kernels_cuda.hopper.matmul import Matmuls
 
-_LEAST_CAPABILITY = 8, 0
+_MIN_CAPABILITY = 8, 0
 
 
 class CudaPlatform(GpuPlatform):
@@ -42,7 +42,7 @@ class CudaPlatform(GpuPlatform):
             return "this PyTorch was built without CUDA"
         if not torch.cuda.is_available():
             return "no NVIDIA GPU and driver were found"
-        if (capability := torch.cuda.get_device_capability()) < _LEAST_CAPABILITY:
+        if (capability := torch.cuda.get_device_capability()) < _MIN_CAPABILITY:
             return "it needs compute capability 8.0, and the GPU has {}.{}".format(*capability)
         return None
 
@@ -55,10 +55,10 @@ class CudaPlatform(GpuPlatform):
         return torch.cuda.get_device_capability() == (9, 0)
 
     @cached_property
-    def products(self) -> "Products":
-        from vllm_kernels_cuda.hopper.products import Products
+    def matmuls(self) -> "Matmuls":
+        from vllm_kernels_cuda.hopper.matmul import Matmuls
 
-        return Products(self.device)
+        return Matmuls(self.device)
 
     @cached_property
     def chains(self) -> "Chains":
@@ -87,7 +87,7 @@ class CudaPlatform(GpuPlatform):
         return tune(self)
 
     def close(self) -> None:
-        vars(self).pop("products", None)
+        vars(self).pop("matmuls", None)
         vars(self).pop("chains", None)
         super().close()
 

@@ -5,32 +5,32 @@ import math
 from vllm_kernels_triton.tuning import (
     DecodeTiling,
     ExpertTiling,
-    LatentTiling,
+    MLATiling,
     PrefillTiling,
     Tuning,
 )
 
 
-def tuning_for(capability: tuple[int, int], cores: int) -> Tuning:
+def tuning_for(capability: tuple[int, int], sms: int) -> Tuning:
     if capability[0] != 9:  # None of these has been timed.
         has_large_sms = capability == (8, 0) or capability[0] == 10  # A100; B200 and B300.
         return Tuning(
-            cores=cores,
+            sms=sms,
             ptx=True,
             fp8=capability >= (8, 9),
             shared_bytes=(150 if has_large_sms else 90) * 1024,
-            dependent_launch=capability[0] > 9,
+            pdl=capability[0] > 9,
         )
     return Tuning(
-        cores=cores,
+        sms=sms,
         ptx=True,
         fp8=True,
         shared_bytes=200 * 1024,
-        dependent_launch=True,
-        decode=DecodeTiling(keys=32, warps=1, stages=5, programs_per_core=6),
+        pdl=True,
+        decode=DecodeTiling(keys=32, warps=1, stages=5, programs_per_sm=6),
         prefill=PrefillTiling(queries=64, keys=64, warps=4, stages=5),
-        latent=LatentTiling(rows=32, keys=64, warps=4, stages=2),
-        latent_few_heads=LatentTiling(rows=16, keys=32, warps=4, stages=5, programs_per_core=1),
+        mla=MLATiling(rows=32, keys=64, warps=4, stages=2),
+        mla_few_heads=MLATiling(rows=16, keys=32, warps=4, stages=5, programs_per_sm=1),
         experts={
             8: (ExpertTiling(16, 64, 128, 4, 4), ExpertTiling(16, 64, 128, 4, 3)),
             20: (ExpertTiling(32, 64, 128, 4, 4), ExpertTiling(32, 64, 128, 4, 3)),

@@ -34,8 +34,8 @@ class FnuzLinear(TritonQuantizedLinear):
 
     def setup(self, platform: Platform) -> None:
         super().setup(platform)
-        self.rounding = self.rounding and self.rounding._replace(dtype=FNUZ)
-        self._has_library = False
+        self.act_quant = self.act_quant and self.act_quant._replace(dtype=FNUZ)
+        self._has_scaled_mm = False
 
     def pack(self, stacks: dict[str, Tensor]) -> Weights:
         changed = {"weight": halved(stacks["weight"]), "scales": 2 * stacks["scales"]}

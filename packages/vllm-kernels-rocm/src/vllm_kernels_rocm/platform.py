@@ -41,5 +41,5 @@ class RocmPlatform(GpuPlatform):
 
     @cached_property
     def tuning(self) -> Tuning:
-        cores = torch.cuda.get_device_properties().multi_processor_count
-        return tuning_for(self.architecture(), cores)
+        sms = torch.cuda.get_device_properties().multi_processor_count
+        return tuning_for(self.architecture(), sms)

@@ -1,1 +1,1 @@
-"""Portable GPU kernels and graph replay for vLLM."""
+"""Portable GPU kernels and CUDA graphs for vLLM."""

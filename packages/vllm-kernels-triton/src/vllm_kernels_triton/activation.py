@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm.api import ActivationOp
-from vllm_kernels_triton.launch import TritonOp, await_inputs, start_next
+from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
 
 _BLOCK = tl.constexpr(2048)
 
@@ -31,10 +31,10 @@ def _activation(
     SIZE: tl.constexpr,
     NAME: tl.constexpr,
     GATED: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    start_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     blocks: tl.constexpr = (SIZE + _BLOCK - 1) // _BLOCK
     row = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * _BLOCK + tl.arange(0, _BLOCK)

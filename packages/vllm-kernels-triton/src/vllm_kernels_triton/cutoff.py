@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm.api import CutoffOp
-from vllm_kernels_triton.launch import TritonOp, await_inputs, start_next
+from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
 
 _LANES = tl.constexpr(4096)
 _INF = tl.constexpr(float("inf"))
@@ -20,8 +20,10 @@ def _block(row: tl.tensor, start: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _weight(values: tl.tensor, peak: tl.tensor, scale: tl.tensor, MASS: tl.constexpr) -> tl.tensor:
-    return tl.exp2((values - peak) * scale) if MASS else tl.full(values.shape, 1, tl.float32)
+def _weight(
+    values: tl.tensor, row_max: tl.tensor, scale: tl.tensor, MASS: tl.constexpr
+) -> tl.tensor:
+    return tl.exp2((values - row_max) * scale) if MASS else tl.full(values.shape, 1, tl.float32)
 
 
 @triton.jit
@@ -29,7 +31,7 @@ def _search(
     row: tl.tensor,
     maxima: tl.tensor,
     low: tl.tensor,
-    peak: tl.tensor,
+    row_max: tl.tensor,
     scale: tl.tensor,
     target: tl.tensor,
     VOCAB: tl.constexpr,
@@ -37,7 +39,7 @@ def _search(
 ) -> tl.tensor:
     """The highest logit, from `low` up, at and above which the count or mass reaches `target`."""
     # The lanes' maxima give a lower bound without touching memory. It is usually the answer.
-    weights, high = _weight(maxima, peak, scale, MASS), peak
+    weights, high = _weight(maxima, row_max, scale, MASS), row_max
     bounded = tl.sum(tl.where(maxima >= low, weights, 0)) >= target
     while bounded & (low < high):
         over = maxima > _between(low, high)
@@ -45,14 +47,14 @@ def _search(
             low = tl.min(tl.where(over, maxima, _INF))
         else:
             high = tl.max(tl.where(over, -_INF, maxima))
-    high, pivot = peak, tl.where(bounded, low, _between(low, peak))
+    high, pivot = row_max, tl.where(bounded, low, _between(low, row_max))
     while low < high:
         total = tl.zeros([_LANES], tl.float32)
         above, below = tl.full([_LANES], _INF, tl.float32), tl.full([_LANES], -_INF, tl.float32)
         for start in tl.range(0, VOCAB, _LANES, loop_unroll_factor=4):
             values = _block(row, start, VOCAB)
             over = values > pivot
-            total += tl.where(over, _weight(values, peak, scale, MASS), 0)
+            total += tl.where(over, _weight(values, row_max, scale, MASS), 0)
             above = tl.where(over, tl.minimum(above, values), above)
             below = tl.where(over, below, tl.maximum(below, values))
         if tl.sum(total) >= target:
@@ -78,10 +80,10 @@ def _cutoff(
     min_ps: tl.tensor,
     out: tl.tensor,
     VOCAB: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    start_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     i = tl.program_id(0)
     row = logits + i.to(tl.int64) * VOCAB
     temperature, top_k, top_p = tl.load(temperatures + i), tl.load(top_ks + i), tl.load(top_ps + i)
@@ -89,18 +91,18 @@ def _cutoff(
     maxima = tl.full([_LANES], -_INF, tl.float32)
     for start in tl.range(0, VOCAB, _LANES, loop_unroll_factor=4):
         maxima = tl.maximum(maxima, _block(row, start, VOCAB))
-    peak = tl.max(maxima)
-    low = tl.maximum(peak + tl.log2(tl.load(min_ps + i)) / scale, -3e38)
+    row_max = tl.max(maxima)
+    low = tl.maximum(row_max + tl.log2(tl.load(min_ps + i)) / scale, -3e38)
     if (top_k > 0) & (top_k < VOCAB):
-        low = _search(row, maxima, low, peak, scale, top_k.to(tl.float32), VOCAB, False)
+        low = _search(row, maxima, low, row_max, scale, top_k.to(tl.float32), VOCAB, False)
     if top_p < 1:
         mass = tl.zeros([_LANES], tl.float32)
         for start in tl.range(0, VOCAB, _LANES, loop_unroll_factor=4):
             values = _block(row, start, VOCAB)
-            mass += tl.where(values >= low, _weight(values, peak, scale, True), 0)
+            mass += tl.where(values >= low, _weight(values, row_max, scale, True), 0)
         target = tl.maximum(top_p * tl.sum(mass), 1e-30)
-        low = _search(row, maxima, low, peak, scale, target, VOCAB, True)
-    tl.store(out + i, tl.minimum(low, peak))
+        low = _search(row, maxima, low, row_max, scale, target, VOCAB, True)
+    tl.store(out + i, tl.minimum(low, row_max))
 
 
 class TritonCutoff(TritonOp, CutoffOp):
@@ -109,7 +111,13 @@ class TritonCutoff(TritonOp, CutoffOp):
     ) -> Tensor:
         out = temperature.new_empty(len(logits))
         _cutoff[(len(logits),)](
-            *(logits.contiguous(), temperature, top_k, top_p, min_p, out, self.vocab_size),
+            logits.contiguous(),
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            out,
+            VOCAB=self.vocab_size,
             num_warps=16,
             **self.tuning.launch,
         )

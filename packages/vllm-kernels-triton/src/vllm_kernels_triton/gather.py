@@ -6,17 +6,17 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm.api import GatherOp, PendingTokensOp
-from vllm_kernels_triton.launch import TritonOp, await_inputs, start_next
+from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
 
 _BLOCK = tl.constexpr(1024)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _pending_tokens(
-    ids: tl.tensor, latest: tl.tensor, out: tl.tensor, count: tl.int32, EARLY: tl.constexpr
+    ids: tl.tensor, latest: tl.tensor, out: tl.tensor, count: tl.int32, PDL: tl.constexpr
 ) -> None:
-    start_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     index = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
     tokens = tl.load(ids + index, index < count, other=0)
     tl.store(out + index, tl.load(latest - 1 - tokens, tokens < 0, other=tokens), index < count)
@@ -24,10 +24,10 @@ def _pending_tokens(
 
 @triton.jit
 def _gather(
-    table: tl.tensor, index: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, EARLY: tl.constexpr
+    table: tl.tensor, index: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    start_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
     values = tl.load(table + tl.load(index + row).to(tl.int64) * SIZE + columns, columns < SIZE)
     tl.store(out + row * SIZE + columns, values, columns < SIZE)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm.api import GridRopeOp
-from vllm_kernels_triton.launch import TritonOp, await_inputs, start_next
+from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
 
 _HEADS = tl.constexpr(16)  # For each program.
 
@@ -23,10 +23,10 @@ def _grid_rope(
     WIDTH: tl.constexpr,
     AXES: tl.constexpr,
     STARTS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    start_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     token, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
     positions = tl.zeros([1, WIDTH], tl.int32)
     for axis in tl.static_range(AXES):
@@ -46,8 +46,15 @@ class TritonGridRope(TritonOp, GridRopeOp):
     def __call__(self, x: Tensor, table: Tensor, coordinates: Tensor) -> Tensor:
         half, starts = self.head_dim // 2, tuple(accumulate(self.sections[:-1], initial=0))
         _grid_rope[len(x), triton.cdiv(self.heads, _HEADS.value)](
-            *(x, table, coordinates, x.stride(0), self.heads),
-            *(half, triton.next_power_of_2(half), len(starts), starts),
+            x,
+            table,
+            coordinates,
+            STRIDE=x.stride(0),
+            HEADS=self.heads,
+            HALF=half,
+            WIDTH=triton.next_power_of_2(half),
+            AXES=len(starts),
+            STARTS=starts,
             **self.tuning.launch,
         )
         return x

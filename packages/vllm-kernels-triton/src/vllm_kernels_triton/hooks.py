@@ -11,11 +11,11 @@ def vllm_kernels(platform: Platform) -> list[type[Op]]:
     from vllm_kernels_triton import (
         activation,
         cutoff,
-        edits,
         experts,
         gather,
         grid_rope,
         linear,
+        logits_processors,
         lora,
         norm,
         quantized,
@@ -26,8 +26,8 @@ def vllm_kernels(platform: Platform) -> list[type[Op]]:
     return [
         activation.TritonActivation,
         cutoff.TritonCutoff,
-        edits.TritonMask,
-        edits.TritonPenalty,
+        logits_processors.TritonMask,
+        logits_processors.TritonPenalty,
         experts.TritonExperts,
         experts.TritonRoute,
         gather.TritonGather,

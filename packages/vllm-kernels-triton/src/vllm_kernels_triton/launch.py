@@ -1,7 +1,8 @@
 """How kernels start, and how their programs hand work on.
 
-Launched `EARLY`, a kernel starts while the one before it still runs. Until `await_inputs` it may
-read only weights and what the host staged, and write nothing. Every program must call it.
+With programmatic dependent launch (PDL), a kernel starts while the one before it still runs. Until
+`pdl_wait` it may read only weights and what the host staged, and write nothing. Every program must
+call it.
 """
 
 import triton
@@ -25,15 +26,15 @@ def warps_for(elements: int, per_thread: int) -> int:
 
 
 @triton.jit
-def start_next(EARLY: tl.constexpr) -> None:
+def pdl_launch_dependents(PDL: tl.constexpr) -> None:
     """Once all programs have called this, the next kernel may start."""
-    if EARLY:
+    if PDL:
         gdc_launch_dependents()
 
 
 @triton.jit
-def await_inputs(EARLY: tl.constexpr) -> None:
-    if EARLY:
+def pdl_wait(PDL: tl.constexpr) -> None:
+    if PDL:
         gdc_wait()
 
 

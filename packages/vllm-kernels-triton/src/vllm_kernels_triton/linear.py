@@ -1,4 +1,4 @@
-"""Chooses, by the number of tokens, between our matrix products and the library's."""
+"""Chooses, by the number of tokens, between our kernels and PyTorch's matmul."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ from torch import Tensor
 
 from vllm.api import ActivatedLinearOp, LinearOp
 from vllm_kernels_triton.activation import TritonActivation
+from vllm_kernels_triton.gemv import MAX_INPUTS, gemv
 from vllm_kernels_triton.launch import TritonOp
-from vllm_kernels_triton.matvec import MAX_INPUTS, matvec
 
 
 class TritonLinear(TritonOp, LinearOp):
@@ -23,11 +23,11 @@ class TritonLinear(TritonOp, LinearOp):
     def fused(
         self, x: Tensor, weights: Any, activation: str = "", gated: bool = False
     ) -> Tensor | None:
-        """The product and its activation, or None where the library is faster."""
+        """The matmul and its activation, or None where PyTorch's is faster."""
         if x.shape[:-1] != (1,) or not x.is_contiguous():
             return None
         weight, bias = weights
-        return matvec(x, weight, bias, activation, gated, self.tuning)
+        return gemv(x, weight, bias, activation, gated, self.tuning)
 
 
 class TritonActivatedLinear(TritonOp, ActivatedLinearOp):

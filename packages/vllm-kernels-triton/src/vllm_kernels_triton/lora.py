@@ -14,12 +14,12 @@ from torch import Tensor
 
 from vllm.api import LORA_TILE, LoraOp, LoraRouting, LoraWeights, Platform
 from vllm_kernels_triton.activation import TritonActivation, activate
-from vllm_kernels_triton.launch import TritonOp, arrives_last, await_inputs, start_next
+from vllm_kernels_triton.launch import TritonOp, arrives_last, pdl_launch_dependents, pdl_wait
 from vllm_kernels_triton.platform import GpuPlatform
 
 _TILE = tl.constexpr(LORA_TILE)
 _SPLITS = 16  # With few tiles, the inputs are shared among up to this many programs,
-_PROGRAMS_PER_CORE = 8  # until there are about this many. Half of the tiles may be spare.
+_PROGRAMS_PER_SM = 8  # until there are about this many. Half of the tiles may be spare.
 _COLUMNS = 128
 _WARPS = 4
 
@@ -49,15 +49,15 @@ def lora_shrink(
     PARTS: tl.constexpr,
     RANK: tl.constexpr,
     STEP: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr,
     LOOKUP: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """`inner` is [tokens, PARTS * RANK]. Up to `SPLITS` programs fill `STEP` of its columns."""
-    start_next(EARLY)
+    pdl_launch_dependents(PDL)
     slot, rank, tokens = _read_tile(tiles, order, ranks)
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     if tl.program_id(1) * STEP % RANK >= rank:
         return
     split, splits = tl.program_id(0), tl.num_programs(0)
@@ -67,10 +67,10 @@ def lora_shrink(
         total = tl.load(factors[None, :] + tl.load(x + tokens, tokens >= 0, other=0)).to(tl.float32)
     else:
         total = tl.zeros((_TILE, STEP), tl.float32)
-        for done in range(split * DEPTH, INPUTS, splits * DEPTH):
-            depth = tl.multiple_of(done, DEPTH) + tl.arange(0, DEPTH)[None, :]
-            inputs = tl.load(x + tokens * INPUTS + depth, (tokens >= 0) & (depth < INPUTS), other=0)
-            weights = tl.load(factors[:, None] + depth, depth < INPUTS, other=0)
+        for done in range(split * BLOCK_K, INPUTS, splits * BLOCK_K):
+            k = tl.multiple_of(done, BLOCK_K) + tl.arange(0, BLOCK_K)[None, :]
+            inputs = tl.load(x + tokens * INPUTS + k, (tokens >= 0) & (k < INPUTS), other=0)
+            weights = tl.load(factors[:, None] + k, k < INPUTS, other=0)
             total = tl.dot(inputs, weights.T, total, input_precision="ieee")
     inner += tokens * (PARTS * RANK) + rows[None, :]
     if splits == 1:
@@ -141,17 +141,17 @@ def lora_expand(
     ALIGNMENT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A row of `blocks` is (first column, end, part). Unless `GATED`, `out` is `base`."""
-    start_next(EARLY)
+    pdl_launch_dependents(PDL)
     block = blocks + 3 * tl.program_id(0)
     columns = tl.multiple_of(tl.load(block), ALIGNMENT) + tl.arange(0, COLUMNS)
     inside = columns < tl.multiple_of(tl.load(block + 1), ALIGNMENT)
     inner += tl.load(block + 2) * RANK
     slot, rank, tokens = _read_tile(tiles, order, ranks)
     if (rank == 0) & ((ACTIVATION == "") | (tl.load(tiles + 3 * tl.program_id(2) + 2) == 0)):
-        await_inputs(EARLY)
+        pdl_wait(PDL)
         return
     size: tl.constexpr = OUTPUTS // (1 + GATED)
     up += slot * (OUTPUTS * RANK)
@@ -160,7 +160,7 @@ def lora_expand(
     factors = _read_factors(up, columns, used, 0, RANK, STEP)
     if GATED:
         factors_up = _read_factors(up, columns + size, used, 0, RANK, STEP)
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     mask = (tokens >= 0) & inside[None, :]
     base += tokens * OUTPUTS + columns[None, :]
     inner += tokens * (PARTS * RANK) + tl.arange(0, STEP)[None, :]
@@ -198,28 +198,48 @@ class TritonLora(TritonOp, LoraOp):
         self._blocks = torch.tensor(blocks, dtype=torch.int32, device=self.device)
         self._alignment = min(16, *(size & -size for size in parts))
         self._step = min(64, self.rank & -self.rank)
-        self._depth = min(512 // self.dtype.itemsize, 16384 // (self._step * self.dtype.itemsize))
-        pieces = 1 if self.lookup else triton.cdiv(self.in_features, self._depth)
-        self._most_splits = min(pieces, _SPLITS * 16 // self._step)
+        self._block_k = min(512 // self.dtype.itemsize, 16384 // (self._step * self.dtype.itemsize))
+        k_steps = 1 if self.lookup else triton.cdiv(self.in_features, self._block_k)
+        self._max_splits = min(k_steps, _SPLITS * 16 // self._step)
 
     def __call__(
         self, x: Tensor, base: Tensor, weights: LoraWeights, routing: LoraRouting
     ) -> Tensor:
         parts, outputs, tiles = len(self.parts), sum(self.parts), len(routing.tiles) // 3
         steps = parts * self.rank // self._step
-        # The workspace has room for these: a split grid has at most 4 jobs a core.
-        splits = min(self._most_splits, _PROGRAMS_PER_CORE * self.tuning.cores // (tiles * steps))
+        # The workspace has room for these: a split grid has at most 4 jobs an SM.
+        splits = min(self._max_splits, _PROGRAMS_PER_SM * self.tuning.sms // (tiles * steps))
         inner = base.new_empty(len(x), parts * self.rank)
         shared = weights.ranks, routing.order, routing.tiles, inner
         lora_shrink[max(splits, 1), steps, tiles](
-            *(x, weights.down, *shared, *self._workspace, self.in_features, parts, self.rank),
-            *(self._step, self._depth, self._most_splits, self.lookup),
+            x,
+            weights.down,
+            *shared,
+            *self._workspace,
+            INPUTS=self.in_features,
+            PARTS=parts,
+            RANK=self.rank,
+            STEP=self._step,
+            BLOCK_K=self._block_k,
+            SPLITS=self._max_splits,
+            LOOKUP=self.lookup,
             **self.tuning.launch,
         )
         out = base.new_empty(len(x), outputs // 2) if self._gated else base
         lora_expand[len(self._blocks), 1, tiles](
-            *(base, weights.up, *shared, self._blocks, out, outputs, parts, self.rank),
-            *(self._step, _COLUMNS, self._alignment, self._fused, self._gated),
+            base,
+            weights.up,
+            *shared,
+            self._blocks,
+            out,
+            OUTPUTS=outputs,
+            PARTS=parts,
+            RANK=self.rank,
+            STEP=self._step,
+            COLUMNS=_COLUMNS,
+            ALIGNMENT=self._alignment,
+            ACTIVATION=self._fused,
+            GATED=self._gated,
             num_warps=_WARPS,
             num_stages=1,
             **self.tuning.launch,

@@ -1,4 +1,4 @@
-"""What GPUs have in common: asynchronous copies, memory sizing and graph replay."""
+"""What GPUs have in common: asynchronous copies, memory sizing and CUDA graphs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -62,19 +62,19 @@ class GpuPlatform(Platform):
 
     @cached_property
     def tuning(self) -> Tuning:
-        return Tuning(cores=torch.cuda.get_device_properties().multi_processor_count)
+        return Tuning(sms=torch.cuda.get_device_properties().multi_processor_count)
 
     @cached_property
-    def roundings(self) -> dict[int, Any]:
-        """By their number of inputs, how the model's 8-bit products want activations."""
+    def act_quants(self) -> dict[int, Any]:
+        """By their number of inputs, how the model's 8-bit matmuls want activations."""
         return {}
 
     @cached_property
     def workspace(self) -> tuple[Tensor, Tensor]:
-        """For products that are split along their inputs: partial sums, and counters at zero."""
-        cores = self.tuning.cores
-        counters = torch.zeros(4 * cores, dtype=torch.int32, device=self.device)
-        return torch.empty(cores * 2**15, device=self.device), counters
+        """For split-K matmuls: partial sums, and counters at zero."""
+        sms = self.tuning.sms
+        counters = torch.zeros(4 * sms, dtype=torch.int32, device=self.device)
+        return torch.empty(sms * 2**15, device=self.device), counters
 
     @classmethod
     def defaults(cls, serving: bool) -> PlatformDefaults:
@@ -155,7 +155,7 @@ class GpuPlatform(Platform):
         graph, stream = torch.cuda.CUDAGraph(), self._capture_stream
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            step()  # Kernels compile and load on first use, which can't be recorded.
+            step()  # Kernels compile and load on first use, which can't be captured.
             # `torch.cuda.graph` would also collect garbage and empty the allocator, each time.
             graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
             try:

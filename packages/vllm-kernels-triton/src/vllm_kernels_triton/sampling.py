@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm.api import LogprobsOp, SampleOp
-from vllm_kernels_triton.launch import TritonOp, await_inputs, start_next
+from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
 
 _BLOCK = tl.constexpr(2048)
 _INF = tl.constexpr(float("inf"))
@@ -30,7 +30,7 @@ def _log(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _noise(tokens: tl.tensor, keys: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+def _gumbel_noise(tokens: tl.tensor, keys: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """The reference's Gumbel noise."""
     bits = _mix(_mix((tokens + tl.load(keys)).to(tl.uint32)) ^ tl.load(keys + 1).to(tl.uint32))
     uniform = tl.minimum(((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
@@ -39,7 +39,7 @@ def _noise(tokens: tl.tensor, keys: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _best_of_block(
+def _argmax_of_block(
     logits: tl.tensor,
     temperatures: tl.tensor,
     keys: tl.tensor,
@@ -48,10 +48,10 @@ def _best_of_block(
     best_tokens: tl.tensor,
     VOCAB: tl.constexpr,
     PTX: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    start_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     row, block = tl.program_id(0), tl.program_id(1)
     tokens = block * _BLOCK + tl.arange(0, _BLOCK)
     scores = tl.load(logits + row.to(tl.int64) * VOCAB + tokens, tokens < VOCAB, other=-_INF)
@@ -60,23 +60,23 @@ def _best_of_block(
     scores = tl.where(scores >= least, scores.to(tl.float32), -_INF)
     temperature = tl.load(temperatures + row)
     if temperature > 0:
-        scores = scores * (1 / temperature) + _noise(tokens, keys + 2 * row, PTX)
+        scores = scores * (1 / temperature) + _gumbel_noise(tokens, keys + 2 * row, PTX)
     best, place = tl.max(scores), row * tl.num_programs(1) + block
     tl.store(best_scores + place, best)
     tl.store(best_tokens + place, broken + tl.min(tl.where(scores == best, tokens, VOCAB - 1)))
 
 
 @triton.jit
-def _best_of_row(
+def _argmax_of_row(
     best_scores: tl.tensor,
     best_tokens: tl.tensor,
     out: tl.tensor,
     BLOCKS: tl.constexpr,
     WIDTH: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    start_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     row = tl.program_id(0)
     places = row * BLOCKS + tl.minimum(tl.arange(0, WIDTH), BLOCKS - 1)
     scores, tokens = tl.load(best_scores + places), tl.load(best_tokens + places)
@@ -87,31 +87,31 @@ def _best_of_row(
 
 
 @triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["tokens"])
-def _total_and_rank(
+def _logsumexp_and_rank(
     logits: tl.tensor,
     tokens: tl.tensor,
-    totals: tl.tensor,
+    lse: tl.tensor,
     ranks: tl.tensor,
     width: tl.int32,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     place = tl.program_id(0)
     row = place // width
     logits += row.to(tl.int64) * VOCAB
     own = tl.load(logits + tl.load(tokens + place)).to(tl.float32)
-    peaks, sums = tl.full([BLOCK], -3e38, tl.float32), tl.zeros([BLOCK], tl.float32)
+    maxima, sums = tl.full([BLOCK], -3e38, tl.float32), tl.zeros([BLOCK], tl.float32)
     above = tl.zeros([BLOCK], tl.int32)
     for start in range(0, VOCAB, BLOCK):
         index = start + tl.arange(0, BLOCK)
         values = tl.load(logits + index, index < VOCAB, other=-_INF).to(tl.float32)
-        higher = tl.maximum(peaks, values)
-        sums, peaks = sums * tl.exp(peaks - higher) + tl.exp(values - higher), higher
+        new_max = tl.maximum(maxima, values)
+        sums, maxima = sums * tl.exp(maxima - new_max) + tl.exp(values - new_max), new_max
         above += (values > own).to(tl.int32)
-    peak = tl.max(peaks)
-    tl.store(totals + row, peak + tl.log(tl.sum(sums * tl.exp(peaks - peak))))
+    row_max = tl.max(maxima)
+    tl.store(lse + row, row_max + tl.log(tl.sum(sums * tl.exp(maxima - row_max))))
     tl.store(ranks + place, 1 + tl.sum(above))
 
 
@@ -127,22 +127,33 @@ class TritonSample(TritonOp, SampleOp):
         rows, blocks = len(logits), -(-self.vocab_size // _BLOCK.value)
         best = temperature.new_empty(rows, blocks), keys.new_empty(rows, blocks)
         out, launch = keys.new_empty(2, rows), self.tuning.launch
-        _best_of_block[rows, blocks](
-            *(logits.contiguous(), temperature, keys, cutoff, *best),
-            *(self.vocab_size, self.tuning.ptx),
+        _argmax_of_block[rows, blocks](
+            logits.contiguous(),
+            temperature,
+            keys,
+            cutoff,
+            *best,
+            VOCAB=self.vocab_size,
+            PTX=self.tuning.ptx,
             **launch,
         )
-        _best_of_row[(rows,)](*best, out, blocks, 1 << (blocks - 1).bit_length(), **launch)
+        _argmax_of_row[(rows,)](*best, out, blocks, 1 << (blocks - 1).bit_length(), **launch)
         return out
 
 
 class TritonLogprobs(TritonOp, LogprobsOp):
     def __call__(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        totals = logits.new_empty(len(logits), dtype=torch.float32)
+        lse = logits.new_empty(len(logits), dtype=torch.float32)
         ranks = tokens.new_empty(tokens.shape)
-        _total_and_rank[(tokens.numel(),)](
-            *(logits.contiguous(), tokens, totals, ranks, tokens.shape[1], self.vocab_size, 8192),
+        _logsumexp_and_rank[(tokens.numel(),)](
+            logits.contiguous(),
+            tokens,
+            lse,
+            ranks,
+            width=tokens.shape[1],
+            VOCAB=self.vocab_size,
+            BLOCK=8192,
             num_warps=16,
             **self.tuning.launch,
         )
-        return totals, ranks
+        return lse, ranks

@@ -1,6 +1,6 @@
 """The causal convolution and the selective scan.
 
-A recorded step's grids are fixed, so programs stride over however many requests there are.
+A CUDA graph's grids are fixed, so programs stride over however many requests there are.
 """
 
 import triton
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm.api import NULL_BLOCK, ConvolutionOp, ScanOp, ScanWeights, StateLayout
 from vllm_kernels_triton.activation import TritonActivation, activate
-from vllm_kernels_triton.launch import TritonOp, await_inputs, start_next
+from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
 
 _NULL = tl.constexpr(NULL_BLOCK)
 _SPAN_WORDS = tl.constexpr(6)
@@ -63,11 +63,11 @@ def _convolve(
     AGES: tl.constexpr,
     BLOCK: tl.constexpr,
     TOKENS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """The grid is channels, requests, tokens. Only a request's first tile reads its old state."""
-    start_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = channels < CHANNELS
     kept: tl.constexpr = WIDTH - 1
@@ -112,9 +112,20 @@ class TritonConvolution(TritonOp, ConvolutionOp):
         out, single = x.new_empty(x.shape), layout.shape.decode_only
         block, tokens, lanes = (1024, 1, 1) if single else (128, self._TOKENS, _TOKEN_LANES)
         _convolve[triton.cdiv(self.channels, block), _lanes(layout), lanes](
-            *(x, weight, bias, state, layout.device_spans, layout.device_count, out, x.stride(0)),
-            *(self.channels, self.width, self.activation or ""),
-            *(triton.next_power_of_2(self.width - 1), block, tokens),
+            x,
+            weight,
+            bias,
+            state,
+            layout.device_spans,
+            layout.device_count,
+            out,
+            stride=x.stride(0),
+            CHANNELS=self.channels,
+            WIDTH=self.width,
+            ACTIVATION=self.activation or "",
+            AGES=triton.next_power_of_2(self.width - 1),
+            BLOCK=block,
+            TOKENS=tokens,
             **self.tuning.launch,
         )
         return out
@@ -140,17 +151,17 @@ def _scan(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     TOKENS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program walks some channels of a request. `TOKENS` at a time, their loads can overlap."""
-    start_next(EARLY)
+    pdl_launch_dependents(PDL)
     channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     modes, members = tl.arange(0, WIDTH)[None, :], tl.arange(0, TOKENS)[None, :]
     inside, cells = channels < CHANNELS, channels * SIZE + modes
     held = inside & (modes < SIZE)
     rate = tl.load(rates + cells, held, other=0) * 1.4426950408889634  # In base 2.
     passed, bias = tl.load(skip + channels, inside), tl.load(step_bias + channels, inside, other=0)
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     for number in range(tl.program_id(1), tl.load(span_count), tl.num_programs(1)):
         token, count, slot, source, snapshot, mark = _span(spans, number)
         begun = inside & (modes < tl.where(source == _NULL, 0, SIZE))
@@ -207,9 +218,18 @@ class TritonScan(TritonOp, ScanOp):
         cells, tokens, warps = (2048, 1, 4) if layout.shape.decode_only else (256, 8, 1)
         block = cells // width
         _scan[triton.cdiv(self.channels, block), _lanes(layout)](
-            *(*inputs, *weights, state, layout.device_spans, layout.device_count, out),
-            tuple(each.stride(0) for each in inputs),
-            *(self.channels, self.size, width, block, tokens),
+            *inputs,
+            *weights,
+            state,
+            layout.device_spans,
+            layout.device_count,
+            out,
+            STRIDES=tuple(each.stride(0) for each in inputs),
+            CHANNELS=self.channels,
+            SIZE=self.size,
+            WIDTH=width,
+            BLOCK=block,
+            TOKENS=tokens,
             num_warps=warps,
             **self.tuning.launch,
         )

@@ -12,8 +12,8 @@ class DecodeTiling:
     keys: int = 32  # In a tile, for heads of 256 bytes.
     warps: int = 4
     stages: int = 3
-    programs_per_core: float = 4  # Sequences are split until there are about this many.
-    least_keys: int = 128  # In a piece of a split sequence.
+    programs_per_sm: float = 4  # Sequences are split until there are about this many.
+    min_split_keys: int = 128  # In a split of a split sequence.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,27 +22,27 @@ class PrefillTiling:
     keys: int = 32  # For heads of 256 bytes.
     warps: int = 4
     stages: int = 2
-    tensor_copies: bool = False  # Load through tensor descriptors.
+    tma: bool = False  # Load through TMA tensor descriptors.
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatentTiling:
+class MLATiling:
     rows: int = 16  # Query heads, of one token or several.
     keys: int = 32  # For 16-bit types.
     warps: int = 4
     stages: int = 2
-    programs_per_core: float = 2
+    programs_per_sm: float = 2
 
 
 class ExpertTiling(NamedTuple):
     pairs: int  # Tokens of one expert.
     rows: int  # Of its weights.
-    depth: int  # For 16-bit types.
+    block_k: int  # For 16-bit types.
     warps: int
     stages: int
 
 
-# By the most tokens that the mean expert gets, rising: the gated product's, and the one after's.
+# By the most tokens that the mean expert gets, rising: the gate/up and down projections'.
 ExpertTable = Mapping[float, tuple[ExpertTiling, ExpertTiling]]
 _EXPERTS: ExpertTable = {
     12: (ExpertTiling(16, 64, 128, 4, 3), ExpertTiling(16, 64, 128, 4, 3)),
@@ -53,23 +53,23 @@ _EXPERTS: ExpertTable = {
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    cores: int  # Multiprocessors.
+    sms: int  # Streaming multiprocessors, or AMD's compute units.
     ptx: bool = False  # Kernels may hold NVIDIA's assembly.
     fp8: bool = False  # It converts and multiplies e4m3.
-    dependent_launch: bool = False  # A kernel may start while the one before it runs.
+    pdl: bool = False  # Programmatic dependent launch.
     decode: DecodeTiling = DecodeTiling()
     prefill: PrefillTiling = PrefillTiling()
-    latent: LatentTiling = LatentTiling()
-    latent_few_heads: LatentTiling | None = None  # Where they all fit in its rows.
-    matvec_elements: int = 8192  # Weights that one program multiplies.
-    matvec_thread_elements: int = 128
-    quantized_matvec_units: int = 8  # Runs of 16 bytes that one thread multiplies.
-    quantized_matvec_warps: int = 16
-    shared_bytes: int = 60 * 1024  # That a quantized product's stages may take.
+    mla: MLATiling = MLATiling()
+    mla_few_heads: MLATiling | None = None  # Where they all fit in its rows.
+    gemv_elements: int = 8192  # Weights that one program multiplies.
+    gemv_thread_elements: int = 128
+    quantized_gemv_units: int = 8  # Runs of 16 bytes that one thread multiplies.
+    quantized_gemv_warps: int = 16
+    shared_bytes: int = 60 * 1024  # That a quantized matmul's stages may take.
     experts: ExpertTable = field(default_factory=lambda: _EXPERTS)
     direct_expert_load: float = 0.25  # Up to this mean, tokens aren't grouped by expert.
 
     @cached_property
     def launch(self) -> dict[str, bool]:
         """Keywords for every launch."""
-        return {"EARLY": True, "launch_pdl": True} if self.dependent_launch else {"EARLY": False}
+        return {"PDL": True, "launch_pdl": True} if self.pdl else {"PDL": False}

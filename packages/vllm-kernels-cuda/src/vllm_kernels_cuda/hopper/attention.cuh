@@ -1,11 +1,11 @@
 // What decode and prefill share. A warpgroup holds 64 queries, and each thread parts of two.
 //
-// The cache's tensor map is [block and key head and key or value, PAGE, DIM]. A page's unwritten
-// slots may hold NaN, so a page with only n keys is read from row n - PAGE: the copy engine fills
+// The cache's tensor map is [block and KV head and key or value, PAGE, DIM]. A page's unwritten
+// slots may hold NaN, so a page with only n keys is read from row n - PAGE: TMA fills
 // the start of the tile with zeros, and the keys end up at its end.
 //
-// If CACHED is defined, the cache holds that 8-bit type, and the products are in float16, to which
-// one instruction widens two such values. A key or a value then arrives as one row of a tile.
+// If CACHED is defined, the cache holds that 8-bit type, and the matmuls are in float16, to which
+// one instruction upcasts two such values. A key or a value then arrives as one row of a tile.
 
 #ifdef CACHED
 #define OPERAND "f16"
@@ -19,7 +19,7 @@
 
 constexpr int PAGE = 64, SLICES = DIM / 64;
 constexpr int QKV_WIDTH = (HEADS + 2 * KV_HEADS) * DIM, GROUP = HEADS / KV_HEADS;
-constexpr float NO_PEAK = -1e30f;  // Finite, so that a row which has seen no key stays clean.
+constexpr float INITIAL_MAX = -1e30f;  // Finite, so that a row which has seen no key stays clean.
 
 INLINE float minus_infinity() { return __int_as_float(0xFF800000); }
 
@@ -30,7 +30,7 @@ INLINE int page_shift(int page, int end) { return min(max((page + 1) * PAGE - en
 constexpr int LOADED_SLICES = 1;
 
 // Four cached values as two pairs.
-INLINE uint2 widen(u32 bytes) {
+INLINE uint2 upcast(u32 bytes) {
   uint2 pairs;
   asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2;"
       "cvt.rn.f16x2." CACHED "x2 %0, a; cvt.rn.f16x2." CACHED "x2 %1, b; }"
@@ -38,7 +38,7 @@ INLINE uint2 widen(u32 bytes) {
   return pairs;
 }
 
-// A pair of a query's features takes on the keys' scale, and the products' type.
+// A pair of a query's features takes on the keys' scale, and the matmuls' type.
 INLINE u32 as_operand(u32 pair, float scale) {
   float2 x = unpack(pair);
   asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x.y * scale), "f"(x.x * scale));
@@ -53,7 +53,7 @@ template <int KEYS>
 INLINE void load_page(
     u32 to, const TensorMap& cache, int plane, int shift, Barrier& full, u64 policy) {
   UNROLL for (int slice = 0; slice < LOADED_SLICES; slice++)
-    load_box(to + slice * KEYS * ROW_BYTES, cache, plane, -shift, slice * 64, full, policy);
+    tma_load(to + slice * KEYS * ROW_BYTES, cache, plane, -shift, slice * 64, full, policy);
 }
 
 INLINE float row_sum(float x) {
@@ -61,26 +61,27 @@ INLINE float row_sum(float x) {
   return x + __shfl_xor_sync(~0u, x, 2);
 }
 
-// A running softmax over tiles of KEYS keys, in base 2.
+// An online softmax over tiles of KEYS keys, in base 2.
 template <int KEYS>
 struct Softmax {
-  float out[DIM / 2], scores[KEYS / 2], peak[2], total[2], fade[2];  // `total` is this thread's.
+  float out[DIM / 2], scores[KEYS / 2];
+  float row_max[2], total[2], rescale[2];  // `total` is this thread's.
   u32 weights[KEYS / 16][4];
 
   INLINE void reset() {
     UNROLL for (float& x : out) x = 0;
-    peak[0] = peak[1] = NO_PEAK, total[0] = total[1] = 0;
+    row_max[0] = row_max[1] = INITIAL_MAX, total[0] = total[1] = 0;
   }
 
   // Starts `scores = queries keys^T`. The queries' tile has QUERY_ROWS rows.
   template <int QUERY_ROWS>
-  INLINE void start_scores(u32 queries, u32 keys) {
-    u64 left = operand(queries), right = operand(keys);
-    begin_products();
+  INLINE void issue_qk(u32 queries, u32 keys) {
+    u64 left = smem_desc(queries), right = smem_desc(keys);
+    wgmma_fence();
     UNROLL for (int k = 0; k < KEY_DIM / 16; k++)
       wgmma(scores, left + k / 4 * QUERY_ROWS * 8 + k % 4 * 2,
             right + k / 4 * KEYS * 8 + k % 4 * 2, k);
-    commit_products();
+    wgmma_commit();
   }
 
   // Hides the keys after each row's position, and the zeros of pages that stop short of `end`.
@@ -97,39 +98,39 @@ struct Softmax {
 
   // From scores to weights, in place, for the first ROWS of this thread's two. `out` is untouched.
   template <int ROWS = 2>
-  INLINE void weigh() {
+  INLINE void exponentiate() {
     UNROLL for (int row = 0; row < ROWS; row++) {
-      float most = scores[2 * row], sum = 0;
+      float top = scores[2 * row], sum = 0;
       UNROLL for (int i = 1; i < KEYS / 4; i++)
-        most = fmaxf(most, scores[i / 2 * 4 + 2 * row + i % 2]);
-      most = fmaxf(most, __shfl_xor_sync(~0u, most, 1));
-      most = fmaxf(peak[row], fmaxf(most, __shfl_xor_sync(~0u, most, 2)) * SCALE);
-      fade[row] = exp2f(peak[row] - most), peak[row] = most;
+        top = fmaxf(top, scores[i / 2 * 4 + 2 * row + i % 2]);
+      top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
+      top = fmaxf(row_max[row], fmaxf(top, __shfl_xor_sync(~0u, top, 2)) * SCALE);
+      rescale[row] = exp2f(row_max[row] - top), row_max[row] = top;
       UNROLL for (int i = 0; i < KEYS / 4; i++) {
         float& score = scores[i / 2 * 4 + 2 * row + i % 2];
-        sum += score = exp2f(score * SCALE - most);
+        sum += score = exp2f(score * SCALE - top);
       }
-      total[row] = total[row] * fade[row] + sum;
+      total[row] = total[row] * rescale[row] + sum;
     }
   }
 
-  // Once the last product of values is done: rescales `out`, and packs the weights for the next.
+  // Once the last matmul of values is done: rescales `out`, and packs the weights for the next.
   template <int ROWS = 2>
-  INLINE void settle() {
+  INLINE void rescale_and_pack() {
     UNROLL for (int i = 0; i < DIM / 2; i++)
-      if (i / 2 % 2 < ROWS) out[i] *= fade[i / 2 % 2];
+      if (i / 2 % 2 < ROWS) out[i] *= rescale[i / 2 % 2];
     UNROLL for (int i = 0; i < KEYS / 4; i++)
       weights[i / 4][i % 4] = i % 2 < ROWS ? pack_operand(scores[2 * i], scores[2 * i + 1]) : 0;
-    pin(out);
+    fence_operands(out);
     UNROLL for (int i = 0; i < KEYS / 4; i++) asm volatile("" : "+r"(weights[i / 4][i % 4]));
   }
 
   // Starts `out += weights values`.
-  INLINE void start_values(u32 values) {
-    u64 right = operand(values, KEYS * ROW_BYTES);
-    begin_products();
+  INLINE void issue_pv(u32 values) {
+    u64 right = smem_desc(values, KEYS * ROW_BYTES);
+    wgmma_fence();
     UNROLL for (int k = 0; k < KEYS / 16; k++)
-      wgmma_across(out, weights[k], right + k * ROW_BYTES, 1);
-    commit_products();
+      wgmma_trans_b(out, weights[k], right + k * ROW_BYTES, 1);
+    wgmma_commit();
   }
 };

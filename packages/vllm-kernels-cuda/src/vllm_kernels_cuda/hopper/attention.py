@@ -18,17 +18,17 @@ from vllm.api import (
 )
 from vllm_kernels_cuda.hopper.kernel import TYPES, Kernel, kernel, tensor_map
 from vllm_kernels_cuda.platform import CudaPlatform
-from vllm_kernels_triton.attention.prefill import plan_runs
+from vllm_kernels_triton.attention.prefill import plan_q_tiles
 from vllm_kernels_triton.attention.store import store_step
 from vllm_kernels_triton.platform import VERIFYING_SIZES
 
 _PAGE = 64
 _QUERIES = 128
-_LEAST_PAGES = 4  # For a block. A merge takes as long as reading about this many.
-_LEAST_PAGES_ALONE = 2  # With one token, the time to the last page is all that counts.
+_MIN_PAGES = 4  # For a block. A merge takes as long as reading about this many.
+_MIN_PAGES_ALONE = 2  # With one token, the time to the last page is all that counts.
 _LATER_PAGES = (8, 3)  # For a block of each later wave.
-_MOST_QUERIES = 24  # That share a key head, in the decode kernel for a 16-bit cache.
-_DECODE_BYTES = 108 * 1024  # Of shared memory. Two blocks fit on a core.
+_MAX_QUERIES = 24  # That share a KV head, in the decode kernel for a 16-bit cache.
+_DECODE_BYTES = 108 * 1024  # Of shared memory. Two blocks fit on an SM.
 _CACHED = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 
@@ -36,12 +36,12 @@ class Plan(NamedTuple):
     layout: BatchLayout
     requests: Tensor
     bounds: Tensor
-    runs: Tensor | None = None
-    run_count: Tensor | None = None
+    q_tiles: Tensor | None = None
+    q_tile_count: Tensor | None = None
 
 
 def share_pages(
-    pages: np.ndarray, heads: int, wave: int, waves: int, least: int = _LEAST_PAGES
+    pages: np.ndarray, heads: int, wave: int, waves: int, least: int = _MIN_PAGES
 ) -> np.ndarray:
     """Each block's first page and its request, and then the end: int [wave * waves + 1, 2].
 
@@ -79,19 +79,19 @@ class HopperAttention(AttentionBackend):
         super().__init__(spec, platform)
         assert isinstance(platform, CudaPlatform)
         self.tuning = platform.tuning
-        self._wave = 2 * self.tuning.cores
+        self._wave = 2 * self.tuning.sms
         self._blocks = (1 + len(_LATER_PAGES)) * self._wave
         group, device = spec.num_heads // spec.num_kv_heads, platform.device
         # The kernel for an 8-bit cache declares the room for its queries itself.
         self._decode_bytes = _DECODE_BYTES - (group // 4 * 1024 if spec.cache_dtype else 0)
         self._prefill_kernel = self._kernel("prefill", 128)
         self._decode_kernels = {stores: self._decode_kernel(stores) for stores in (False, True)}
-        self._draft_tokens = 1 if spec.cache_dtype else _MOST_QUERIES // group  # To a run.
+        self._draft_tokens = 1 if spec.cache_dtype else _MAX_QUERIES // group  # To a query tile.
         shape = 2 * self._blocks, self._draft_tokens * group, spec.head_dim + 4
         self._partials = torch.empty(shape, device=device)
-        self._most_requests = max(spec.max_num_seqs, *VERIFYING_SIZES)
+        self._max_requests = max(spec.max_num_seqs, *VERIFYING_SIZES)
         self._merges = torch.zeros(
-            self._most_requests * spec.num_kv_heads, dtype=torch.int32, device=device
+            self._max_requests * spec.num_kv_heads, dtype=torch.int32, device=device
         )
         self._jobs = torch.zeros(1, dtype=torch.int32, device=device)
 
@@ -130,13 +130,13 @@ class HopperAttention(AttentionBackend):
 
     @classmethod
     def refusal(cls, spec: AttentionSpec, platform: Platform) -> str | None:
-        most = 16 if spec.cache_dtype else _MOST_QUERIES
+        most = 16 if spec.cache_dtype else _MAX_QUERIES
         needs = {
             "compute capability 9.0": isinstance(platform, CudaPlatform) and platform.is_hopper,
             "a 16-bit type": spec.dtype in TYPES,
             "heads of 64 or 128": spec.head_dim in (64, 128),
             "RoPE on all of a head or none": spec.rotary_dim in (0, spec.head_dim),
-            f"at most {most} heads to a key head": spec.num_heads <= most * spec.num_kv_heads,
+            f"at most {most} query heads to a KV head": spec.num_heads <= most * spec.num_kv_heads,
             f"blocks of {_PAGE}": spec.block_size == _PAGE,
             "a layer with no window": spec.retention.window is None,
         }
@@ -146,14 +146,14 @@ class HopperAttention(AttentionBackend):
         return 4 * sum(self._capacity(max_tokens)) + 2 * (self._blocks + 1) + 1
 
     def _capacity(self, tokens: int) -> tuple[int, int]:
-        requests = min(tokens, self._most_requests)
+        requests = min(tokens, self._max_requests)
         return requests, requests + tokens // _QUERIES
 
     def plan(self, layout: BatchLayout, staging: Staging) -> Plan:
         shape, rows, starts, counts = layout.shape, layout.rows, layout.starts, layout.counts
         tokens, heads = counts.cumsum() - counts, self.spec.num_kv_heads
         if shape.verifying:
-            token, row, position, count = plan_runs(
+            token, row, position, count = plan_q_tiles(
                 tokens, rows, starts, counts, self._draft_tokens
             ).T
             if self._draft_tokens > 1:
@@ -163,22 +163,23 @@ class HopperAttention(AttentionBackend):
             token, row, position = tokens[single], rows[single], starts[single]
         pages = np.maximum(-(-position // _PAGE), 1, dtype=np.int32)
         requests = token, row, position, (pages.cumsum() - pages) * heads
-        most_requests, most_runs = self._capacity(shape.tokens)
+        max_requests, max_q_tiles = self._capacity(shape.tokens)
         waves = 1 + len(_LATER_PAGES) if shape.tokens >= 16 else 1  # Even an idle block takes time.
-        wave, least = self._wave, _LEAST_PAGES
+        wave, least = self._wave, _MIN_PAGES
         if shape.tokens == 1:  # A chain has the other half of each SM.
-            wave, least = self.tuning.cores, _LEAST_PAGES_ALONE
+            wave, least = self.tuning.sms, _MIN_PAGES_ALONE
         plan = Plan(
             layout,
-            staging.ints(np.stack(requests, 1), 4 * most_requests),
+            staging.ints(np.stack(requests, 1), 4 * max_requests),
             staging.ints(_shared_pages(pages.tobytes(), heads, wave, waves, least)),
         )
         if shape.decode_only or shape.verifying:
             return plan
         many = counts > 1
-        runs = plan_runs(tokens[many], rows[many], starts[many], counts[many], _QUERIES)
+        q_tiles = plan_q_tiles(tokens[many], rows[many], starts[many], counts[many], _QUERIES)
         return plan._replace(
-            runs=staging.ints(runs, 4 * most_runs), run_count=staging.ints(np.array([len(runs)]))
+            q_tiles=staging.ints(q_tiles, 4 * max_q_tiles),
+            q_tile_count=staging.ints(np.array([len(q_tiles)])),
         )
 
     def forward(self, qkv: Tensor, weights: AttentionWeights, cache: Tensor, plan: Plan) -> Tensor:
@@ -197,18 +198,33 @@ class HopperAttention(AttentionBackend):
             shared=self._decode_bytes,
             maps=[pages],
             tensors=[
-                *(qkv, cache, *weights, layout.slots, table, plan.requests, plan.bounds),
-                *(self._partials, self._merges, out),
+                qkv,
+                cache,
+                *weights,
+                layout.slots,
+                table,
+                plan.requests,
+                plan.bounds,
+                self._partials,
+                self._merges,
+                out,
             ],
             ints=[table.shape[1]],
         )
-        if plan.runs is not None:
+        if plan.q_tiles is not None:
             self._prefill_kernel.launch(
-                (self.tuning.cores, 1, 1),
+                (self.tuning.sms, 1, 1),
                 threads=384,
                 shared=6 * _QUERIES * 2 * spec.head_dim + 3 * 1024,  # Six tiles, and padding.
                 maps=[tensor_map(qkv, _QUERIES), pages],
-                tensors=[weights.cache_scales, table, plan.runs, plan.run_count, self._jobs, out],
+                tensors=[
+                    weights.cache_scales,
+                    table,
+                    plan.q_tiles,
+                    plan.q_tile_count,
+                    self._jobs,
+                    out,
+                ],
                 ints=[table.shape[1]],
             )
         return out

@@ -1,4 +1,4 @@
-// A chain of norms and linear layers on one token, in one kernel that keeps the memory busy.
+// A persistent megakernel that keeps the memory busy: a chain of norms and GEMVs on one token.
 //
 // Each SM has one block, which takes its share of each layer's rows. One warp streams the weights
 // of all layers through a ring, whatever the workers wait for. While the ring is full another goes
@@ -16,10 +16,10 @@ struct Vector {
   long long mail;  // Its place in the mailbox, or -1.
 };
 
-// An RMSNorm if there is a gain, and then a linear layer if there are outputs.
+// An RMSNorm if there is a `gamma`, its weight, and then a linear layer if there are outputs.
 struct Link {
   Vector x, residual, sum, normed, out;
-  const Half *gain, *bias;
+  const Half *gamma, *bias;
   const u32 *scales, *offsets;  // A word for each slice: FP8's float, or two float16 for 4 bits.
   int inputs, outputs, bits, gated, activation;
   int scale_words, scale_shift;  // In a row of `scales`, which serves 1 << shift of the weights'.
@@ -42,21 +42,22 @@ constexpr u32 EMPTY = ~0u;  // A pair of NaNs that no conversion gives.
 __shared__ Barrier full[MAX_STAGES], empty[MAX_STAGES];
 
 // The block's outputs of a link, `stride` of them to a stage: a gated unit fills one by itself.
-struct alignas(16) Share {
+struct alignas(16) RowRange {
   int first, end, stride, slices;
 };
 
 __shared__ Link links[MAX_LINKS];  // They are read sooner here than among the arguments.
-__shared__ Share shares[MAX_LINKS];
+__shared__ RowRange ranges[MAX_LINKS];
 
 #include "chain_loads.cuh"
 #include "chain_vectors.cuh"
 #include "chain_weights.cuh"
 
 // Each thread adds up the warps' sums for two outputs.
-INLINE void finish(const Link& link, Share share, const float* sums, uint2 bias, Half* mailbox) {
-  int own = 2 * threadIdx.x, output = share.first + own;
-  if (output >= share.end) return;
+INLINE void epilogue(const Link& link, RowRange range, const float* sums, uint2 bias,
+                     Half* mailbox) {
+  int own = 2 * threadIdx.x, output = range.first + own;
+  if (output >= range.end) return;
   auto total = [&](int row, u32 added) {
     const float4* parts = (const float4*)(sums + row * WARPS);
     float4 a = parts[0], b = parts[1], c = parts[2], d = parts[3];
@@ -74,33 +75,34 @@ INLINE void work(const Arguments& a, char* memory) {
   float* sums = (float*)((char*)x + a.x_bytes);
   __shared__ u32 launch;
   if (threadIdx.x == 0) launch = atomicAdd(a.launches + blockIdx.x, 1);
-  meet(1, WORKERS);
-  start_next();  // Only now, so that launches take their numbers in order.
+  bar_sync(1, WORKERS);
+  pdl_launch_dependents();  // Only now, so that launches take their numbers in order.
   Half* mailbox = a.mailboxes + launch % 2 * MAILBOX;
-  Turn turn;
-  ROLLED for (int i = 0; i < a.count; i++) {
+  PipelineState pipe;
+  NO_UNROLL for (int i = 0; i < a.count; i++) {
     const Link& link = links[i];
-    Share share = shares[i];
-    if (link.gain) fetch_gains(link, x);
+    RowRange range = ranges[i];
+    if (link.gamma) fetch_gamma(link, x);
     uint2 bias = {};
-    if (int pair = share.first / 2 + threadIdx.x; link.bias && pair < link.outputs / 2)
+    if (int pair = range.first / 2 + threadIdx.x; link.bias && pair < link.outputs / 2)
       bias = {((u32*)link.bias)[pair], ((u32*)link.bias)[pair + link.gated * link.outputs / 2]};
 
-    if (!i) await_inputs();
-    if (link.gain) read_normalized(link, mailbox, x);
+    if (!i) pdl_wait();
+    if (link.gamma) read_normalized(link, mailbox, x);
     else read_plain(link, mailbox, x);
     if (link.bits == 4) add_up_groups(link, x);
-    meet(1, WORKERS);
+    bar_sync(1, WORKERS);
 
-    if (link.bits == 16) multiply<16>(a, link, share, memory, turn, x, sums);
-    else if (link.bits == 8) multiply<8>(a, link, share, memory, turn, x, sums);
-    else multiply<4>(a, link, share, memory, turn, x, sums);
-    meet(1, WORKERS);
-    finish(link, share, sums, bias, mailbox);
+    if (link.bits == 16) multiply<16>(a, link, range, memory, pipe, x, sums);
+    else if (link.bits == 8) multiply<8>(a, link, range, memory, pipe, x, sums);
+    else multiply<4>(a, link, range, memory, pipe, x, sums);
+    bar_sync(1, WORKERS);
+    epilogue(link, range, sums, bias, mailbox);
 
     if (!i && threadIdx.x >= WORKERS - 32) {  // The warp that is the least likely to have outputs.
       uint4* next = (uint4*)(a.mailboxes + (launch + 1) % 2 * MAILBOX);
-      ROLLED for (int j = blockIdx.x * 32 + threadIdx.x % 32; j < MAILBOX / 8; j += gridDim.x * 32)
+      NO_UNROLL for (int j = blockIdx.x * 32 + threadIdx.x % 32; j < MAILBOX / 8;
+                     j += gridDim.x * 32)
         next[j] = {EMPTY, EMPTY, EMPTY, EMPTY};
     }
   }
@@ -116,15 +118,15 @@ chain(const __grid_constant__ Arguments a) {
     const Link& link = a.links[i];
     int units = link.outputs / UNIT;
     if (units) prefetch(a.weights[i]);
-    shares[i] = {int(units * blockIdx.x / gridDim.x) * UNIT,
+    ranges[i] = {int(units * blockIdx.x / gridDim.x) * UNIT,
                  int(units * (blockIdx.x + 1) / gridDim.x) * UNIT,
                  (2 - link.gated) * UNIT, link.inputs * link.bits / 8 / ROW_BYTES};
     progress = 0;
   }
-  publish_barriers();
+  fence_barrier_init();
   __syncthreads();
   int warp = warp_index();
   if (warp < WARPS) work(a, tile_memory());
-  else if (warp == WARPS) load(a, address(tile_memory()));
-  else if (elected()) prefetch_ahead(a);
+  else if (warp == WARPS) load(a, smem_addr(tile_memory()));
+  else if (elect_one()) prefetch_ahead(a);
 }

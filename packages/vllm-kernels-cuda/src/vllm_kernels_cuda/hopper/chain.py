@@ -1,5 +1,6 @@
-"""Joins one token's norms and linear layers into launches of `chain.cu`, as a graph is captured.
+"""Fuses one token's norms and GEMVs into launches of `chain.cu`, as a CUDA graph is captured.
 
+A *chain* is one launch of that persistent megakernel, and a *link* is a norm, a GEMV or both.
 An op adds itself to the graph's last kernel if that is a chain, and else starts one. So whatever
 else a model runs in between keeps its place in the order.
 """
@@ -48,7 +49,7 @@ class Matrix(NamedTuple):
 class _Link:
     x: Tensor
     residual: Tensor | None = None
-    gain: Tensor | None = None
+    gamma: Tensor | None = None
     eps: float = 0
     sum: Tensor | None = None
     normed: Tensor | None = None
@@ -83,7 +84,7 @@ class _Link:
                 0 if scales is None else scales.shape[-1] * scales.itemsize // 4,
                 shift,
             ]
-        values = *words, address(self.gain), *pointers, inputs, *sizes, self.eps
+        values = *words, address(self.gamma), *pointers, inputs, *sizes, self.eps
         return _LINK.pack(*values)
 
 
@@ -141,21 +142,21 @@ class Chains:
         return usable and torch.cuda.is_current_stream_capturing()
 
     def norm(
-        self, x: Tensor, residual: Tensor | None, gain: Tensor, eps: float
+        self, x: Tensor, residual: Tensor | None, gamma: Tensor, eps: float
     ) -> tuple[Tensor, Tensor] | None:
         if not (
             x.numel() <= _MAX_NORM and self.takes(x) and (residual is None or self.takes(residual))
         ):
             return None
         normed, total = torch.empty_like(x), torch.empty_like(x)
-        self._add(_Link(x, residual, gain, eps, total, normed), self._current())
+        self._add(_Link(x, residual, gamma, eps, total, normed), self._current())
         return normed, total
 
     def linear(self, x: Tensor, matrix: Matrix, activation: str, gated: bool) -> Tensor:
         out, launch = x.new_empty(*x.shape[:-1], len(matrix.weight) // (1 + gated)), self._current()
         if launch and (link := launch.links[-1]).normed is x and not link.matrix:
             link.matrix, link.activation, link.out = matrix, activation, out
-            self._record(launch)
+            self._emit_node(launch)
         else:
             self._add(_Link(x, matrix=matrix, activation=activation, out=out), launch)
         return out
@@ -168,14 +169,14 @@ class Chains:
         if not (launch and len(launch.links) < _MAX_LINKS and launch.connect(inputs)):
             launch = self._open = _Launch([])
         launch.links.append(link)
-        self._record(launch)
+        self._emit_node(launch)
 
     def _rows_of_a_block(self, rows: int) -> int:
         return cdiv(rows, 2 * _UNIT * self._sms) * 2 * _UNIT
 
-    def _record(self, launch: _Launch) -> None:
+    def _emit_node(self, launch: _Launch) -> None:
         links = launch.links
-        x_bytes = max(link.x.nbytes * (1 if link.gain is None else 2) for link in links)
+        x_bytes = max(link.x.nbytes * (1 if link.gamma is None else 2) for link in links)
         rows = max(len(link.matrix.weight) if link.matrix else 0 for link in links)
         reserved = 1024 + x_bytes + 32 * self._rows_of_a_block(rows)
         shared = _SHARED_BYTES

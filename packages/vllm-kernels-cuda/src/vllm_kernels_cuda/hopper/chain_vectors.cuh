@@ -41,7 +41,7 @@ template <int N> struct Chunks {
   }
   // Fetches again what had not arrived.
   INLINE void complete() {
-    ROLLED for (bool again = mailed; again; again = __any_sync(~0u, again)) {
+    NO_UNROLL for (bool again = mailed; again; again = __any_sync(~0u, again)) {
       bool missing[N];
       UNROLL for (int i = 0; i < N; i++)
         missing[i] = max(max(values[i].x, values[i].y), max(values[i].z, values[i].w)) == EMPTY;
@@ -54,7 +54,7 @@ template <int N> struct Chunks {
 INLINE u32& word(uint4& x, int i) { return ((u32*)&x)[i]; }
 
 INLINE void read_plain(const Link& link, const Half* mailbox, uint4* x) {
-  ROLLED for (int first = 0; first < link.inputs / 8; first += 8 * WORKERS) {
+  NO_UNROLL for (int first = 0; first < link.inputs / 8; first += 8 * WORKERS) {
     Chunks<8> chunks(link.x, mailbox, first, link.inputs);
     chunks.complete();
     UNROLL for (int i = 0; i < 8; i++)
@@ -64,16 +64,16 @@ INLINE void read_plain(const Link& link, const Half* mailbox, uint4* x) {
 }
 
 // They follow the features.
-INLINE void fetch_gains(const Link& link, uint4* x) {
-  ROLLED for (int chunk = threadIdx.x; chunk < link.inputs / 8; chunk += WORKERS)
-    copy<16>(address(x + link.inputs / 8 + chunk), link.gain + 8 * chunk);
+INLINE void fetch_gamma(const Link& link, uint4* x) {
+  NO_UNROLL for (int chunk = threadIdx.x; chunk < link.inputs / 8; chunk += WORKERS)
+    cp_async<16>(smem_addr(x + link.inputs / 8 + chunk), link.gamma + 8 * chunk);
 }
 
 // Every block works out the whole norm, and the first few write a part of its results each.
 INLINE void read_normalized(const Link& link, Half* mailbox, uint4* x) {
   __shared__ float squares[WARPS];
   float total = 0;
-  ROLLED for (int first = 0; first < link.inputs / 8; first += 2 * WORKERS) {
+  NO_UNROLL for (int first = 0; first < link.inputs / 8; first += 2 * WORKERS) {
     Chunks<2> sum(link.x, mailbox, first, link.inputs);
     Chunks<2> residual(link.residual, mailbox, first, link.residual.data ? link.inputs : 0);
     residual.complete(), sum.complete();
@@ -90,15 +90,15 @@ INLINE void read_normalized(const Link& link, Half* mailbox, uint4* x) {
   UNROLL for (int j = 1; j < 32; j *= 2) total += __shfl_xor_sync(~0u, total, j);
   squares[threadIdx.x / 32] = total;
   asm volatile("cp.async.wait_all;" ::: "memory");
-  meet(1, WORKERS);
+  bar_sync(1, WORKERS);
   total = 0;
   UNROLL for (float part : squares) total += part;
   float scale = rsqrtf(total / link.inputs + link.eps);
-  ROLLED for (int chunk = threadIdx.x; chunk < link.inputs / 8; chunk += WORKERS) {
+  NO_UNROLL for (int chunk = threadIdx.x; chunk < link.inputs / 8; chunk += WORKERS) {
     uint4 sum = x[chunk], normed = x[link.inputs / 8 + chunk];
     UNROLL for (int j = 0; j < 4; j++) {
-      float2 value = unpack(word(sum, j)), gain = unpack(word(normed, j));
-      word(normed, j) = pack(value.x * (scale * gain.x), value.y * (scale * gain.y));
+      float2 value = unpack(word(sum, j)), gamma = unpack(word(normed, j));
+      word(normed, j) = pack(value.x * (scale * gamma.x), value.y * (scale * gamma.y));
     }
     x[chunk] = normed;
     if (chunk / 32 == blockIdx.x)

@@ -1,11 +1,11 @@
-// The inner loop of `chain.cu`. A warp multiplies one slice of a stage's 16 rows on the matrix
-// units, where the token is the first column of the right operand. A lane takes 16 bytes of each of
+// The inner loop of `chain.cu`. A warp multiplies one slice of a stage's 16 rows on the tensor
+// cores, where the token is the first column of the right operand. A lane takes 16 bytes of each of
 // two rows, and the inputs in the same order.
 
 constexpr bool IS_BF16 = TYPE[0] == 'b';
 
 // `d` holds the first column in lanes 0, 4, 8 and so on: d[0] for one unit, and d[2] for the other.
-INLINE void add_product(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+INLINE void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3},"
       "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
@@ -13,7 +13,7 @@ INLINE void add_product(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u
 }
 
 // One of the two pairs of e4m3 in a word.
-INLINE u32 widen(u32 bytes, int pair) {
+INLINE u32 upcast(u32 bytes, int pair) {
   u32 wide;
   if (IS_BF16) {  // The same bits, with a wider exponent, are 2 ** 120 times too small.
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(wide) : "r"(bytes), "r"(pair ? 0xB3A2 : 0x9180));
@@ -46,15 +46,15 @@ INLINE void read_inputs(uint4& x, u32 from) {
 }
 
 template <int BITS>
-INLINE void add_products(float (&d)[4], uint4 low, uint4 high, uint4 (&inputs)[16 / BITS]) {
+INLINE void mma_chunks(float (&d)[4], uint4 low, uint4 high, uint4 (&inputs)[16 / BITS]) {
   UNROLL for (int chunk = 0; chunk < 16 / BITS; chunk++) {
     uint4 x = inputs[chunk];
     UNROLL for (int i = 0; i < 4; i += 2) {
       auto pair = [&](uint4 weights, int j) {
-        if (BITS == 8) return widen(word(weights, 2 * chunk + j / 2), j % 2);
+        if (BITS == 8) return upcast(word(weights, 2 * chunk + j / 2), j % 2);
         return BITS == 4 ? raise(word(weights, j), chunk) : word(weights, j);
       };
-      add_product(d, pair(low, i), pair(high, i), pair(low, i + 1), pair(high, i + 1),
+      mma(d, pair(low, i), pair(high, i), pair(low, i + 1), pair(high, i + 1),
                   word(x, i), word(x, i + 1));
     }
   }
@@ -62,26 +62,26 @@ INLINE void add_products(float (&d)[4], uint4 low, uint4 high, uint4 (&inputs)[1
 
 // Leaves each warp's part of the block's rows in `sums`, [rows, WARPS].
 template <int BITS>
-INLINE void multiply(const Arguments& a, const Link& link, Share share, char* ring, Turn& turn,
-                     const uint4* x, float* sums) {
+INLINE void multiply(const Arguments& a, const Link& link, RowRange range, char* ring,
+                     PipelineState& pipe, const uint4* x, float* sums) {
   int warp = warp_index(), lane = threadIdx.x % 32;
   int row = lane / 8 + lane / 4 % 2 * 4;  // So that a quarter of the warp covers all banks.
   bool has_offsets = link.offsets;
   uint4 inputs[2][16 / BITS] = {};
-  ROLLED for (int first = share.first; first < share.end; first += share.stride) {
+  NO_UNROLL for (int first = range.first; first < range.end; first += range.stride) {
     float totals[2] = {}, d[2][4] = {};
-    ROLLED for (int slice = warp; slice < share.slices + warp; slice += WARPS,
-                turn.advance(a.stages)) {
-      char* stage = ring + turn.stage * STAGE_BYTES;
-      bool inside = slice < share.slices;
+    NO_UNROLL for (int slice = warp; slice < range.slices + warp; slice += WARPS,
+                pipe.advance(a.stages)) {
+      char* stage = ring + pipe.stage * STAGE_BYTES;
+      bool inside = slice < range.slices;
       uint4 weights[2][2];
       u32 scales[2], offsets[2];
       UNROLL for (int half = 0; half < 2; half++)
         UNROLL for (int i = 0; i < 16 / BITS; i++) {
-          int part = min(slice, share.slices - 1) * 8 + 4 * half + lane % 4;
-          read_inputs(inputs[half][i], address(x + part * (16 / BITS) + i));
+          int part = min(slice, range.slices - 1) * 8 + 4 * half + lane % 4;
+          read_inputs(inputs[half][i], smem_addr(x + part * (16 / BITS) + i));
         }
-      full[turn.stage].wait(turn.parity);
+      full[pipe.stage].wait(pipe.parity);
       UNROLL for (int i = 0; i < 2; i++) {
         char* line = stage + i * UNIT_BYTES + (warp * UNIT + row) * ROW_BYTES;
         UNROLL for (int half = 0; half < 2; half++)
@@ -91,11 +91,11 @@ INLINE void multiply(const Arguments& a, const Link& link, Share share, char* ri
         if (BITS == 4) offsets[i] = has_offsets ? factors[128] : 0;
       }
       __syncwarp();
-      if (lane == 0) empty[turn.stage].arrive();
+      if (lane == 0) empty[pipe.stage].arrive();
       if (!inside) continue;
       UNROLL for (int half = 0; half < 2; half++) {
         if (BITS < 16) UNROLL for (float& each : d[half]) each = 0;
-        add_products<BITS>(d[half], weights[half][0], weights[half][1], inputs[half]);
+        mma_chunks<BITS>(d[half], weights[half][0], weights[half][1], inputs[half]);
         UNROLL for (int i = 0; i < 2; i++) {
           if (BITS == 8) totals[i] += d[half][2 * i] * __uint_as_float(scales[i]);
           if (BITS == 4) {

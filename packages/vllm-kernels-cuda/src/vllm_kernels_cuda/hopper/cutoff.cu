@@ -9,7 +9,7 @@ struct Arguments {
   const int* top_ks;
   const float *top_ps, *min_ps;
   float* out;
-  int fraction_bits;  // Of the logits' type: 7, 10 or 23.
+  int mantissa_bits;  // Of the logits' type: 7, 10 or 23.
 };
 
 constexpr int BLOCKS = 8, THREADS = 512, WARPS = BLOCKS * THREADS / 32;
@@ -22,49 +22,49 @@ INLINE float float_of(u32 key) { return __uint_as_float(key & SIGN ? key ^ SIGN 
 
 // Gives every thread of the cluster the same result.
 struct Reducer {
-  int turn = 0;
+  int buffer = 0;
 
   template <class Join> INLINE float operator()(float x, Join join) {
     __shared__ __align__(16) float parts[2][WARPS];
     int lane = threadIdx.x % 32;
     UNROLL for (int i = 1; i < 32; i *= 2) x = join(x, __shfl_xor_sync(~0u, x, i));
-    u32 own = address(parts[turn] + (blockIdx.x * THREADS + threadIdx.x) / 32);
+    u32 own = smem_addr(parts[buffer] + (blockIdx.x * THREADS + threadIdx.x) / 32);
     if (lane < BLOCKS)
       asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1;"
                    "st.shared::cluster.f32 [a], %2; }" :: "r"(own), "r"(lane), "f"(x) : "memory");
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-    float4 four = ((float4*)parts[turn])[lane];
+    float4 four = ((float4*)parts[buffer])[lane];
     x = join(join(four.x, four.y), join(four.z, four.w));
     UNROLL for (int i = 1; i < 32; i *= 2) x = join(x, __shfl_xor_sync(~0u, x, i));
-    turn ^= 1;
+    buffer ^= 1;
     return x;
   }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(BLOCKS, 1, 1)
 cutoff(const __grid_constant__ Arguments a) {
-  arrive_in_cluster(), await_cluster();  // Each block's shared memory exists.
-  start_next();
-  await_inputs();
+  cluster_arrive(), cluster_wait();  // Each block's shared memory exists.
+  pdl_launch_dependents();
+  pdl_wait();
   int row = blockIdx.y, first = blockIdx.x * THREADS + threadIdx.x;
-  float weights[EACH], lowest = __int_as_float(0xFF800000), peak = lowest;
+  float weights[EACH], lowest = __int_as_float(0xFF800000), row_max = lowest;
   auto place = [&](int i) {
     return u64(row) * VOCAB + min(first + i * BLOCKS * THREADS, VOCAB - 1);
   };
-  if (a.fraction_bits == 23) {
+  if (a.mantissa_bits == 23) {
     UNROLL for (int i = 0; i < EACH; i++) weights[i] = ((const float*)a.logits)[place(i)];
   } else {
     UNROLL for (int i = 0; i < EACH; i++) {
       Half x = ((const Half*)a.logits)[place(i)];
       asm("cvt.f32.f16 %0, %1;" : "=f"(weights[i]) : "h"(x));
-      if (a.fraction_bits == 7) weights[i] = __uint_as_float(x << 16);
+      if (a.mantissa_bits == 7) weights[i] = __uint_as_float(x << 16);
     }
   }
-  u32 keys[EACH], last_bit = 1 << 23 - a.fraction_bits;
+  u32 keys[EACH], last_bit = 1 << 23 - a.mantissa_bits;
   UNROLL for (int i = 0; i < EACH; i++) {
     // NaN counts as minus infinity, and adding zero makes both zeros one value.
     float x = first + i * BLOCKS * THREADS < VOCAB ? fmaxf(weights[i], lowest) : lowest;
-    keys[i] = key_of(__fadd_rn(x, 0)), peak = fmaxf(peak, x);
+    keys[i] = key_of(__fadd_rn(x, 0)), row_max = fmaxf(row_max, x);
   }
   Reducer reduce;
   auto add = [](float x, float y) { return x + y; };
@@ -77,15 +77,15 @@ cutoff(const __grid_constant__ Arguments a) {
   // The highest logit, at and above which the weights reach `target`.
   auto search = [&](float target) {
     u32 found = 0;
-    ROLLED for (u32 bit = SIGN; bit >= last_bit; bit /= 2)
+    NO_UNROLL for (u32 bit = SIGN; bit >= last_bit; bit /= 2)
       if (total_from(found | bit) >= target) found |= bit;
     return float_of(found & SIGN ? found : found | last_bit - 1);
   };
 
-  peak = reduce(peak, [](float x, float y) { return fmaxf(x, y); });
+  row_max = reduce(row_max, [](float x, float y) { return fmaxf(x, y); });
   float temperature = a.temperatures[row], top_p = a.top_ps[row];
   float scale = 1.44269504f / (temperature > 0 ? temperature : 1);
-  float low = fmaxf(peak + log2f(a.min_ps[row]) / scale, -3e38f);
+  float low = fmaxf(row_max + log2f(a.min_ps[row]) / scale, -3e38f);
   if (int top_k = a.top_ks[row]; top_k > 0 && top_k < VOCAB) {
     UNROLL for (float& weight : weights) weight = 1;
     low = fmaxf(low, search(top_k));
@@ -93,9 +93,9 @@ cutoff(const __grid_constant__ Arguments a) {
   if (top_p < 1) {
     UNROLL for (int i = 0; i < EACH; i++) {
       float x = float_of(keys[i]);
-      weights[i] = x >= low ? exp2f((x - peak) * scale) : 0;
+      weights[i] = x >= low ? exp2f((x - row_max) * scale) : 0;
     }
     low = fmaxf(low, search(fmaxf(top_p * total_from(0), 1e-30f)));
   }
-  if (first == 0) a.out[row] = fminf(low, peak);
+  if (first == 0) a.out[row] = fminf(low, row_max);
 }

@@ -1,6 +1,6 @@
 // Decode attention on a 16-bit cache. The warpgroup takes each page as a whole.
 
-// A product reads 64 rows from each slice of the queries: on into the next slice, then into zeros.
+// A matmul reads 64 rows from each slice of the queries: on into the next slice, then into zeros.
 constexpr int QUERY_ROWS = (TOKENS * HEADS / KV_HEADS + 7) / 8 * 8;
 constexpr int PAGES_AT = (64 + QUERY_ROWS) * 128;
 
@@ -13,11 +13,11 @@ INLINE char* query_part(char* tile, int row, int part) {
   return tile + (part / 8 * QUERY_ROWS + row) * ROW_BYTES + (part % 8 ^ row % 8) * 16;
 }
 
-// Puts the piece's queries in their tile, and the new key and value in `own`.
-INLINE void prepare(const Arguments& a, const Piece& p, char* tile) {
+// Puts the split's queries in their tile, and the new key and value in `own`.
+INLINE void prepare(const Arguments& a, const Split& p, char* tile) {
   int slot = STORES ? a.slots[p.token] : 0;
   if (TOKENS > 1) {
-    UNROLL for (int first = 0; first < MEMBERS; first += 128 / LANES) {
+    UNROLL for (int first = 0; first < Q_ROWS; first += 128 / LANES) {
       int row = first + threadIdx.x / LANES, part = threadIdx.x % LANES;
       u64 start = u64(p.token + row / GROUP) * QKV_WIDTH + (p.head * GROUP + row % GROUP) * DIM;
       if (row < p.tokens * GROUP)
@@ -29,8 +29,8 @@ INLINE void prepare(const Arguments& a, const Piece& p, char* tile) {
       else ((uint4*)own[row - GROUP])[part] = x, store_own(a, p, slot, row - GROUP, part, x);
     });
   }
-  fence_shared_copies();
-  meet(1, 128);
+  fence_proxy_async_shared();
+  bar_sync(1, 128);
 }
 
 INLINE int query_row(int row) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * row; }
@@ -47,59 +47,59 @@ INLINE void start_from_own(Softmax<PAGE>& s, char* tile) {
       score += query.x * key.x + query.y * key.y;
       s.out[4 * j + 2 * row] = value.x, s.out[4 * j + 2 * row + 1] = value.y;
     }
-    s.peak[row] = row_sum(score) * SCALE, s.total[row] = 0.25f;
+    s.row_max[row] = row_sum(score) * SCALE, s.total[row] = 0.25f;
   }
 }
 
-INLINE void finish(const Arguments& a, const Piece& p, Softmax<PAGE>& s) {
+INLINE void epilogue(const Arguments& a, const Split& p, Softmax<PAGE>& s) {
   int count = p.last - p.first, pair = threadIdx.x % 4;
   UNROLL for (int row = 0; row < ROWS; row++) {
     float total = row_sum(s.total[row]), scale = total ? 1 / total : 0;  // It may see no key.
-    int member = query_row(row);
-    if (member >= p.tokens * GROUP) continue;
-    float* part = partial(a, blockIdx.x, p.first == 0, member);
+    int q_row = query_row(row);
+    if (q_row >= p.tokens * GROUP) continue;
+    float* part = partial(a, blockIdx.x, p.first == 0, q_row);
     UNROLL for (int j = 0; j < DIM / 8; j++) {
       float2 x = {s.out[4 * j + 2 * row] * scale, s.out[4 * j + 2 * row + 1] * scale};
-      if (count == p.pages) ((u32*)result(a, p, member))[4 * j + pair] = pack(x.x, x.y);
+      if (count == p.pages) ((u32*)result(a, p, q_row))[4 * j + pair] = pack(x.x, x.y);
       else ((float2*)part)[4 * j + pair] = x;
     }
-    if (count < p.pages) part[DIM] = s.peak[row] + log2f(total);
+    if (count < p.pages) part[DIM] = s.row_max[row] + log2f(total);
   }
-  conclude(a, p);
+  merge_if_last(a, p);
 }
 
 INLINE void attend(const Arguments& a, char* memory) {
   for (int i = threadIdx.x; i < PAGES_AT / 16; i += 128) ((uint4*)memory)[i] = {};
   for (int i = threadIdx.x; i < gridDim.x; i += 128) starts[i] = a.bounds[i].x;
-  meet(1, 128);
+  bar_sync(1, 128);
   Softmax<PAGE> s;
-  Turn turn;
-  Piece p(a);
+  PipelineState pipe;
+  Split p(a);
   bool more = p.read(a);
   if (more) prefetch_constants(a, p);
-  await_inputs();
+  pdl_wait();
   for (; more; p.advance(), more = p.read(a)) {
     prepare(a, p, memory);
     s.reset();
     if (TOKENS == 1 && p.last == p.pages) start_from_own(s, memory);
     int count = __shfl_sync(~0u, p.last - p.first, 0);
-    ROLLED for (int i = 0; i < count; i++, turn.advance(STAGES)) {
-      u32 keys = address(memory) + PAGES_AT + turn.stage * 2 * TILE_BYTES;
-      full[turn.stage].wait(turn.parity);
-      s.start_scores<QUERY_ROWS>(address(memory), keys);
-      await_products<0>();
-      pin(s.scores);
+    NO_UNROLL for (int i = 0; i < count; i++, pipe.advance(STAGES)) {
+      u32 keys = smem_addr(memory) + PAGES_AT + pipe.stage * 2 * TILE_BYTES;
+      full[pipe.stage].wait(pipe.parity);
+      s.issue_qk<QUERY_ROWS>(smem_addr(memory), keys);
+      wgmma_wait<0>();
+      fence_operands(s.scores);
       int earliest = p.position - (TOKENS > 1 ? p.tokens : 0);  // The first token's position.
       if ((p.first + i + 1) * PAGE > earliest)
         s.mask(p.first + i, p.position, earliest + token_of(query_row(0)),
                earliest + token_of(query_row(1)));
-      s.weigh<ROWS>();
-      s.settle<ROWS>();
-      s.start_values(keys + TILE_BYTES);
-      await_products<0>();
-      pin(s.out);
-      if (threadIdx.x % 32 == 0) empty[turn.stage].arrive();
+      s.exponentiate<ROWS>();
+      s.rescale_and_pack<ROWS>();
+      s.issue_pv(keys + TILE_BYTES);
+      wgmma_wait<0>();
+      fence_operands(s.out);
+      if (threadIdx.x % 32 == 0) empty[pipe.stage].arrive();
     }
-    finish(a, p, s);
+    epilogue(a, p, s);
   }
 }

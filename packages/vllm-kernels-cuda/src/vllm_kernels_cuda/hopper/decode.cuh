@@ -1,6 +1,6 @@
-// Attention for requests that bring one token, at the memory's speed whatever their lengths.
+// Decode attention, split along the keys so that it runs at the memory's speed for any lengths.
 //
-// The step's cached pages are numbered by request, then key head, then position, and each block
+// The step's cached pages are numbered by request, then KV head, then position, and each block
 // streams a run of them. Where a head's pages span blocks, the last to finish merges them.
 // If STORES, the kernel also normalizes and rotates the new token, and writes it to the cache.
 // With TOKENS above 1, a request brings up to that many draft tokens, all in the cache already, and
@@ -28,19 +28,19 @@ struct Arguments {
 
 constexpr int TILE_BYTES = PAGE * LOADED_SLICES * ROW_BYTES;
 constexpr int STAGES = (SHARED_BYTES - 1024 - PAGES_AT) / (2 * TILE_BYTES);
-constexpr int MEMBERS = TOKENS * GROUP;  // The queries that share a key head.
-constexpr int ROWS = MEMBERS > 8 ? 2 : 1;  // Of a thread's two, those that may hold a query.
-constexpr int PARTIAL = DIM + 4;  // A result, and the log of its weight.
+constexpr int Q_ROWS = TOKENS * GROUP;  // The queries that share a KV head.
+constexpr int ROWS = Q_ROWS > 8 ? 2 : 1;  // Of a thread's two, those that may hold a query.
+constexpr int PARTIAL = DIM + 4;  // A result, and its log-sum-exp.
 
 __shared__ Barrier full[STAGES], empty[STAGES];
 __shared__ int starts[BLOCKS], merges;
 
-// The pages from `first` to `last` of one key head of one request.
-struct Piece {
+// The pages from `first` to `last` of one KV head of one request.
+struct Split {
   int number, stop, request;
   int token, tokens, row, position, pages, head, first, last;
 
-  INLINE Piece(const Arguments& a) {
+  INLINE Split(const Arguments& a) {
     int2 bound = a.bounds[blockIdx.x];
     number = bound.x, request = bound.y, stop = a.bounds[blockIdx.x + 1].x;
   }
@@ -58,21 +58,21 @@ struct Piece {
 };
 
 INLINE void load(const Arguments& a, u32 tiles) {
-  if (!STORES) await_inputs();  // Else all that is cached comes from earlier steps.
+  if (!STORES) pdl_wait();  // Else all that is cached comes from earlier steps.
   u64 policy = cache_policy(true);
   int lane = threadIdx.x % 32;
-  Turn turn;
-  for (Piece p(a); p.read(a); p.advance())
-    ROLLED for (int page = p.first, blocks; page < p.last; page++, turn.advance(STAGES)) {
+  PipelineState pipe;
+  for (Split p(a); p.read(a); p.advance())
+    NO_UNROLL for (int page = p.first, blocks; page < p.last; page++, pipe.advance(STAGES)) {
       int place = (page - p.first) % 32;
       if (!place) blocks = a.table[u64(p.row) * a.table_columns + min(page + lane, p.last - 1)];
       int plane = (__shfl_sync(~0u, blocks, place) * KV_HEADS + p.head) * 2;
-      if (!elected()) continue;
-      empty[turn.stage].wait(turn.parity ^ 1);
-      full[turn.stage].expect(2 * TILE_BYTES);
+      if (!elect_one()) continue;
+      empty[pipe.stage].wait(pipe.parity ^ 1);
+      full[pipe.stage].expect_tx(2 * TILE_BYTES);
       UNROLL for (int kind = 0; kind < 2; kind++)
-        load_page<PAGE>(tiles + (2 * turn.stage + kind) * TILE_BYTES, a.cache, plane + kind,
-                        page_shift(page, p.position), full[turn.stage], policy);
+        load_page<PAGE>(tiles + (2 * pipe.stage + kind) * TILE_BYTES, a.cache, plane + kind,
+                        page_shift(page, p.position), full[pipe.stage], policy);
     }
 }
 
@@ -82,13 +82,13 @@ INLINE uint4 normalize_and_rotate(uint4 raw, const Half* norm, const float* angl
   int part = threadIdx.x % LANES;
   float2 x[] = {unpack(raw.x), unpack(raw.y), unpack(raw.z), unpack(raw.w)};
   if (NORMED) {
-    uint4 gains = ((const uint4*)norm)[part];
-    float2 gain[] = {unpack(gains.x), unpack(gains.y), unpack(gains.z), unpack(gains.w)};
+    uint4 gammas = ((const uint4*)norm)[part];
+    float2 gamma[] = {unpack(gammas.x), unpack(gammas.y), unpack(gammas.z), unpack(gammas.w)};
     float squares = 0;
     UNROLL for (float2 pair : x) squares += pair.x * pair.x + pair.y * pair.y;
     UNROLL for (int i = 1; i < LANES; i *= 2) squares += __shfl_xor_sync(~0u, squares, i);
     float scale = rsqrtf(squares / DIM + EPS);
-    UNROLL for (int i = 0; i < 4; i++) x[i].x *= scale * gain[i].x, x[i].y *= scale * gain[i].y;
+    UNROLL for (int i = 0; i < 4; i++) x[i].x *= scale * gamma[i].x, x[i].y *= scale * gamma[i].y;
   }
   if (ROTATED) {
     const float2* cosines = (const float2*)angles + part % (LANES / 2) * 4;
@@ -102,9 +102,9 @@ INLINE uint4 normalize_and_rotate(uint4 raw, const Half* norm, const float* angl
   return {pack(x[0].x, x[0].y), pack(x[1].x, x[1].y), pack(x[2].x, x[2].y), pack(x[3].x, x[3].y)};
 }
 
-// Calls `keep(row, part, x)` with each 8 features of the piece's queries, and then of the new key
+// Calls `keep(row, part, x)` with each 8 features of the split's queries, and then of the new key
 // and value, whose rows are GROUP and GROUP + 1.
-template <class Keep> INLINE void read_token(const Arguments& a, const Piece& p, Keep keep) {
+template <class Keep> INLINE void read_token(const Arguments& a, const Split& p, Keep keep) {
   int part = threadIdx.x % LANES;
   UNROLL for (int first = 0; first < GROUP + 2; first += 128 / LANES) {
     int row = first + threadIdx.x / LANES, kind = min(row - GROUP, 1);  // A query's is negative.
@@ -112,54 +112,54 @@ template <class Keep> INLINE void read_token(const Arguments& a, const Piece& p,
     uint4 x = __ldcg((const uint4*)(a.qkv + u64(p.token) * QKV_WIDTH + head * DIM) + part);
     if (STORES) {
       const Half* norm = kind < 0 ? a.q_norm : a.k_norm;
-      uint4 turned = normalize_and_rotate(x, norm, a.rope + u64(p.position) * DIM);
-      if (kind < 1) x = turned;
+      uint4 rotated = normalize_and_rotate(x, norm, a.rope + u64(p.position) * DIM);
+      if (kind < 1) x = rotated;
     }
     if (row < GROUP + 2) keep(row, part, x);
   }
 }
 
-// Writes 8 features of the new key (kind 0) or value to the cache, if that falls to this piece.
+// Writes 8 features of the new key (kind 0) or value to the cache, if that falls to this split.
 template <class Part>
-INLINE void store_own(const Arguments& a, const Piece& p, int slot, int kind, int part, Part x) {
+INLINE void store_own(const Arguments& a, const Split& p, int slot, int kind, int part, Part x) {
   u64 plane = (u64(slot / PAGE) * KV_HEADS + p.head) * 2 + kind;
   if (STORES && p.last == p.pages)
     ((Part*)a.cache_data)[(plane * PAGE + slot % PAGE) * LANES + part] = x;
 }
 
-// A block has at most two split pieces: one that it goes on with, and one that it begins.
-INLINE float* partial(const Arguments& a, int block, bool begins, int member) {
-  return a.partials + ((2 * block + begins) * MEMBERS + member) * PARTIAL;
+// A block has at most two partial results: one that it goes on with, and one that it begins.
+INLINE float* partial(const Arguments& a, int block, bool begins, int q_row) {
+  return a.partials + ((2 * block + begins) * Q_ROWS + q_row) * PARTIAL;
 }
 
 // Which of a request's tokens a query belongs to.
-INLINE int token_of(int member) { return TOKENS > 1 ? member / GROUP : 0; }
+INLINE int token_of(int q_row) { return TOKENS > 1 ? q_row / GROUP : 0; }
 
-INLINE Half* result(const Arguments& a, const Piece& p, int member) {
-  int token = token_of(member);
-  return a.out + (u64(p.token + token) * HEADS + (p.head - token) * GROUP + member) * DIM;
+INLINE Half* result(const Arguments& a, const Split& p, int q_row) {
+  int token = token_of(q_row);
+  return a.out + (u64(p.token + token) * HEADS + (p.head - token) * GROUP + q_row) * DIM;
 }
 
-INLINE void merge(const Arguments& a, const Piece& p) {
+INLINE void merge(const Arguments& a, const Split& p) {
   int begin = p.number - p.first, first = blockIdx.x, last = first;
   while (starts[first] > begin) first--;
   while (last + 1 < gridDim.x && starts[last + 1] < begin + p.pages) last++;
   for (int i = threadIdx.x; i < p.tokens * GROUP * DIM / 4; i += 128) {
     float4 sum = {};
-    float peak = NO_PEAK, total = 0;
+    float row_max = INITIAL_MAX, total = 0;
     for (int block = first; block <= last; block += 8) {
       float4 x[8];
-      float logs[8];
+      float lses[8];
       UNROLL for (int j = 0; j < 8; j++) {
         const float* from = partial(a, min(block + j, last), block + j == first, i / (DIM / 4));
-        x[j] = __ldcg((const float4*)from + i % (DIM / 4)), logs[j] = __ldcg(from + DIM);
+        x[j] = __ldcg((const float4*)from + i % (DIM / 4)), lses[j] = __ldcg(from + DIM);
       }
       UNROLL for (int j = 0; j < 8; j++) {
-        float most = fmaxf(peak, logs[j]), fade = exp2f(peak - most);
-        float weight = block + j <= last ? exp2f(logs[j] - most) : 0;
-        sum = {sum.x * fade + x[j].x * weight, sum.y * fade + x[j].y * weight,
-               sum.z * fade + x[j].z * weight, sum.w * fade + x[j].w * weight};
-        peak = most, total = total * fade + weight;
+        float top = fmaxf(row_max, lses[j]), rescale = exp2f(row_max - top);
+        float weight = block + j <= last ? exp2f(lses[j] - top) : 0;
+        sum = {sum.x * rescale + x[j].x * weight, sum.y * rescale + x[j].y * weight,
+               sum.z * rescale + x[j].z * weight, sum.w * rescale + x[j].w * weight};
+        row_max = top, total = total * rescale + weight;
       }
     }
     ((uint2*)result(a, p, i / (DIM / 4)))[i % (DIM / 4)] = {
@@ -167,22 +167,22 @@ INLINE void merge(const Arguments& a, const Piece& p) {
   }
 }
 
-// Once the piece's result is written: in place if it has all of its head's pages, or as a partial.
-INLINE void conclude(const Arguments& a, const Piece& p) {
+// Once the split's result is written: in place if it has all of its head's pages, or as a partial.
+INLINE void merge_if_last(const Arguments& a, const Split& p) {
   int count = p.last - p.first;
-  meet(1, 128);
+  bar_sync(1, 128);
   if (count == p.pages) return;
   if (threadIdx.x == 0) {
     u32* counter = a.counters + p.request * KV_HEADS + p.head;
-    merges = add_in_order(counter, count) + count == p.pages;
+    merges = atomic_add_acq_rel(counter, count) + count == p.pages;
     if (merges) *counter = 0;
   }
-  meet(1, 128);
+  bar_sync(1, 128);
   if (merges) merge(a, p);
 }
 
 // What `read_token` needs that no kernel before this one writes.
-INLINE void prefetch_constants(const Arguments& a, const Piece& p) {
+INLINE void prefetch_constants(const Arguments& a, const Split& p) {
   auto touch = [](const void* line) { asm volatile("prefetch.global.L1 [%0];" :: "l"(line)); };
   if (STORES) touch(a.slots + p.token);
   if (ROTATED) touch(a.rope + u64(p.position) * DIM + threadIdx.x % DIM);
@@ -194,9 +194,9 @@ INLINE void attend(const Arguments& a, char* memory);
 extern "C" __global__ void __launch_bounds__(160, 2) NAME(const __grid_constant__ Arguments a) {
   if (threadIdx.x == 128) prefetch(a.cache);
   if (threadIdx.x < STAGES) full[threadIdx.x].init(1), empty[threadIdx.x].init(4);
-  publish_barriers();
+  fence_barrier_init();
   __syncthreads();
-  start_next();
-  if (warp_index() == 4) load(a, address(tile_memory()) + PAGES_AT);
+  pdl_launch_dependents();
+  if (warp_index() == 4) load(a, smem_addr(tile_memory()) + PAGES_AT);
   else attend(a, tile_memory());
 }

@@ -1,10 +1,10 @@
-// Decode attention on an 8-bit cache, which is widened in registers.
+// Decode attention on an 8-bit cache, which is upcast in registers.
 //
 // Each warp takes 16 keys of every page, for all the queries, with a softmax of its own. These four
-// shares and the new token are joined at the end of a piece.
+// partial results and the new token are merged at the end of a split.
 
-constexpr int SHARE = DIM + 4;  // For one query: weighted values, the peak and the total weight.
-constexpr int PAGES_AT = (4 * HEADS / KV_HEADS * SHARE * 4 + 1023) / 1024 * 1024;
+constexpr int PITCH = DIM + 4;  // For one query: weighted values, row max and row sum.
+constexpr int PAGES_AT = (4 * HEADS / KV_HEADS * PITCH * 4 + 1023) / 1024 * 1024;
 
 #include "decode.cuh"
 
@@ -21,7 +21,7 @@ INLINE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-INLINE u32 narrow(u32 first, u32 second, float scale) {
+INLINE u32 to_fp8(u32 first, u32 second, float scale) {
   float2 x = unpack(first), y = unpack(second);
   u32 bytes;
   asm("{ .reg .b16 a, b; cvt.rn.satfinite." CACHED "x2.f32 a, %2, %1;"
@@ -39,7 +39,7 @@ INLINE float4 token_part(int row, int quarter) {
   return x;
 }
 
-INLINE void prepare(const Arguments& a, const Piece& p, float2 scales) {
+INLINE void prepare(const Arguments& a, const Split& p, float2 scales) {
   int slot = STORES ? a.slots[p.token] : 0;
   read_token(a, p, [&](int row, int part, uint4 x) {
     float scale = row > GROUP ? scales.y : scales.x;
@@ -47,29 +47,29 @@ INLINE void prepare(const Arguments& a, const Piece& p, float2 scales) {
       x = {as_operand(x.x, scale), as_operand(x.y, scale), as_operand(x.z, scale),
            as_operand(x.w, scale)};
     } else {
-      uint2 bytes = {narrow(x.x, x.y, scale), narrow(x.z, x.w, scale)};
+      uint2 bytes = {to_fp8(x.x, x.y, scale), to_fp8(x.z, x.w, scale)};
       store_own(a, p, slot, row - GROUP, part, bytes);
-      uint2 low = widen(bytes.x), high = widen(bytes.y);
+      uint2 low = upcast(bytes.x), high = upcast(bytes.y);
       x = {low.x, low.y, high.x, high.y};
     }
     ((uint4*)token[row])[part] = x;
   });
-  meet(1, 128);
+  bar_sync(1, 128);
 }
 
-// One warp's share. Of each chunk of 16 features, lane i has the four from 4 * (i % 4) on: in its
+// One warp's part. Of each chunk of 16 features, lane i has the four from 4 * (i % 4) on: in its
 // queries, its keys and its results alike.
-struct Share : Softmax<16> {
+struct WarpSoftmax : Softmax<16> {
   u32 queries[CHUNKS][4];
 
   INLINE void start() {
     reset();
     UNROLL for (int row = 0; row < 2; row++) {
-      int member = threadIdx.x % 32 / 4 + 8 * row;
+      int q_row = threadIdx.x % 32 / 4 + 8 * row;
       UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
         uint2 pairs = {};
-        if (row < ROWS && member < GROUP)
-          pairs = ((const uint2*)token[member])[4 * chunk + threadIdx.x % 4];
+        if (row < ROWS && q_row < GROUP)
+          pairs = ((const uint2*)token[q_row])[4 * chunk + threadIdx.x % 4];
         queries[chunk][row] = pairs.x, queries[chunk][2 + row] = pairs.y;
       }
     }
@@ -79,11 +79,11 @@ struct Share : Softmax<16> {
   INLINE void fold(u32 tiles, int shift) {
     int lane = threadIdx.x % 32, first_key = threadIdx.x / 32 * 16;
     u32 line = (first_key + lane % 16) * ROW_BYTES + (lane / 16 ^ lane % 8) * 16, words[4];
-    float sums[2][8] = {};  // Two, for shorter chains of products.
+    float sums[2][8] = {};  // Two, for shorter chains of matmuls.
     UNROLL for (int pair = 0; pair < CHUNKS / 2; pair++) {
-      load_matrices(words, tiles + (line ^ 32 * pair));
+      ldmatrix(words, tiles + (line ^ 32 * pair));
       UNROLL for (int i = 0; i < 4; i++) {
-        uint2 key = widen(words[i]);
+        uint2 key = upcast(words[i]);
         mma(sums[i / 2] + i % 2 * 4, queries[2 * pair + i / 2], key.x, key.y);
       }
     }
@@ -91,14 +91,14 @@ struct Share : Softmax<16> {
       bool present = first_key + i / 4 * 8 + lane % 4 * 2 + i % 2 >= shift;
       scores[i] = present ? sums[0][i] + sums[1][i] : minus_infinity();
     }
-    weigh<ROWS>();
-    settle<ROWS>();
+    exponentiate<ROWS>();
+    rescale_and_pack<ROWS>();
     UNROLL for (int pair = 0; pair < CHUNKS / 2; pair++) {
-      load_matrices<true>(words, tiles + TILE_BYTES + (line ^ 32 * pair));
+      ldmatrix<true>(words, tiles + TILE_BYTES + (line ^ 32 * pair));
       UNROLL for (int i = 0; i < 2; i++) {
-        // A word has two features of two keys. One product takes the even ones, and one the odd.
-        uint2 early = widen(__byte_perm(words[2 * i], 0, 0x3120));
-        uint2 late = widen(__byte_perm(words[2 * i + 1], 0, 0x3120));
+        // A word has two features of two keys. One matmul takes the even ones, and one the odd.
+        uint2 early = upcast(__byte_perm(words[2 * i], 0, 0x3120));
+        uint2 late = upcast(__byte_perm(words[2 * i + 1], 0, 0x3120));
         float* chunk = out + 8 * (2 * pair + i);
         mma(chunk, weights[0], early.x, late.x);
         mma(chunk + 4, weights[0], early.y, late.y);
@@ -106,40 +106,42 @@ struct Share : Softmax<16> {
     }
   }
 
-  INLINE void post(float* shares) {
+  INLINE void post(float* partials) {
     UNROLL for (int row = 0; row < ROWS; row++) {
-      int member = threadIdx.x % 32 / 4 + 8 * row;
-      float sum = row_sum(total[row]), *own = shares + (threadIdx.x / 32 * GROUP + member) * SHARE;
-      if (member >= GROUP) continue;
+      int q_row = threadIdx.x % 32 / 4 + 8 * row;
+      float sum = row_sum(total[row]);
+      float* own = partials + (threadIdx.x / 32 * GROUP + q_row) * PITCH;
+      if (q_row >= GROUP) continue;
       UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
         float* x = out + 8 * chunk + 2 * row;
         ((float4*)own)[4 * chunk + threadIdx.x % 4] = {x[0], x[4], x[1], x[5]};
       }
-      own[DIM] = peak[row], own[DIM + 1] = sum;
+      own[DIM] = row_max[row], own[DIM + 1] = sum;
     }
-    meet(1, 128);
+    bar_sync(1, 128);
   }
 };
 
 // A thread takes four features of a query's result.
-INLINE void finish(const Arguments& a, const Piece& p, const float* shares, float value_scale) {
+INLINE void epilogue(const Arguments& a, const Split& p, const float* partials, float value_scale) {
   constexpr int QUARTERS = DIM / 4;
   int quarter = threadIdx.x % QUARTERS;
   UNROLL for (int first = 0; first < GROUP; first += 128 / QUARTERS) {
-    int wanted = first + threadIdx.x / QUARTERS, member = min(wanted, GROUP - 1);
-    float4 query = token_part(member, quarter), key = token_part(GROUP, quarter);
+    int wanted = first + threadIdx.x / QUARTERS, q_row = min(wanted, GROUP - 1);
+    float4 query = token_part(q_row, quarter), key = token_part(GROUP, quarter);
     float score = query.x * key.x + query.y * key.y + query.z * key.z + query.w * key.w;
     UNROLL for (int i = 1; i < QUARTERS; i *= 2) score += __shfl_xor_sync(~0u, score, i);
     score = p.last == p.pages ? score * SCALE : minus_infinity();
 
-    const float* own = shares + member * SHARE;
-    float peak = score;
-    UNROLL for (int warp = 0; warp < 4; warp++) peak = fmaxf(peak, own[warp * GROUP * SHARE + DIM]);
-    float total = exp2f(score - peak);
+    const float* own = partials + q_row * PITCH;
+    float row_max = score;
+    UNROLL for (int warp = 0; warp < 4; warp++)
+      row_max = fmaxf(row_max, own[warp * GROUP * PITCH + DIM]);
+    float total = exp2f(score - row_max);
     float4 sum = token_part(GROUP + 1, quarter);
     sum = {sum.x * total, sum.y * total, sum.z * total, sum.w * total};
-    UNROLL for (int warp = 0; warp < 4; warp++, own += GROUP * SHARE) {
-      float weight = exp2f(own[DIM] - peak);
+    UNROLL for (int warp = 0; warp < 4; warp++, own += GROUP * PITCH) {
+      float weight = exp2f(own[DIM] - row_max);
       float4 x = ((const float4*)own)[quarter];
       sum = {sum.x + x.x * weight, sum.y + x.y * weight, sum.z + x.z * weight, sum.w + x.w * weight};
       total += own[DIM + 1] * weight;
@@ -148,36 +150,36 @@ INLINE void finish(const Arguments& a, const Piece& p, const float* shares, floa
     sum = {sum.x * scale, sum.y * scale, sum.z * scale, sum.w * scale};
     if (wanted >= GROUP) continue;
     if (p.last - p.first == p.pages) {
-      ((uint2*)result(a, p, member))[quarter] = {pack(sum.x, sum.y), pack(sum.z, sum.w)};
+      ((uint2*)result(a, p, q_row))[quarter] = {pack(sum.x, sum.y), pack(sum.z, sum.w)};
     } else {
-      float* part = partial(a, blockIdx.x, p.first == 0, member);
-      ((float4*)part)[quarter] = sum, part[DIM] = peak + log2f(total);
+      float* part = partial(a, blockIdx.x, p.first == 0, q_row);
+      ((float4*)part)[quarter] = sum, part[DIM] = row_max + log2f(total);
     }
   }
-  conclude(a, p);
+  merge_if_last(a, p);
 }
 
 INLINE void attend(const Arguments& a, char* memory) {
   for (int i = threadIdx.x; i < gridDim.x; i += 128) starts[i] = a.bounds[i].x;
   float2 scales = {a.scales[0], a.scales[1]};
-  Share s;
-  Turn turn;
-  Piece p(a);
+  WarpSoftmax s;
+  PipelineState pipe;
+  Split p(a);
   bool more = p.read(a);
   if (more) prefetch_constants(a, p);
-  await_inputs();
+  pdl_wait();
   for (; more; p.advance(), more = p.read(a)) {
     prepare(a, p, scales);
     s.start();
     int count = __shfl_sync(~0u, p.last - p.first, 0);
-    ROLLED for (int i = 0; i < count; i++, turn.advance(STAGES)) {
-      full[turn.stage].wait(turn.parity);
-      s.fold(address(memory) + PAGES_AT + turn.stage * 2 * TILE_BYTES,
+    NO_UNROLL for (int i = 0; i < count; i++, pipe.advance(STAGES)) {
+      full[pipe.stage].wait(pipe.parity);
+      s.fold(smem_addr(memory) + PAGES_AT + pipe.stage * 2 * TILE_BYTES,
              page_shift(p.first + i, p.position));
       __syncwarp();
-      if (threadIdx.x % 32 == 0) empty[turn.stage].arrive();
+      if (threadIdx.x % 32 == 0) empty[pipe.stage].arrive();
     }
     s.post((float*)memory);
-    finish(a, p, (const float*)memory, scales.y);
+    epilogue(a, p, (const float*)memory, scales.y);
   }
 }

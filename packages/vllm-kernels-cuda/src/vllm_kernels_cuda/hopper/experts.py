@@ -15,7 +15,7 @@ from vllm_kernels_triton.experts import TritonExperts, grouped
 from vllm_kernels_triton.quantized import TritonQuantizedExperts
 from vllm_kernels_triton.tuning import Tuning
 
-_LEAST_LOAD = 64  # Tokens that the mean expert gets.
+_MIN_LOAD = 64  # Tokens that the mean expert gets.
 
 
 class GroupedGemms:
@@ -25,13 +25,13 @@ class GroupedGemms:
         self, op: ExpertsOp, tuning: Tuning, packing: Packing, inputs: Callable[[Tensor], Operand]
     ) -> None:
         self._op, self._tuning, self._inputs = op, tuning, inputs
-        self.down = Gemm(dtype=op.down.dtype, sms=tuning.cores, packing=packing)
+        self.down = Gemm(dtype=op.down.dtype, sms=tuning.sms, packing=packing)
         self.gate_up = replace(
             self.down,
             activation=op.gate_up.activation.name,
             gated=True,
             gathers=True,
-            rounds=bool(packing.group),
+            quantizes=bool(packing.group),
             stores=not packing.group,
         )
         if self.suits(op.max_tokens):  # They compile in the background.
@@ -39,7 +39,7 @@ class GroupedGemms:
             self.down.kernel()
 
     def suits(self, tokens: int) -> bool:
-        return tokens * self._op.top_k > _LEAST_LOAD * self._op.experts
+        return tokens * self._op.top_k > _MIN_LOAD * self._op.experts
 
     def __call__(
         self,
@@ -61,8 +61,8 @@ class GroupedGemms:
 
 
 def _size_refusal(op: ExpertsOp, packing: Packing) -> str | None:
-    if op.down.in_features % packing.depth or op.down.out_features % packing.depth:
-        return f"it takes sizes that are multiples of {packing.depth}"
+    if op.down.in_features % packing.block_k or op.down.out_features % packing.block_k:
+        return f"it takes sizes that are multiples of {packing.block_k}"
     return None
 
 

@@ -1,4 +1,4 @@
-// Linear layers and experts on many tokens, where the arithmetic takes most of the time.
+// A persistent grouped GEMM, for linear layers and experts on many tokens. It is compute-bound.
 //
 // Each block stays on its SM, and takes tiles of 128 tokens by 256 weight rows. The two blocks of a
 // cluster take neighbouring tiles, and share the loading of their weights. A result is summed in
@@ -19,9 +19,9 @@ struct Arguments {
   const Half* bias;
   const float* scales;  // [rows], or [experts, blocks of rows, steps].
   const float* token_scales;  // [tokens], or [steps, scale_pitch].
-  char* rounded;  // If ROUNDS, the result in FP8, and its scales: [groups, rounded_pitch].
-  float* rounded_scales;
-  int tokens, experts, outputs, steps, scale_pitch, rounded_pitch;
+  char* quantized;  // If QUANTIZES, the result in FP8, and its scales: [groups, quantized_pitch].
+  float* quantized_scales;
+  int tokens, experts, outputs, steps, scale_pitch, quantized_pitch;
 };
 
 constexpr int TOKENS = 128, HALF_ROWS = 128, STAGES = 4, WARPS = 8;
@@ -29,7 +29,7 @@ constexpr int COLUMNS = GATED ? HALF_ROWS : 2 * HALF_ROWS;  // Of the output.
 constexpr int BAND = 16;  // Tiles of tokens that stay in the L2 cache while the weights go by.
 constexpr int X_BYTES = TOKENS * ROW_BYTES, HALF_BYTES = HALF_ROWS * ROW_BYTES;
 constexpr int BOX_BYTES = 16 * ROW_BYTES;  // 64 columns of a warp's results.
-constexpr bool THREADS_COPY = GATHERS || GROUP;  // What the copy engine can't bring.
+constexpr bool THREADS_COPY = GATHERS || GROUP;  // What TMA can't bring.
 
 struct Shared {
   struct { char x[X_BYTES], weights[2][HALF_BYTES]; } stages[STAGES];
@@ -42,7 +42,7 @@ extern __shared__ __align__(1024) Shared shared[];
 
 struct Tile {
   int expert, token, end, column;  // The expert's tokens stop at `end`.
-  bool shares, spare;  // A spare tile only keeps the block in step with its partner.
+  bool multicast, spare;  // A spare tile only keeps the block in step with its partner.
 
   INLINE int first_row(const Arguments& a, int half) {  // Among its expert's weights.
     return column + half * (GATED ? a.outputs : HALF_ROWS);
@@ -55,7 +55,7 @@ struct Tiles {
 
   INLINE bool find(const Arguments& a, int number, Tile& tile) {
     int across = (a.outputs + COLUMNS - 1) / COLUMNS;
-    ROLLED for (; expert < a.experts; expert++) {
+    NO_UNROLL for (; expert < a.experts; expert++) {
       int count = __shfl_sync(~0u, a.counts ? a.counts[expert] : a.tokens, 0);
       int down = (count + TOKENS - 1) / TOKENS, own = number - first_tile;
       if (own < down * across) {
@@ -73,9 +73,9 @@ struct Tiles {
     if (!find(a, 2 * pair, tile)) return false;
     Tile second = tile;
     bool both = find(a, 2 * pair + 1, second);
-    bool shares = second.expert == tile.expert && second.column == tile.column;
+    bool multicast = second.expert == tile.expert && second.column == tile.column;
     if (blockIdx.x % 2) tile = second;
-    tile.shares = shares, tile.spare = blockIdx.x % 2 && !both;
+    tile.multicast = multicast, tile.spare = blockIdx.x % 2 && !both;
     pair += gridDim.x / 2;
     return true;
   }
@@ -86,10 +86,10 @@ INLINE int source_row(const Arguments& a, Tile tile, int token) {
   return GATHERS ? a.sources[token] : token;
 }
 
-INLINE void load(const Arguments& a, int thread, bool first_warp) {
+INLINE void produce(const Arguments& a, int thread, bool first_warp) {
   u64 policy = cache_policy(false);
   int rows = a.outputs * (1 + GATED), blocks = (rows + HALF_ROWS - 1) / HALF_ROWS;
-  Turn turn;
+  PipelineState pipe;
   Tile tile;
   for (Tiles tiles; tiles.next(a, tile);) {
     // Eight threads copy a token's line. These count in units of 16 bytes.
@@ -99,74 +99,75 @@ INLINE void load(const Arguments& a, int thread, bool first_warp) {
         lines[i] = source_row(a, tile, thread / 8 + 16 * i) * a.steps * 8 + thread % 8;
     int token = GROUP ? source_row(a, tile, thread) : 0;
     int block = tile.expert * blocks + min(tile.first_row(a, thread % 2) / HALF_ROWS, blocks - 1);
-    ROLLED for (int step = 0; step < a.steps; step++, turn.advance(STAGES)) {
-      auto& stage = shared->stages[turn.stage];
-      Barrier& full = shared->full[turn.stage];
-      shared->empty[turn.stage].wait(turn.parity ^ 1);
-      if (first_warp && elected()) {
-        full.expect(2 * HALF_BYTES + (GATHERS ? 0 : X_BYTES));
+    NO_UNROLL for (int step = 0; step < a.steps; step++, pipe.advance(STAGES)) {
+      auto& stage = shared->stages[pipe.stage];
+      Barrier& full = shared->full[pipe.stage];
+      shared->empty[pipe.stage].wait(pipe.parity ^ 1);
+      if (first_warp && elect_one()) {
+        full.expect_tx(2 * HALF_BYTES + (GATHERS ? 0 : X_BYTES));
         UNROLL for (int half = 0; half < 2; half++) {
-          u32 to = address(stage.weights[half]);
+          u32 to = smem_addr(stage.weights[half]);
           int row = tile.expert * rows + tile.first_row(a, half);
-          if (!tile.shares) load_box(to, a.weights, row, step * 64, full, policy);
-          else if (half == blockIdx.x % 2) share_box<2>(to, a.weights, row, step * 64, full);
+          if (!tile.multicast) tma_load(to, a.weights, row, step * 64, full, policy);
+          else if (half == blockIdx.x % 2) tma_multicast<2>(to, a.weights, row, step * 64, full);
         }
-        if (!GATHERS) load_box(address(stage.x), a.x, tile.token, step * 64, full, policy);
+        if (!GATHERS) tma_load(smem_addr(stage.x), a.x, tile.token, step * 64, full, policy);
       }
       if (GATHERS) {
-        u32 to = address(stage.x) + thread / 8 * ROW_BYTES + (thread ^ thread / 8) % 8 * 16;
+        u32 to = smem_addr(stage.x) + thread / 8 * ROW_BYTES + (thread ^ thread / 8) % 8 * 16;
         UNROLL for (int i = 0; i < 8; i++)
-          copy<16>(to + i * 16 * ROW_BYTES, (const uint4*)a.x_data + (lines[i] + step * 8));
+          cp_async<16>(to + i * 16 * ROW_BYTES, (const uint4*)a.x_data + (lines[i] + step * 8));
       }
       if (GROUP) {
-        auto& scales = shared->scales[turn.stage];
-        copy<4>(address(scales.tokens + thread), a.token_scales + (step * a.scale_pitch + token));
+        auto& scales = shared->scales[pipe.stage];
+        cp_async<4>(smem_addr(scales.tokens + thread),
+                    a.token_scales + (step * a.scale_pitch + token));
         if (thread < 2)
-          copy<4>(address(scales.weights + thread), a.scales + block * a.steps + step);
+          cp_async<4>(smem_addr(scales.weights + thread), a.scales + block * a.steps + step);
       }
-      if (THREADS_COPY) full.arrive_after_copies();
+      if (THREADS_COPY) full.arrive_after_cp_async();
       __syncwarp();
     }
   }
 }
 
-using Sums = float[HALF_ROWS];  // A thread's part of 64 tokens by both halves of the rows.
+using Accumulator = float[HALF_ROWS];  // A thread's part of 64 tokens by both halves of the rows.
 
 INLINE void release(int stage) {
-  if (threadIdx.x % 32 < 2) shared->empty[stage].arrive_in_block(threadIdx.x % 32);
+  if (threadIdx.x % 32 < 2) shared->empty[stage].arrive_remote(threadIdx.x % 32);
 }
 
 #if GROUP
-// The matrix units sum up one step, and the result is scaled as it is added. The two warpgroups
+// The tensor cores sum up one step, and the result is scaled as it is added. The two warpgroups
 // fall into turns, one multiplying while the other adds.
-INLINE void accumulate(const Arguments& a, Tile, int warp, Turn& turn, Sums& d) {
+INLINE void mainloop(const Arguments& a, Tile, int warp, PipelineState& pipe, Accumulator& d) {
   float part[HALF_ROWS / 2];
   UNROLL for (float& x : d) x = 0;
-  ROLLED for (int step = 0; step < a.steps; step++, turn.advance(STAGES)) {
-    auto& stage = shared->stages[turn.stage];
-    auto& scales = shared->scales[turn.stage];
-    u64 left = operand(address(stage.x) + warp / 4 * 64 * ROW_BYTES);
-    shared->full[turn.stage].wait(turn.parity);
+  NO_UNROLL for (int step = 0; step < a.steps; step++, pipe.advance(STAGES)) {
+    auto& stage = shared->stages[pipe.stage];
+    auto& scales = shared->scales[pipe.stage];
+    u64 left = smem_desc(smem_addr(stage.x) + warp / 4 * 64 * ROW_BYTES);
+    shared->full[pipe.stage].wait(pipe.parity);
     UNROLL for (int half = 0; half < 2; half++) {
-      u64 right = operand(address(stage.weights[half]));
-      begin_products();
+      u64 right = smem_desc(smem_addr(stage.weights[half]));
+      wgmma_fence();
       UNROLL for (int k = 0; k < 4; k++) wgmma_fp8(part, left + 2 * k, right + 2 * k, k);
-      commit_products();
+      wgmma_commit();
       const float* own = scales.tokens + warp * 16 + threadIdx.x % 32 / 4;
       float factors[] = {own[0] * scales.weights[half], own[8] * scales.weights[half]};
-      pin(factors);
-      await_products<0>();
-      pin(part);
-      if (half) release(turn.stage);
+      fence_operands(factors);
+      wgmma_wait<0>();
+      fence_operands(part);
+      if (half) release(pipe.stage);
       UNROLL for (int i = 0; i < HALF_ROWS / 2; i++)
         d[half * HALF_ROWS / 2 + i] += part[i] * factors[i / 2 % 2];
-      pin(d);
+      fence_operands(d);
     }
   }
 }
 #else
 // The second warpgroup ends a tile two steps late, so each multiplies while the other stores.
-INLINE void accumulate(const Arguments& a, Tile tile, int warp, Turn& turn, Sums& d) {
+INLINE void mainloop(const Arguments& a, Tile tile, int warp, PipelineState& pipe, Accumulator& d) {
   float2 row_scales[HALF_ROWS / 4];
   float token_scales[2];
   if (BITS == 8) {
@@ -179,24 +180,24 @@ INLINE void accumulate(const Arguments& a, Tile tile, int warp, Turn& turn, Sums
       token_scales[i] = a.token_scales[source_row(a, tile, warp * 16 + lane / 4 + 8 * i)];
   }
   int last_stage = 0;
-  ROLLED for (int step = 0; step < a.steps; step++, turn.advance(STAGES)) {
-    auto& stage = shared->stages[turn.stage];
-    u64 left = operand(address(stage.x) + warp / 4 * 64 * ROW_BYTES);
-    u64 right = operand(address(stage.weights));
-    if (a.steps > STAGES && warp >= 4 && step == a.steps - 2) meet(1, 256);
-    shared->full[turn.stage].wait(turn.parity);
-    begin_products();
+  NO_UNROLL for (int step = 0; step < a.steps; step++, pipe.advance(STAGES)) {
+    auto& stage = shared->stages[pipe.stage];
+    u64 left = smem_desc(smem_addr(stage.x) + warp / 4 * 64 * ROW_BYTES);
+    u64 right = smem_desc(smem_addr(stage.weights));
+    if (a.steps > STAGES && warp >= 4 && step == a.steps - 2) bar_sync(1, 256);
+    shared->full[pipe.stage].wait(pipe.parity);
+    wgmma_fence();
     UNROLL for (int k = 0; k < 4; k++)
       if (BITS == 8) wgmma_fp8(d, left + 2 * k, right + 2 * k, step || k);
       else wgmma(d, left + 2 * k, right + 2 * k, step || k);
-    commit_products();
-    await_products<1>();
+    wgmma_commit();
+    wgmma_wait<1>();
     if (step) release(last_stage);
-    last_stage = turn.stage;
+    last_stage = pipe.stage;
   }
-  if (a.steps > STAGES && warp < 4) pass_by(1, 256);
-  await_products<0>();
-  pin(d);
+  if (a.steps > STAGES && warp < 4) bar_arrive(1, 256);
+  wgmma_wait<0>();
+  fence_operands(d);
   release(last_stage);
   if (BITS == 8)
     UNROLL for (int i = 0; i < HALF_ROWS; i++)
@@ -204,7 +205,7 @@ INLINE void accumulate(const Arguments& a, Tile tile, int warp, Turn& turn, Sums
 }
 #endif
 
-INLINE void add_bias(const Arguments& a, Tile tile, Sums& d) {
+INLINE void add_bias(const Arguments& a, Tile tile, Accumulator& d) {
   UNROLL for (int i = 0; i < HALF_ROWS / 4; i++) {
     int row = tile.first_row(a, i / 16) + i % 16 * 8 + threadIdx.x % 4 * 2;
     float2 bias = unpack(*(const u32*)(a.bias + min(row, a.outputs * (1 + GATED) - 2)));
@@ -216,7 +217,7 @@ INLINE void add_bias(const Arguments& a, Tile tile, Sums& d) {
 INLINE int swizzled(int row, int part) { return row * ROW_BYTES + (part ^ row % 8) * 16; }
 
 // The 128 columns in a warp's two boxes are one group of the next layer's inputs.
-INLINE void round_results(const Arguments& a, Tile tile, int warp) {
+INLINE void quantize_results(const Arguments& a, Tile tile, int warp) {
   int lane = threadIdx.x % 32;
   UNROLL for (int first = 0; first < 16; first += 4) {
     int row = first + lane / 8, token = tile.token + warp * 16 + row;
@@ -226,10 +227,10 @@ INLINE void round_results(const Arguments& a, Tile tile, int warp) {
       x[4 * i] = unpack(raw.x), x[4 * i + 1] = unpack(raw.y);
       x[4 * i + 2] = unpack(raw.z), x[4 * i + 3] = unpack(raw.w);
     }
-    float most = 1e-20f;
-    UNROLL for (float2 pair : x) most = fmaxf(most, fmaxf(fabsf(pair.x), fabsf(pair.y)));
-    UNROLL for (int i = 1; i < 8; i *= 2) most = fmaxf(most, __shfl_xor_sync(~0u, most, i));
-    float scale = most / 448, inverse = 1 / scale;
+    float amax = 1e-20f;
+    UNROLL for (float2 pair : x) amax = fmaxf(amax, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+    UNROLL for (int i = 1; i < 8; i *= 2) amax = fmaxf(amax, __shfl_xor_sync(~0u, amax, i));
+    float scale = amax / 448, inverse = 1 / scale;
     u32 words[4];
     UNROLL for (int i = 0; i < 4; i++)
       asm("{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, %2, %1;"
@@ -238,45 +239,46 @@ INLINE void round_results(const Arguments& a, Tile tile, int warp) {
           : "f"(x[2 * i].x * inverse), "f"(x[2 * i].y * inverse),
             "f"(x[2 * i + 1].x * inverse), "f"(x[2 * i + 1].y * inverse));
     if (token >= tile.end) continue;
-    uint4* line = (uint4*)(a.rounded + u64(token) * a.outputs + tile.column);
+    uint4* line = (uint4*)(a.quantized + u64(token) * a.outputs + tile.column);
     line[lane % 8] = {words[0], words[1], words[2], words[3]};
-    if (lane % 8 == 0) a.rounded_scales[tile.column / COLUMNS * a.rounded_pitch + token] = scale;
+    if (lane % 8 == 0)
+      a.quantized_scales[tile.column / COLUMNS * a.quantized_pitch + token] = scale;
   }
 }
 
-// Through shared memory, from which the copy engine writes while the next tile is multiplied.
-INLINE void store(const Arguments& a, Tile tile, int warp, Sums& d) {
+// Through shared memory, from which TMA writes while the next tile is multiplied.
+INLINE void store(const Arguments& a, Tile tile, int warp, Accumulator& d) {
   int lane = threadIdx.x % 32;
   auto result = [&](int i) {
     return activate(d[i], ACTIVATION) * (GATED ? d[(i + HALF_ROWS / 2) % HALF_ROWS] : 1);
   };
   UNROLL for (int box = 0; box < COLUMNS / 64; box++) {
-    u32 buffer = address(shared->results[warp][box % 2]), pairs[4][4];
+    u32 buffer = smem_addr(shared->results[warp][box % 2]), pairs[4][4];
     UNROLL for (int i = 0; i < 16; i++)
       pairs[i / 4][i % 4] = pack(result(32 * box + 2 * i), result(32 * box + 2 * i + 1));
-    if (lane == 0) await_stores_read<1>();
+    if (lane == 0) tma_store_wait<1>();
     __syncwarp();
     UNROLL for (int i = 0; i < 4; i++)
-      store_matrices(buffer + swizzled(lane % 16, 2 * i + lane / 16), pairs[i]);
-    fence_shared_copies();
+      stmatrix(buffer + swizzled(lane % 16, 2 * i + lane / 16), pairs[i]);
+    fence_proxy_async_shared();
     __syncwarp();
     if (STORES && lane == 0)
-      store_box(a.out, tile.token + warp * 16, tile.column + box * 64, buffer);
+      tma_store(a.out, tile.token + warp * 16, tile.column + box * 64, buffer);
   }
-  if (ROUNDS) round_results(a, tile, warp);
+  if (QUANTIZES) quantize_results(a, tile, warp);
 }
 
-INLINE void multiply(const Arguments& a, int warp) {
-  Turn turn;
+INLINE void consume(const Arguments& a, int warp) {
+  PipelineState pipe;
   Tile tile;
   for (Tiles tiles; tiles.next(a, tile);) {
-    Sums d;
-    accumulate(a, tile, warp, turn, d);
+    Accumulator d;
+    mainloop(a, tile, warp, pipe, d);
     if (tile.spare || tile.token + warp * 16 >= tile.end) continue;
     if (BIAS) add_bias(a, tile, d);
     store(a, tile, warp, d);
   }
-  if (threadIdx.x % 32 == 0) await_stores_read<0>();
+  if (threadIdx.x % 32 == 0) tma_store_wait<0>();
   __syncwarp();
 }
 
@@ -287,19 +289,19 @@ gemm(const __grid_constant__ Arguments a) {
     shared->full[threadIdx.x].init(1 + 128 * THREADS_COPY);
     shared->empty[threadIdx.x].init(2 * WARPS);
   }
-  publish_barriers();
+  fence_barrier_init();
   __syncthreads();
-  arrive_in_cluster(), await_cluster();
-  start_next();
-  await_inputs();
+  cluster_arrive(), cluster_wait();
+  pdl_launch_dependents();
+  pdl_wait();
   int warp = warp_index();
   if (warp >= WARPS) {
-    give_registers<40>();
-    if (THREADS_COPY || warp == WARPS) load(a, threadIdx.x % 128, warp == WARPS);
-    arrive_in_cluster(), await_cluster();
+    setmaxnreg_dec<40>();
+    if (THREADS_COPY || warp == WARPS) produce(a, threadIdx.x % 128, warp == WARPS);
+    cluster_arrive(), cluster_wait();
   } else {
-    take_registers<232>();
-    multiply(a, warp);
-    arrive_in_cluster(), await_cluster();  // The partner no longer signals our barriers.
+    setmaxnreg_inc<232>();
+    consume(a, warp);
+    cluster_arrive(), cluster_wait();  // The partner no longer signals our barriers.
   }
 }

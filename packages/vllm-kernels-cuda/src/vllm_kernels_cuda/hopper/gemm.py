@@ -1,4 +1,4 @@
-"""Launches `gemm.cu`."""
+"""Launches `gemm.cu`, the persistent grouped GEMM for many tokens."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,11 +9,11 @@ from triton import cdiv
 
 from vllm_kernels_cuda.hopper.kernel import BLOCK_BYTES, Kernel, kernel, tensor_map
 from vllm_kernels_cuda.hopper.tiling import Packing
-from vllm_kernels_triton.rounding import Rounding
+from vllm_kernels_triton.activation_quant import ActivationQuant
 
 TILE_TOKENS, _TILE_ROWS = 128, 256
 EXPERT_ALIGNMENT = 16  # Each expert's tokens start at a multiple of this.
-BLOCK_ROUNDING = Rounding(torch.float8_e4m3fn, 128)
+BLOCK_FP8_QUANT = ActivationQuant(torch.float8_e4m3fn, 128)
 
 
 class Operand(NamedTuple):
@@ -32,7 +32,7 @@ class Gemm:
     gated: bool = False
     bias: bool = False
     gathers: bool = False  # Tokens are listed rows of the input, which has whole steps.
-    rounds: bool = False  # A gated result also gets a copy in FP8, as `BLOCK_ROUNDING` makes it.
+    quantizes: bool = False  # A gated result also gets an FP8 copy, by `BLOCK_FP8_QUANT`.
     stores: bool = True  # If not, only that copy is written.
 
     def kernel(self) -> Kernel:
@@ -46,7 +46,7 @@ class Gemm:
             GATED=int(self.gated),
             BIAS=int(self.bias),
             GATHERS=int(self.gathers),
-            ROUNDS=int(self.rounds),
+            QUANTIZES=int(self.quantizes),
             STORES=int(self.stores),
         )
 
@@ -55,7 +55,7 @@ class Gemm:
         waves = cdiv(cdiv(tokens, TILE_TOKENS) * cdiv(rows, _TILE_ROWS), self.sms)
         return tokens * rows / (waves * self.sms * TILE_TOKENS * _TILE_ROWS)
 
-    def beats_library(self, tokens: int, rows: int) -> bool:
+    def beats_cublas(self, tokens: int, rows: int) -> bool:
         """Whether fusing the activation makes up for the tiles' gaps, which cuBLAS avoids."""
         return self.utilization(tokens, rows) >= 0.93
 
@@ -74,7 +74,9 @@ class Gemm:
         sources: Tensor | None = None,
     ) -> Tensor:
         """`weight` has the rows of all experts, end to end, and `counts` each one's tokens."""
-        rounded, rounded_scales = BLOCK_ROUNDING.attach(out) if self.rounds else (None, None)
+        quantized, quantized_scales = (
+            BLOCK_FP8_QUANT.attach(out) if self.quantizes else (None, None)
+        )
         self.kernel().launch(
             (self.sms // 2 * 2, 1, 1),
             threads=384,
@@ -91,16 +93,16 @@ class Gemm:
                 bias,
                 weight.scales,
                 x.scales,
-                rounded,
-                rounded_scales,
+                quantized,
+                quantized_scales,
             ],
             ints=[
                 len(out),
                 1 if counts is None else len(counts),
                 out.shape[1],
-                cdiv(x.values.shape[1], self.packing.depth),
+                cdiv(x.values.shape[1], self.packing.block_k),
                 0 if x.scales is None else x.scales.stride(1),
-                0 if rounded_scales is None else rounded_scales.stride(1),
+                0 if quantized_scales is None else quantized_scales.stride(1),
             ],
         )
         return out

@@ -31,12 +31,12 @@ class GraphNode(NamedTuple):
 class Kernel:
     """The function `name` of `name.cu`. It compiles in the background, and loads on first use.
 
-    It takes one struct: tensor maps, then pointers, then ints. It may start while the kernel before
-    it still runs, under the rules in `vllm_kernels_triton.launch`.
+    It takes one struct: tensor maps, then pointers, then ints. It is launched with PDL, under the
+    rules in `vllm_kernels_triton.launch`.
     """
 
     def __init__(self, name: str, dtype: torch.dtype, widths: tuple[int, ...], **constants: Any):
-        """`widths` are those of the matrix instructions that it uses."""
+        """`widths` are those of the wgmma instructions that it uses."""
         self._name = name
         lines = [f"#define {key} {value}" for key, value in constants.items()]
         lines += [f"#define NAME {name}", f'#define TYPE "{TYPES[dtype]}"']
@@ -103,7 +103,7 @@ def last_node() -> GraphNode | None:
 
 
 def tensor_map(tensor: Tensor, box_rows: int, box_bytes: int = 128) -> bytes:
-    """How the copy engine reads a contiguous tensor, whose columns it counts in 16-bit words."""
+    """The TMA descriptor of a contiguous tensor, whose columns it counts in 16-bit words."""
     return _contiguous_map(tensor.data_ptr(), tensor.shape, tensor.itemsize, box_rows, box_bytes)
 
 
@@ -146,14 +146,14 @@ def _encode_map(address: int, sizes: list[int], strides: list[int], box: list[in
 
 @lru_cache(maxsize=1024)
 def _launch_config(grid: tuple[int, int, int], threads: int, shared: int, stream: int) -> Any:
-    early = driver.CUlaunchAttribute()
-    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    early.value.programmaticStreamSerializationAllowed = 1
+    pdl = driver.CUlaunchAttribute()
+    pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    pdl.value.programmaticStreamSerializationAllowed = 1
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = grid
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes, config.hStream = shared, stream
-    config.attrs, config.numAttrs = [early], 1
+    config.attrs, config.numAttrs = [pdl], 1
     return config
 
 

@@ -8,7 +8,7 @@ from triton import cdiv
 from vllm.api import Platform
 from vllm_kernels_cuda.hopper.chain import Matrix
 from vllm_kernels_cuda.hopper.gemm import Gemm, Operand
-from vllm_kernels_cuda.hopper.products import Product
+from vllm_kernels_cuda.hopper.matmul import MatmulSpec
 from vllm_kernels_cuda.hopper.table import Tilings
 from vllm_kernels_cuda.hopper.tiling import TOKEN_STEP, Shape
 from vllm_kernels_cuda.platform import CudaPlatform
@@ -26,7 +26,7 @@ class HopperLinear(TritonLinear):
     def setup(self, platform: Platform) -> None:
         super().setup(platform)
         assert isinstance(platform, CudaPlatform)
-        self._products, self._chains = platform.products, platform.chains
+        self._matmuls, self._chains = platform.matmuls, platform.chains
         self._chained = False
         self._tilings: Tilings = {}
 
@@ -38,12 +38,12 @@ class HopperLinear(TritonLinear):
         """The first call settles how this op is used, and starts compiling its kernels."""
         if not self._tilings:
             shape = Shape(self.in_features, self.out_features, gated)
-            self._product = Product(shape, activation, self.dtype)
-            self._tilings = self._products.tilings(self._product)
-            self._products.compile(self._product)
+            self._matmul = MatmulSpec(shape, activation, self.dtype)
+            self._tilings = self._matmuls.tilings(self._matmul)
+            self._matmuls.compile(self._matmul)
             self._gemm = Gemm(
                 dtype=self.dtype,
-                sms=self.tuning.cores,
+                sms=self.tuning.sms,
                 activation=activation,
                 gated=gated,
                 bias=self.bias,
@@ -61,11 +61,11 @@ class HopperLinear(TritonLinear):
         tiling = None
         if x.ndim == 2 and len(x) > 1 and x.is_contiguous() and x.data_ptr() % 16 == 0:
             tiling = self._tilings.get(cdiv(len(x), TOKEN_STEP) * TOKEN_STEP)
-            if not tiling and activation and self._gemm.beats_library(len(x), self.out_features):
+            if not tiling and activation and self._gemm.beats_cublas(len(x), self.out_features):
                 return self._gemm.linear(Operand(x), Operand(weights[0]), weights[1])
         if tiling is None:
             return super().fused(x, weights, activation, gated)
-        return self._products.multiply(self._product, tiling, x, *weights)
+        return self._matmuls.multiply(self._matmul, tiling, x, *weights)
 
 
 class HopperActivatedLinear(TritonActivatedLinear):
@@ -75,7 +75,7 @@ class HopperActivatedLinear(TritonActivatedLinear):
         return (
             super().refusal()
             if isinstance(self.linear, HopperLinear)
-            else "its product is another kernel"
+            else "its matmul is another kernel"
         )
 
     def prepare(self, tensors: dict[str, Tensor]) -> Any:

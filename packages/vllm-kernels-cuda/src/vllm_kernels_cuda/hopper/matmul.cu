@@ -1,4 +1,4 @@
-// A linear layer on few tokens, where reading the weights takes most of the time.
+// A split-K matmul for few tokens, where reading the weights takes most of the time.
 //
 // A block multiplies ROWS weight rows by TOKENS tokens, over one split of the inner dimension. The
 // weights are the left operand, so TOKENS can be any multiple of 16. The grid is (CLUSTER, SPLITS,
@@ -53,36 +53,36 @@ INLINE void load(const Arguments& a, Work work, u32 tiles) {
     u32 to = tiles + stage * STAGE_BYTES;
     int inner = (work.first_step + step) * (WEIGHT_BYTES / 2);
     int second = GATED ? a.outputs : ROWS / 2;
-    full[stage].expect(STAGE_BYTES + scale_bytes);
-    load_box(to, a.weights, work.column, inner, full[stage], policy);
-    load_box(to + TOKENS_AT / 2, a.weights, work.column + second, inner, full[stage], policy);
+    full[stage].expect_tx(STAGE_BYTES + scale_bytes);
+    tma_load(to, a.weights, work.column, inner, full[stage], policy);
+    tma_load(to + TOKENS_AT / 2, a.weights, work.column + second, inner, full[stage], policy);
   };
   auto inputs = [&](int step, int stage) {
     UNROLL for (int slice = 0; slice < SLICES; slice++) {
       int inner = ((work.first_step + step) * SLICES + slice) * 64;
       u32 to = tiles + stage * STAGE_BYTES + TOKENS_AT + slice * SLICE_BYTES;
-      if (CLUSTER == 1) load_box(to, a.x, work.token, inner, full[stage], keep);
+      if (CLUSTER == 1) tma_load(to, a.x, work.token, inner, full[stage], keep);
       else if ((step * SLICES + slice) % CLUSTER == blockIdx.x)
-        share_box<CLUSTER>(to, a.x, work.token, inner, full[stage]);
+        tma_multicast<CLUSTER>(to, a.x, work.token, inner, full[stage]);
     }
     if (BY_BLOCK) {
       const float* scales = a.token_scales + (work.first_step + step) * scale_pitch + work.token;
-      load_bytes(tiles + token_scales_at(a, stage), scales, scale_bytes, full[stage], keep);
+      bulk_load(tiles + token_scales_at(a, stage), scales, scale_bytes, full[stage], keep);
     }
   };
   int ahead = min(a.stages, work.steps);
-  ROLLED for (int step = 0; step < ahead; step++) weights(step, step);
-  await_inputs();
-  ROLLED for (int step = 0; step < ahead; step++) inputs(step, step);
-  Turn turn;
-  ROLLED for (int step = ahead; step < work.steps; step++, turn.advance(a.stages)) {
-    empty[turn.stage].wait(turn.parity);
-    weights(step, turn.stage);
-    inputs(step, turn.stage);
+  NO_UNROLL for (int step = 0; step < ahead; step++) weights(step, step);
+  pdl_wait();
+  NO_UNROLL for (int step = 0; step < ahead; step++) inputs(step, step);
+  PipelineState pipe;
+  NO_UNROLL for (int step = ahead; step < work.steps; step++, pipe.advance(a.stages)) {
+    empty[pipe.stage].wait(pipe.parity);
+    weights(step, pipe.stage);
+    inputs(step, pipe.stage);
   }
 }
 
-using Sums = float[TILES][TOKENS / 2];
+using Accumulator = float[TILES][TOKENS / 2];
 
 // Of the block's rows, the first of the two that a thread has in each of its tiles.
 INLINE int own_row(int warp) { return warp / 4 * TILES * 64 + warp % 4 * 16 + threadIdx.x % 32 / 4; }
@@ -97,7 +97,7 @@ INLINE int weight_row(const Arguments& a, Work work, int row) {
 INLINE void release(const Arguments& a, Work work, int step, int stage) {
   int lane = threadIdx.x % 32;
   if (step && step - 1 + a.stages < work.steps && lane < CLUSTER) {
-    if (CLUSTER > 1) empty[stage].arrive_in_block(lane);
+    if (CLUSTER > 1) empty[stage].arrive_remote(lane);
     else empty[stage].arrive();
   }
 }
@@ -107,24 +107,24 @@ INLINE void release(const Arguments& a, Work work, int step, int stage) {
 #elif GROUP
 #include "matmul_blocks.cuh"
 #else
-INLINE void accumulate(const Arguments& a, Work work, char* memory, int warp, Sums& d) {
+INLINE void mainloop(const Arguments& a, Work work, char* memory, int warp, Accumulator& d) {
   int first_row = warp / 4 * TILES * 64, last_stage = 0;
-  Turn turn;
-  ROLLED for (int step = 0; step < work.steps; step++, turn.advance(a.stages)) {
-    u32 stage = address(memory) + turn.stage * STAGE_BYTES;
-    u64 left = operand(stage + first_row * ROW_BYTES), right = operand(stage + TOKENS_AT);
-    full[turn.stage].wait(turn.parity);
-    begin_products();
+  PipelineState pipe;
+  NO_UNROLL for (int step = 0; step < work.steps; step++, pipe.advance(a.stages)) {
+    u32 stage = smem_addr(memory) + pipe.stage * STAGE_BYTES;
+    u64 left = smem_desc(stage + first_row * ROW_BYTES), right = smem_desc(stage + TOKENS_AT);
+    full[pipe.stage].wait(pipe.parity);
+    wgmma_fence();
     UNROLL for (int k = 0; k < 4; k++)
       UNROLL for (int t = 0; t < TILES; t++) {
         u64 rows = left + t * 4 * ROW_BYTES + 2 * k;
         if (BITS == 8) wgmma_fp8(d[t], rows, right + 2 * k, step || k);
         else wgmma(d[t], rows, right + 2 * k, step || k);
       }
-    commit_products();
-    await_products<1>();
+    wgmma_commit();
+    wgmma_wait<1>();
     release(a, work, step, last_stage);
-    last_stage = turn.stage;
+    last_stage = pipe.stage;
   }
 }
 #endif
@@ -138,17 +138,17 @@ INLINE void multiply(const Arguments& a, Work work, char* memory, int warp) {
       int row = weight_row(a, work, own_row(warp) + i / 2 * 64 + i % 2 * 8);
       row_scales[i] = __ldg((const float*)a.scales + row);
     }
-    await_inputs();
+    pdl_wait();
     UNROLL for (int first = 0; first < TOKENS; first += WORKERS)
       if (int i = first + threadIdx.x; i < TOKENS)
         token_scales[i] = __ldcg(a.token_scales + min(work.token + i, a.tokens - 1));
     __syncwarp();
   }
-  Sums d;
-  accumulate(a, work, memory, warp, d);
-  await_products<0>();
-  UNROLL for (int t = 0; t < TILES; t++) pin(d[t]);
-  meet(1, WORKERS);
+  Accumulator d;
+  mainloop(a, work, memory, warp, d);
+  wgmma_wait<0>();
+  UNROLL for (int t = 0; t < TILES; t++) fence_operands(d[t]);
+  bar_sync(1, WORKERS);
   int first_token = threadIdx.x % 4 * 2;
   float* sums = (float*)memory + first_token * PITCH + own_row(warp);
   UNROLL for (int i = 0; i < TOKENS / 2; i++)
@@ -161,26 +161,27 @@ INLINE void multiply(const Arguments& a, Work work, char* memory, int warp) {
 
 // Each split finishes `share` of the tokens. Afterwards, the part of `sums` that held split s's
 // tokens holds split s's sums for ours. One thread calls this.
-INLINE void exchange(const Arguments& a, u32 sums, int share) {
+INLINE void exchange_partials(const Arguments& a, u32 sums, int share) {
   int own = blockIdx.y, tile = blockIdx.z * CLUSTER + blockIdx.x;
   int bytes = share * PITCH * 4;
-  char* parcels = (char*)a.partials + u64(tile) * SPLITS * ((TOKENS + MAX_SPLITS) * PITCH * 4);
-  ROLLED for (int other = 0; other < SPLITS; other++)
+  char* workspace = (char*)a.partials + u64(tile) * SPLITS * ((TOKENS + MAX_SPLITS) * PITCH * 4);
+  NO_UNROLL for (int other = 0; other < SPLITS; other++)
     if (other != own)
       asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
-                   :: "l"(parcels + (other * SPLITS + own) * bytes), "r"(sums + other * bytes),
+                   :: "l"(workspace + (other * SPLITS + own) * bytes), "r"(sums + other * bytes),
                       "r"(bytes) : "memory");
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" ::: "memory");
-  fence_copies();
+  fence_proxy_async();
   // A launch adds MAX_SPLITS to the counter in all, so it never needs a reset.
-  u32 step = own ? 1 : MAX_SPLITS + 1 - SPLITS, before = add_in_order(a.counters + tile, step);
+  u32 step = own ? 1 : MAX_SPLITS + 1 - SPLITS;
+  u32 before = atomic_add_acq_rel(a.counters + tile, step);
   for (u32 now = before + step; now / MAX_SPLITS == before / MAX_SPLITS;)
     asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(a.counters + tile) : "memory");
-  fence_copies();
-  exchanged.expect((SPLITS - 1) * bytes);
-  ROLLED for (int other = 0; other < SPLITS; other++)
+  fence_proxy_async();
+  exchanged.expect_tx((SPLITS - 1) * bytes);
+  NO_UNROLL for (int other = 0; other < SPLITS; other++)
     if (other != own)
-      load_bytes(sums + other * bytes, parcels + (own * SPLITS + other) * bytes, bytes, exchanged,
+      bulk_load(sums + other * bytes, workspace + (own * SPLITS + other) * bytes, bytes, exchanged,
                  cache_policy(false));
 }
 
@@ -198,13 +199,13 @@ INLINE float4 total(float4 x, const float* sums, int share) {
   return x;
 }
 
-INLINE void finish(const Arguments& a, Work work, const float* sums) {
+INLINE void epilogue(const Arguments& a, Work work, const float* sums) {
   int count = min(TOKENS, a.tokens - work.token), share = (count + SPLITS - 1) / SPLITS;
-  if (SPLITS > 1) fence_shared_copies();
-  meet(1, WORKERS);
-  await_inputs();
+  if (SPLITS > 1) fence_proxy_async_shared();
+  bar_sync(1, WORKERS);
+  pdl_wait();
   if (SPLITS > 1) {
-    if (warp_index() == 0 && elected()) exchange(a, address(sums), share);
+    if (warp_index() == 0 && elect_one()) exchange_partials(a, smem_addr(sums), share);
     exchanged.wait(0);
   }
   constexpr int LANES = COLUMNS / 4, STRIDE = WORKERS / LANES;
@@ -238,21 +239,21 @@ matmul(const __grid_constant__ Arguments a) {
   if (threadIdx.x == WORKERS) prefetch(a.weights), prefetch(a.x), exchanged.init(1);
   if (threadIdx.x < MAX_STAGES)
     full[threadIdx.x].init(1), empty[threadIdx.x].init(CLUSTER * GROUPS * 4);
-  publish_barriers();
+  fence_barrier_init();
   __syncthreads();
-  if (CLUSTER > 1) arrive_in_cluster(), await_cluster();
-  start_next();
+  if (CLUSTER > 1) cluster_arrive(), cluster_wait();
+  pdl_launch_dependents();
 
   if (warp >= WORKERS / 32) {
-    if (MANY_REGISTERS) give_registers<40>();
-    if (warp == WORKERS / 32 && elected()) load(a, work, address(tile_memory()));
+    if (MANY_REGISTERS) setmaxnreg_dec<40>();
+    if (warp == WORKERS / 32 && elect_one()) load(a, work, smem_addr(tile_memory()));
     __syncwarp();
-    if (CLUSTER > 1) arrive_in_cluster(), await_cluster();
+    if (CLUSTER > 1) cluster_arrive(), cluster_wait();
   } else {
-    if (MANY_REGISTERS) take_registers<232>();
+    if (MANY_REGISTERS) setmaxnreg_inc<232>();
     multiply(a, work, tile_memory(), warp);
-    if (CLUSTER > 1) arrive_in_cluster();
-    finish(a, work, (float*)tile_memory());
-    if (CLUSTER > 1) await_cluster();  // Our copies into the other blocks have landed.
+    if (CLUSTER > 1) cluster_arrive();
+    epilogue(a, work, (float*)tile_memory());
+    if (CLUSTER > 1) cluster_wait();  // Our copies into the other blocks have landed.
   }
 }

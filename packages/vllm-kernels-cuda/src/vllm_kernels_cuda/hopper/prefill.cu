@@ -1,4 +1,4 @@
-// Attention for requests that bring several tokens, over whatever the cache already holds.
+// Prefill attention: for requests with several tokens, over whatever the cache already holds.
 
 #include "attention.cuh"
 
@@ -6,8 +6,8 @@ struct Arguments {
   TensorMap qkv, cache;
   const float* scales;  // Of an 8-bit cache's keys and values.
   const int* table;
-  const int4* runs;  // (token, row, position, count)
-  const int* run_count;
+  const int4* q_tiles;  // (token, row, position, count)
+  const int* q_tile_count;
   u32* counter;
   Half* out;
   int table_columns;
@@ -16,14 +16,14 @@ struct Arguments {
   INLINE void prefetch_maps() const { prefetch(qkv), prefetch(cache); }
 };
 
-// A run's heads go side by side, since they share their keys.
+// A query tile's heads go side by side, since they share their keys.
 struct Source {
-  int4 run;
+  int4 q_tile;
   int head;
 
-  INLINE Source(const Arguments& a, int job) : run(a.runs[job / HEADS]), head(job % HEADS) {}
+  INLINE Source(const Arguments& a, int job) : q_tile(a.q_tiles[job / HEADS]), head(job % HEADS) {}
   INLINE int block(const Arguments& a, int page) {
-    return a.table[u64(run.y) * a.table_columns + page];
+    return a.table[u64(q_tile.y) * a.table_columns + page];
   }
   template <int KEYS>
   INLINE void load(const Arguments& a, int kind, int block, int shift, u32 to, Barrier& full) {

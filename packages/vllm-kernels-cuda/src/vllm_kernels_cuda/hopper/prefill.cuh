@@ -1,8 +1,8 @@
-// The kernel for prompts. A file that includes it defines `Arguments`, and `Source`: which run and
-// head a job is, and where their keys (kind 0) and values come from.
+// The kernel for prompts. A file that includes it defines `Arguments`, and `Source`: which query
+// tile and head a job is, and where their keys (kind 0) and values come from.
 //
-// One warp takes jobs from a shared counter and loads their tiles. Two warpgroups take turns on the
-// matrix units, so that one's softmax runs beside the other's products. Three more warps widen an
+// One warp takes jobs from a shared counter and loads their tiles. Two warpgroups ping-pong on the
+// tensor cores, so that one's softmax runs beside the other's matmuls. Three more warps upcast an
 // 8-bit cache's tiles where they land.
 
 constexpr int QUERIES = 128, KEYS = 128, STAGES = 2, WARPS = 8;
@@ -31,36 +31,36 @@ struct Arrivals {
 #endif
 
 INLINE void load(const Arguments& a, u32 memory) {
-  int jobs = *a.run_count * a.heads(), parity = 1;
+  int jobs = *a.q_tile_count * a.heads(), parity = 1;
   u64 policy = cache_policy(false);
-  Turn keys, values;
+  PipelineState keys, values;
   Arrivals arrivals;
-  await_inputs();
+  pdl_wait();
   // Every block draws one number past the last job, and the final draw resets the counter.
   for (int number; (number = atomicInc(a.counter, jobs + gridDim.x - 1)) < jobs; parity ^= 1) {
     Source source(a, number);
-    int4 run = source.run;
-    int head = source.head, end = run.z + run.w, last_page = (end - 1) / PAGE;
-    auto load_tile = [&](int kind, Turn& turn, int page) {
+    int4 q_tile = source.q_tile;
+    int head = source.head, end = q_tile.z + q_tile.w, last_page = (end - 1) / PAGE;
+    auto load_tile = [&](int kind, PipelineState& pipe, int page) {
       int blocks[] = {source.block(a, page), source.block(a, min(page + 1, last_page))};
-      u32 to = memory + (kind ? VALUES_AT : KEYS_AT) + turn.stage * (kind ? TILE_BYTES : KEY_BYTES);
+      u32 to = memory + (kind ? VALUES_AT : KEYS_AT) + pipe.stage * (kind ? TILE_BYTES : KEY_BYTES);
       to += (SLICES - LOADED_SLICES) * KEYS * ROW_BYTES;
-      empty[kind][turn.stage].wait(turn.parity ^ 1);
-      Barrier& arrived = arrivals.announce(kind, turn.stage);
-      arrived.expect(LOADED_SLICES * KEYS * ROW_BYTES + (kind ? 0 : KEY_BYTES - TILE_BYTES));
+      empty[kind][pipe.stage].wait(pipe.parity ^ 1);
+      Barrier& arrived = arrivals.announce(kind, pipe.stage);
+      arrived.expect_tx(LOADED_SLICES * KEYS * ROW_BYTES + (kind ? 0 : KEY_BYTES - TILE_BYTES));
       UNROLL for (int i = 0; i < 2; i++)
         source.load<KEYS>(
             a, kind, blocks[i], page_shift(page + i, end), to + i * PAGE * ROW_BYTES, arrived);
-      turn.advance(STAGES);
+      pipe.advance(STAGES);
     };
     load_tile(0, keys, 0);
     job_empty.wait(parity);
-    posted = {run.x, head, run.z, run.w};
-    job_full.expect(KEYS_AT);
+    posted = {q_tile.x, head, q_tile.z, q_tile.w};
+    job_full.expect_tx(KEYS_AT);
     UNROLL for (int slice = 0; slice < KEY_DIM / 64; slice++)
-      load_box(memory + slice * QUERIES * ROW_BYTES, a.qkv, run.x, head * KEY_DIM + slice * 64,
+      tma_load(memory + slice * QUERIES * ROW_BYTES, a.qkv, q_tile.x, head * KEY_DIM + slice * 64,
                job_full, policy);
-    ROLLED for (int page = 0; page <= last_page; page += 2) {  // Keys are used a tile ahead.
+    NO_UNROLL for (int page = 0; page <= last_page; page += 2) {  // Keys are used a tile ahead.
       if (page + 2 <= last_page) load_tile(0, keys, page + 2);
       load_tile(1, values, page);
     }
@@ -69,7 +69,7 @@ INLINE void load(const Arguments& a, u32 memory) {
   posted.count = 0;
   job_full.arrive();
   arrivals.close();
-  start_next();
+  pdl_launch_dependents();
 }
 
 // Through shared memory, so that a warp writes whole lines.
@@ -106,11 +106,11 @@ INLINE void store(const Arguments& a, Job job, Softmax<KEYS>& s, char* memory, i
 
 INLINE void attend(const Arguments& a, char* memory, int warp) {
   int group = warp / 4;
-  u32 base = address(memory), queries = base + group * 64 * ROW_BYTES;
+  u32 base = smem_addr(memory), queries = base + group * 64 * ROW_BYTES;
   auto release = [](Barrier& barrier) { if (threadIdx.x % 32 == 0) barrier.arrive(); };
   Softmax<KEYS> s;
-  Turn keys, values;
-  if (group) pass_by(1, 256);
+  PipelineState keys, values;
+  if (group) bar_arrive(1, 256);
   for (int parity = 0;; parity ^= 1) {
     job_full.wait(parity);
     Job job = posted;
@@ -121,48 +121,48 @@ INLINE void attend(const Arguments& a, char* memory, int warp) {
     convert_queries(memory, warp, a.scales[0]);
 #endif
 
-    auto start_scores = [&] {
-      meet(1 + group, 256);
-      s.start_scores<QUERIES>(queries, base + KEYS_AT + keys.stage * KEY_BYTES);
+    auto issue_qk = [&] {
+      bar_sync(1 + group, 256);
+      s.issue_qk<QUERIES>(queries, base + KEYS_AT + keys.stage * KEY_BYTES);
     };
-    auto weigh = [&](int tile) {
-      pin(s.scores);
+    auto exponentiate = [&](int tile) {
+      fence_operands(s.scores);
       release(empty[0][keys.stage]), keys.advance(STAGES);
       if (tile == tiles - 1) release(job_empty);
       if ((tile + 1) * KEYS > job.start + 1) s.mask(2 * tile, end, position, position + 8);
-      s.weigh();
-      pin(s.scores);
+      s.exponentiate();
+      fence_operands(s.scores);
       // Being a branch, this also keeps the assembler from waiting for the values first.
       if (tile < tiles - 1) full[0][keys.stage].wait(keys.parity);
     };
-    auto start_values = [&] {
+    auto issue_pv = [&] {
       full[1][values.stage].wait(values.parity);
-      s.start_values(base + VALUES_AT + values.stage * TILE_BYTES);
+      s.issue_pv(base + VALUES_AT + values.stage * TILE_BYTES);
     };
-    auto finish_values = [&] {
-      await_products<0>();
-      pin(s.out);
+    auto finish_pv = [&] {
+      wgmma_wait<0>();
+      fence_operands(s.out);
       release(empty[1][values.stage]), values.advance(STAGES);
     };
 
     full[0][keys.stage].wait(keys.parity);
-    start_scores();
-    pass_by(2 - group, 256);
+    issue_qk();
+    bar_arrive(2 - group, 256);
     s.reset();
-    await_products<0>();
-    weigh(0);
-    s.settle();
-    ROLLED for (int tile = 1; tile < tiles; tile++) {
-      start_scores();
-      start_values();
-      pass_by(2 - group, 256);
-      await_products<1>();
-      weigh(tile);
-      finish_values();
-      s.settle();
+    wgmma_wait<0>();
+    exponentiate(0);
+    s.rescale_and_pack();
+    NO_UNROLL for (int tile = 1; tile < tiles; tile++) {
+      issue_qk();
+      issue_pv();
+      bar_arrive(2 - group, 256);
+      wgmma_wait<1>();
+      exponentiate(tile);
+      finish_pv();
+      s.rescale_and_pack();
     }
-    start_values();
-    finish_values();
+    issue_pv();
+    finish_pv();
     store(a, job, s, memory, warp);
   }
 }
@@ -177,19 +177,19 @@ NAME(const __grid_constant__ Arguments a) {
 #ifdef CACHED
     for (Barrier& barrier : landed) barrier.init(1);
 #endif
-    publish_barriers();
+    fence_barrier_init();
   }
   __syncthreads();
   int warp = warp_index();
   if (warp >= WARPS) {
-    give_registers<40>();
-    if (warp == WARPS && elected()) load(a, address(tile_memory()));
+    setmaxnreg_dec<40>();
+    if (warp == WARPS && elect_one()) load(a, smem_addr(tile_memory()));
 #ifdef CACHED
-    if (warp > WARPS) widen_tiles(tile_memory(), warp - WARPS - 1);
+    if (warp > WARPS) upcast_tiles(tile_memory(), warp - WARPS - 1);
 #endif
   } else {
-    take_registers<232>();
-    await_inputs();
+    setmaxnreg_inc<232>();
+    pdl_wait();
     attend(a, tile_memory(), warp);
   }
 }

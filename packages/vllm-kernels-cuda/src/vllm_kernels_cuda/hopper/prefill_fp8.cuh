@@ -1,5 +1,5 @@
 // What `prefill.cuh` adds for an 8-bit cache. A tile lands in the last slice of its buffer, and is
-// widened row by row, in place.
+// upcast row by row, in place.
 
 constexpr int FILLERS = 3;  // The warps that do so.
 constexpr int BUFFERS = 2 * STAGES;  // Keys', then values'. No more tiles than this are on the way.
@@ -8,11 +8,11 @@ __shared__ Barrier landed[BUFFERS];
 __shared__ int buffers[BUFFERS];  // Where each of those tiles lands, or -1 after the last.
 
 struct Arrivals {
-  Turn turn;
+  PipelineState pipe;
 
   INLINE Barrier& post(int buffer) {
-    int own = turn.stage;
-    turn.advance(BUFFERS);
+    int own = pipe.stage;
+    pipe.advance(BUFFERS);
     buffers[own] = buffer;
     return landed[own];
   }
@@ -21,14 +21,14 @@ struct Arrivals {
 };
 
 // A lane takes 8 features from each of RUN rows that lie 8 apart, and so are swizzled alike.
-INLINE void widen_tiles(char* memory, int filler) {
+INLINE void upcast_tiles(char* memory, int filler) {
   constexpr int LANES = DIM / 8, RUN = 8, TOGETHER = 32 / LANES, APART = 8 * ROW_BYTES;
   int part = threadIdx.x % LANES, lane_row = threadIdx.x % 32 / LANES;
-  for (Turn turn;; turn.advance(BUFFERS)) {
-    landed[turn.stage].wait(turn.parity);
-    int buffer = __shfl_sync(~0u, buffers[turn.stage], 0);
+  for (PipelineState pipe;; pipe.advance(BUFFERS)) {
+    landed[pipe.stage].wait(pipe.parity);
+    int buffer = __shfl_sync(~0u, buffers[pipe.stage], 0);
     if (buffer < 0) return;
-    ROLLED for (int task = filler; task < KEYS / RUN / TOGETHER; task += FILLERS) {
+    NO_UNROLL for (int task = filler; task < KEYS / RUN / TOGETHER; task += FILLERS) {
       int run = task * TOGETHER + lane_row, row = run / 8 * 8 * RUN + run % 8;
       char* line = memory + KEYS_AT + buffer * TILE_BYTES + row * ROW_BYTES;
       char* from = line + (SLICES - 1) * KEYS * ROW_BYTES + (part / 2 ^ run % 8) * 16 + part % 2 * 8;
@@ -37,17 +37,17 @@ INLINE void widen_tiles(char* memory, int filler) {
       UNROLL for (int i = 0; i < RUN; i++) bytes[i] = *(const uint2*)(from + i * APART);
       __syncwarp();
       UNROLL for (int i = 0; i < RUN; i++) {
-        uint2 low = widen(bytes[i].x), high = widen(bytes[i].y);
+        uint2 low = upcast(bytes[i].x), high = upcast(bytes[i].y);
         *(uint4*)(to + i * APART) = {low.x, low.y, high.x, high.y};
       }
     }
-    fence_shared_copies();
+    fence_proxy_async_shared();
     __syncwarp();
     if (threadIdx.x % 32 == 0) full[buffer / STAGES][buffer % STAGES].arrive();
   }
 }
 
-// A warp's own 16 rows. Its warpgroup meets before the first product.
+// A warp's own 16 rows. Its warpgroup meets before the first matmul.
 INLINE void convert_queries(char* tile, int warp, float scale) {
   UNROLL for (int i = 0; i < 4 * SLICES; i++) {
     uint4* rows = (uint4*)(tile + (i / 4 * QUERIES + warp * 16) * ROW_BYTES);
@@ -55,5 +55,5 @@ INLINE void convert_queries(char* tile, int warp, float scale) {
     x = {as_operand(x.x, scale), as_operand(x.y, scale), as_operand(x.z, scale),
          as_operand(x.w, scale)};
   }
-  fence_shared_copies();
+  fence_proxy_async_shared();
 }

@@ -7,9 +7,9 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-#define ROLLED _Pragma("unroll 1")
+#define NO_UNROLL _Pragma("unroll 1")
 
-#ifndef OPERAND  // The type that the matrix units take.
+#ifndef OPERAND  // The type that the tensor cores take.
 #define OPERAND TYPE
 #endif
 
@@ -36,33 +36,33 @@ INLINE float2 unpack(u32 pair) {
 
 // Shared memory.
 
-INLINE u32 address(const void* shared) { return u32(__cvta_generic_to_shared(shared)); }
+INLINE u32 smem_addr(const void* shared) { return u32(__cvta_generic_to_shared(shared)); }
 
 // What the launch asked for, aligned for swizzled tiles, which can take up to 1024 bytes of it.
 INLINE char* tile_memory() {
   extern __shared__ char memory[];
-  return memory + (-address(memory) & 1023);
+  return memory + (-smem_addr(memory) & 1023);
 }
 
 // Four matrices of 8 rows by 4 words. Lane i gives the address of row i % 8 of matrix i / 8, and
 // gets word i % 4 of row i / 4 of each. If TRANSPOSED, their 16-bit elements are transposed first.
-template <bool TRANSPOSED = false> INLINE void load_matrices(u32 (&words)[4], u32 row) {
-#define LOAD_MATRICES(how)                                                          \
+template <bool TRANSPOSED = false> INLINE void ldmatrix(u32 (&words)[4], u32 row) {
+#define LDMATRIX(how)                                                               \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])     \
                : "r"(row) : "memory")
-  if (TRANSPOSED) LOAD_MATRICES(".trans");
-  else LOAD_MATRICES("");
+  if (TRANSPOSED) LDMATRIX(".trans");
+  else LDMATRIX("");
 }
 
-// The reverse of `load_matrices`.
-INLINE void store_matrices(u32 row, const u32 (&words)[4]) {
+// The reverse of `ldmatrix`.
+INLINE void stmatrix(u32 row, const u32 (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :: "r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
 
 // In the background, from global memory.
-template <int BYTES> INLINE void copy(u32 to, const void* from) {
+template <int BYTES> INLINE void cp_async(u32 to, const void* from) {
   if (BYTES == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(to), "l"(from) : "memory");
   else
@@ -72,80 +72,83 @@ template <int BYTES> INLINE void copy(u32 to, const void* from) {
 
 // Order among kernels, blocks and threads.
 
-INLINE void start_next() { asm volatile("griddepcontrol.launch_dependents;"); }
-INLINE void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+INLINE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-INLINE void meet(int id, int threads) {
+INLINE void bar_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory");
 }
 
-INLINE void pass_by(int id, int threads) {
+INLINE void bar_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" :: "r"(id), "r"(threads) : "memory");
 }
 
-INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-INLINE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-INLINE u32 add_in_order(u32* counter, u32 value) {
+INLINE u32 atomic_add_acq_rel(u32* counter, u32 value) {
   u32 old;
   asm volatile("atom.acq_rel.gpu.add.u32 %0, [%1], %2;"
                : "=r"(old) : "l"(counter), "r"(value) : "memory");
   return old;
 }
 
-// Orders ordinary accesses with those of the copy engine and the matrix units.
-INLINE void fence_copies() { asm volatile("fence.proxy.async;" ::: "memory"); }
-INLINE void fence_shared_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders ordinary accesses with those of TMA and the tensor cores.
+INLINE void fence_proxy_async() { asm volatile("fence.proxy.async;" ::: "memory"); }
+INLINE void fence_proxy_async_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
-template <int COUNT> INLINE void give_registers() {
+template <int COUNT> INLINE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT));
 }
 
-template <int COUNT> INLINE void take_registers() {
+template <int COUNT> INLINE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT));
 }
 
-// A phase ends when all arrivals, and all the bytes that they announced, have come.
+// An mbarrier. A phase ends when all arrivals, and all the bytes that they announced, have come.
 struct Barrier {
   u64 state;
 
   INLINE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(address(this)), "r"(arrivals));
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(smem_addr(this)), "r"(arrivals));
   }
   INLINE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(address(this)) : "memory");
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(smem_addr(this)) : "memory");
   }
-  INLINE void arrive_in_block(int rank) {
+  INLINE void arrive_remote(int rank) {
     asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1;"
                  "mbarrier.arrive.shared::cluster.b64 _, [a]; }"
-                 :: "r"(address(this)), "r"(rank) : "memory");
+                 :: "r"(smem_addr(this)), "r"(rank) : "memory");
   }
-  // Arrives once this thread's calls of `copy` have landed.
-  INLINE void arrive_after_copies() {
+  // Arrives once this thread's calls of `cp_async` have landed.
+  INLINE void arrive_after_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
-                 :: "r"(address(this)) : "memory");
+                 :: "r"(smem_addr(this)) : "memory");
   }
-  INLINE void expect(int bytes) {
+  INLINE void expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                 :: "r"(address(this)), "r"(bytes) : "memory");
+                 :: "r"(smem_addr(this)), "r"(bytes) : "memory");
   }
-  // The phase also waits for this thread's calls of `copy`, which count as no arrival.
-  INLINE void expect_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" :: "r"(address(this)) : "memory");
+  // The phase also waits for this thread's calls of `cp_async`, which count as no arrival.
+  INLINE void expect_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];"
+                 :: "r"(smem_addr(this)) : "memory");
   }
   // A new barrier counts as having ended a phase of parity 1.
   INLINE void wait(int parity) {
     asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
-                 "@!p bra again; }" :: "r"(address(this)), "r"(parity) : "memory");
+                 "@!p bra again; }" :: "r"(smem_addr(this)), "r"(parity) : "memory");
   }
 };
 
-INLINE void publish_barriers() {
+INLINE void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// A place in a ring of buffers.
-struct Turn {
+// A place in a pipeline's ring of stages.
+struct PipelineState {
   int stage = 0, parity = 0;
 
   INLINE void advance(int stages) {
@@ -153,7 +156,7 @@ struct Turn {
   }
 };
 
-// The copy engine. What lies outside a tensor reads as zero.
+// TMA, the tensor memory accelerator. What lies outside a tensor reads as zero.
 
 INLINE u64 cache_policy(bool read_once) {
   u64 policy;
@@ -166,76 +169,76 @@ INLINE void prefetch(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" :: "l"(&map));
 }
 
-#define LOAD_BOX(rank) \
+#define TMA_LOAD(rank) \
   "cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes"
 
-INLINE void load_box(u32 to, const TensorMap& map, int row, int column, Barrier& full, u64 policy) {
-  asm volatile(LOAD_BOX("2d") ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
-               :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(address(&full)), "l"(policy)
+INLINE void tma_load(u32 to, const TensorMap& map, int row, int column, Barrier& full, u64 policy) {
+  asm volatile(TMA_LOAD("2d") ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
+               :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(smem_addr(&full)), "l"(policy)
                : "memory");
 }
 
-INLINE void load_box(
+INLINE void tma_load(
     u32 to, const TensorMap& map, int plane, int row, int column, Barrier& full, u64 policy) {
-  asm volatile(LOAD_BOX("3d") ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
-               :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(plane), "r"(address(&full)),
+  asm volatile(TMA_LOAD("3d") ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
+               :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(plane), "r"(smem_addr(&full)),
                   "l"(policy) : "memory");
 }
 
 // Only into the L2 cache.
-INLINE void prefetch_box(const TensorMap& map, int plane, int row, int column) {
+INLINE void tma_prefetch(const TensorMap& map, int plane, int row, int column) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
                :: "l"(&map), "r"(column), "r"(row), "r"(plane) : "memory");
 }
 
 // Into every block of the cluster.
 template <int SIZE>
-INLINE void share_box(u32 to, const TensorMap& map, int row, int column, Barrier& full) {
-  asm volatile(LOAD_BOX("2d") ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
-               :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(address(&full)),
+INLINE void tma_multicast(u32 to, const TensorMap& map, int row, int column, Barrier& full) {
+  asm volatile(TMA_LOAD("2d") ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
+               :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(smem_addr(&full)),
                   "h"(Half((1 << SIZE) - 1)) : "memory");
 }
 
 // Both addresses and the size are multiples of 16.
-INLINE void load_bytes(u32 to, const void* from, int bytes, Barrier& full, u64 policy) {
+INLINE void bulk_load(u32 to, const void* from, int bytes, Barrier& full, u64 policy) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1], %2, [%3], %4;"
-               :: "r"(to), "l"(from), "r"(bytes), "r"(address(&full)), "l"(policy) : "memory");
+               :: "r"(to), "l"(from), "r"(bytes), "r"(smem_addr(&full)), "l"(policy) : "memory");
 }
 
 // What lies outside the tensor is left out.
-INLINE void store_box(const TensorMap& map, int row, int column, u32 from) {
+INLINE void tma_store(const TensorMap& map, int row, int column, u32 from) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
                "cp.async.bulk.commit_group;"
                :: "l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
 }
 
 // Until all but the last PENDING of this thread's stores have read their shared memory.
-template <int PENDING> INLINE void await_stores_read() {
+template <int PENDING> INLINE void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory");
 }
 
-// The matrix units. A tile has rows of 64 elements, swizzled as the copy engine leaves them.
+// wgmma. A tile has rows of 64 elements, swizzled as TMA leaves them.
 // Of a [64, N] result, a thread's d[i] is row 16 * warp + lane / 4 + 8 * (i / 2 % 2) and column
 // 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 
 constexpr int ROW_BYTES = 128;
 
 // `next_tile` is how far away the next 64 columns lie, for an operand stored as [16, N].
-INLINE u64 operand(u32 start, u32 next_tile = 16) {
+INLINE u64 smem_desc(u32 start, u32 next_tile = 16) {
   u32 low = (start & 0x3FFFF) >> 4 | next_tile >> 4 << 16;
   return u64(1 << 30 | 8 * ROW_BYTES >> 4) << 32 | low;
 }
 
-INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <int PENDING> INLINE void await_products() {
+template <int PENDING> INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
 }
 
 // Keeps the compiler from moving uses of `d` across this point.
-template <int N> INLINE void pin(float (&d)[N]) {
+template <int N> INLINE void fence_operands(float (&d)[N]) {
   UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(d[i]) :: "memory");
 }
 
@@ -243,7 +246,7 @@ template <int N> INLINE void pin(float (&d)[N]) {
 INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
 // True in one lane of a warp. Unlike a test of the lane, it lets a copy compile to one instruction.
-INLINE bool elected() {
+INLINE bool elect_one() {
   u32 chosen;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
                : "=r"(chosen));

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from vllm.api import ActivationOp, Platform
 from vllm_kernels_cuda.hopper.chain import Matrix
-from vllm_kernels_cuda.hopper.gemm import BLOCK_ROUNDING, Gemm, Operand
-from vllm_kernels_cuda.hopper.products import Product, Scales
+from vllm_kernels_cuda.hopper.gemm import BLOCK_FP8_QUANT, Gemm, Operand
+from vllm_kernels_cuda.hopper.matmul import MatmulSpec, Scales
 from vllm_kernels_cuda.hopper.tiling import Packing, Shape, Tiling
 from vllm_kernels_cuda.platform import CudaPlatform
-from vllm_kernels_triton.quantized.linear import TritonQuantizedLinear, Weights, described
+from vllm_kernels_triton.quantized.linear import TritonQuantizedLinear, Weights, activation_args
 
 _BLOCK = 128  # The rows and inputs that share a scale, in FP8 by blocks.
 
@@ -41,7 +41,7 @@ class HopperQuantizedLinear(TritonQuantizedLinear):
     def setup(self, platform: Platform) -> None:
         super().setup(platform)
         assert isinstance(platform, CudaPlatform)
-        self._products, self._chains = platform.products, platform.chains
+        self._matmuls, self._chains = platform.matmuls, platform.chains
         self._chained = False
 
     def pack(self, stacks: dict[str, Tensor]) -> Weights:
@@ -55,23 +55,23 @@ class HopperQuantizedLinear(TritonQuantizedLinear):
 
     def _takes(self, weights: Weights, activation: ActivationOp | None) -> bool:
         """Whether the CUDA kernels do. They need a gate's rows to end where a block does."""
-        _, gated = described(activation)
+        _, gated = activation_args(activation)
         ragged = self.packing.by_block and gated and self.out_features % (2 * _BLOCK)
         return weights.kernel_scales is not None and not ragged
 
-    def warm_up(self, nothing: Tensor, weights: Weights, activation: ActivationOp | None) -> None:
+    def warm_up(self, no_tokens: Tensor, weights: Weights, activation: ActivationOp | None) -> None:
         if not self._takes(weights, activation):
-            return super().warm_up(nothing, weights, activation)
-        self._products.compile(self.product(activation))
+            return super().warm_up(no_tokens, weights, activation)
+        self._matmuls.compile(self.matmul(activation))
         self._chained = self.scheme.group in (0, _BLOCK) and self._chains.admit(
             self.in_features,
             self.out_features,
-            described(activation)[1],
+            activation_args(activation)[1],
             self.scheme.bits,
             self.dtype,
         )
         if not self.packing.by_block:
-            self.multiply_many(nothing.new_zeros(16, self.in_features), weights, activation)
+            self.multiply_many(no_tokens.new_zeros(16, self.in_features), weights, activation)
         if self.packing.by_block or activation:
             self._gemm(activation).kernel()
 
@@ -86,11 +86,11 @@ class HopperQuantizedLinear(TritonQuantizedLinear):
                 weights.packed.offsets if self.scheme.offsets else None,
                 scale_shift=7 * self.packing.by_block,
             )
-            return self._chains.linear(x, matrix, *described(activation))
+            return self._chains.linear(x, matrix, *activation_args(activation))
         tiling, sizes = None, self.packing.sizes
         if 0 < len(x) <= sizes[-1]:
             size = sizes[bisect_left(sizes, len(x))]
-            tiling = self._products.tilings(self.product(activation))[size]
+            tiling = self._matmuls.tilings(self.matmul(activation))[size]
         return self.tiled(x, weights, activation, tiling)
 
     def tiled(
@@ -101,33 +101,35 @@ class HopperQuantizedLinear(TritonQuantizedLinear):
             others = super().multiply if len(x) == 1 else self.multiply_many
             return others(x, weights, activation)
         values, token_scales = self.inputs(x)
-        product, packed = self.product(activation), weights.packed
+        matmul, packed = self.matmul(activation), weights.packed
         scales = Scales(weights.kernel_scales, packed.offsets, token_scales)
-        return self._products.multiply(product, tiling, values, packed.weight, weights.bias, scales)
+        return self._matmuls.multiply(matmul, tiling, values, packed.weight, weights.bias, scales)
 
     def multiply_many(self, x: Tensor, weights: Weights, activation: ActivationOp | None) -> Tensor:
         gemm = self._gemm(activation)
-        fuses = activation is not None and gemm.beats_library(len(x), self.out_features)
+        fuses = activation is not None and gemm.beats_cublas(len(x), self.out_features)
         if not (len(x) and self._takes(weights, activation) and (self.packing.by_block or fuses)):
             return super().multiply_many(x, weights, activation)
-        if self.rounding is None:
-            return gemm.linear(Operand(x), Operand(self.expand(weights.packed)), weights.bias)
+        if self.act_quant is None:
+            return gemm.linear(
+                Operand(x), Operand(self.dequantize_rows(weights.packed)), weights.bias
+            )
         weight = Operand(weights.packed.weight, weights.kernel_scales)
         return gemm.linear(Operand(*self.inputs(x)), weight, weights.bias)
 
     def _gemm(self, activation: ActivationOp | None) -> Gemm:
-        name, gated = described(activation)
+        name, gated = activation_args(activation)
         return Gemm(
             dtype=self.dtype,
-            sms=self.tuning.cores,
-            packing=self.packing if self.rounding else Packing(),
+            sms=self.tuning.sms,
+            packing=self.packing if self.act_quant else Packing(),
             activation=name,
             gated=gated,
             bias=self.bias,
-            rounds=gated and self.rounding == BLOCK_ROUNDING,
+            quantizes=gated and self.act_quant == BLOCK_FP8_QUANT,
         )
 
-    def product(self, activation: ActivationOp | None) -> Product:
-        name, gated = described(activation)
+    def matmul(self, activation: ActivationOp | None) -> MatmulSpec:
+        name, gated = activation_args(activation)
         shape = Shape(self.in_features, self.out_features, gated, self.packing)
-        return Product(shape, name, self.dtype)
+        return MatmulSpec(shape, name, self.dtype)

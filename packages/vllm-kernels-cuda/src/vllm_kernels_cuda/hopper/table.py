@@ -1,4 +1,4 @@
-"""Which tiling each product gets: a measured one where there is one, or else an estimate."""
+"""Which tiling each matmul gets: a measured one where there is one, or else an estimate."""
 
 import json
 import logging
@@ -16,15 +16,15 @@ Tilings = dict[int, Tiling | None]  # For each of a packing's sizes. None leaves
 class TilingTable:
     """The figures shipped for a card, overridden by those that `vllm bench tune` saved."""
 
-    def __init__(self, card: str, cores: int) -> None:
+    def __init__(self, card: str, sms: int) -> None:
         name = re.sub(r"\W+", "-", card.lower()) + ".json"
         self.path = cache_root() / "tuned" / name
-        self._cores = cores
+        self._cores = sms
         self._saved = _read(self.path)
         self._rows = _read(Path(__file__).parent / "tuned" / name) | self._saved
 
     def tilings(self, shape: Shape) -> Tilings:
-        # With adapters a gated product runs without its activation, and is cut up alike.
+        # With adapters a gated matmul runs without its activation, and is tiled alike.
         alike = self._rows.get(_key(shape._replace(gated=True)), {})
         row = self._rows.setdefault(_key(shape), dict(alike))
         for size in shape.packing.sizes:
@@ -42,9 +42,12 @@ class TilingTable:
 
 
 def _key(shape: Shape) -> str:
+    """Users' saved tables hold these, and each `Tiling` as a list, so neither may change."""
     packing = shape.packing
-    held = f", {packing.bits} bits" * (packing.bits < 16) + " by block" * packing.by_block
-    return f"{shape.inputs} to {shape.rows}" + " gated" * shape.gated + held
+    gated = " gated" if shape.gated else ""
+    bits = f", {packing.bits} bits" if packing.bits < 16 else ""
+    by_block = " by block" if packing.by_block else ""
+    return f"{shape.inputs} to {shape.rows}{gated}{bits}{by_block}"
 
 
 def _read(path: Path) -> dict[str, Tilings]:

@@ -1,4 +1,4 @@
-"""The ways in which `matmul.cu` can cut up a product."""
+"""The tilings of `matmul.cu`, and a model of their cost."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,9 +10,9 @@ from triton import cdiv
 from vllm_kernels_cuda.hopper.kernel import SHARED_BYTES
 
 TOKEN_STEP = 16
-# Past these the arithmetic outweighs the reading, and the library is as fast.
+# Past these the arithmetic outweighs the reading, and cuBLAS is as fast.
 SIZES = range(TOKEN_STEP, 257, TOKEN_STEP)
-_MORE_SIZES = 320, 384, 512, 768, 1024  # For weights that the library can't take as they are.
+_MORE_SIZES = 320, 384, 512, 768, 1024  # For weights that cuBLAS can't take as they are.
 MAX_SPLITS = 8
 _MAX_STAGES = 24
 _TILE_BYTES = SHARED_BYTES - 1024
@@ -31,23 +31,24 @@ class Packing(NamedTuple):
         return self.bits == 8 and self.group > 0
 
     @property
-    def depth(self) -> int:
-        """The inputs in one step along the inner dimension."""
+    def block_k(self) -> int:
+        """The inputs in one step along K."""
         return 64 if self.bits == 16 else 128
 
     @property
     def row_bytes(self) -> int:
         """Of a weight's row in one step."""
-        return self.depth * self.bits // 8
+        return self.block_k * self.bits // 8
 
     @property
     def token_bytes(self) -> int:
-        return self.depth * (1 if self.bits == 8 else 2)
+        return self.block_k * (1 if self.bits == 8 else 2)
 
     @property
     def sizes(self) -> tuple[int, ...]:
         """Each number of tokens is served as the next of these is."""
-        return (*[1] * (self.bits < 16), *SIZES, *_MORE_SIZES * (self.group > 0))
+        one_token = (1,) if self.bits < 16 else ()
+        return *one_token, *SIZES, *(_MORE_SIZES if self.group else ())
 
 
 class Shape(NamedTuple):
@@ -58,7 +59,7 @@ class Shape(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return cdiv(self.inputs, self.packing.depth)
+        return cdiv(self.inputs, self.packing.block_k)
 
     @property
     def weight_bytes(self) -> int:
@@ -70,7 +71,7 @@ class Tiling(NamedTuple):
 
     rows: int
     tokens: int
-    splits: int  # Of the inner dimension.
+    splits: int  # Split-K.
     cluster: int  # Blocks that share their loads of the input.
     stages: int
 
@@ -95,8 +96,8 @@ class Tiling(NamedTuple):
         return max(self.stages * self.stage_bytes(packing), self.sums_bytes()) + 1024
 
 
-def candidates(shape: Shape, tokens: int, cores: int) -> Iterator[Tiling]:
-    """Every tiling that is worth trying. A split one has a core for each of its blocks."""
+def candidates(shape: Shape, tokens: int, sms: int) -> Iterator[Tiling]:
+    """Every tiling that is worth trying. A split one has an SM for each of its blocks."""
     steps, packing = shape.steps, shape.packing
     widths = {cdiv(tokens, parts * TOKEN_STEP) * TOKEN_STEP for parts in (1, 2, 3, 4, 6, 8)}
     choices = (64, 128, 256), sorted(widths), range(1, min(steps, MAX_SPLITS) + 1), (1, 2, 4)
@@ -107,7 +108,7 @@ def candidates(shape: Shape, tokens: int, cores: int) -> Iterator[Tiling]:
             continue
         tiling = Tiling(rows, width, splits, cluster, stages=0)
         blocks = cluster * splits * tiling.grid(shape, tokens)[2]
-        if splits > 1 and blocks > cores:
+        if splits > 1 and blocks > sms:
             continue
         stage_bytes = tiling.stage_bytes(packing)
         most = min(_MAX_STAGES, max(2, cdiv(steps, splits)))
@@ -118,11 +119,11 @@ def candidates(shape: Shape, tokens: int, cores: int) -> Iterator[Tiling]:
                 yield tiling._replace(stages=stages)
 
 
-def cost(shape: Shape, tokens: int, cores: int, tiling: Tiling) -> float:
+def cost(shape: Shape, tokens: int, sms: int, tiling: Tiling) -> float:
     """Roughly, in microseconds. Fitted to an H100, where its pick is about 4% off the best."""
     rows, width, splits, cluster, stages = tiling
     blocks = cluster * splits * tiling.grid(shape, tokens)[2]
-    waves = cdiv(blocks, cores * 10 // 11 if cluster > 2 else cores)  # Large clusters leave gaps.
+    waves = cdiv(blocks, sms * 10 // 11 if cluster > 2 else sms)  # Large clusters leave gaps.
     steps, packing = cdiv(shape.steps, splits), shape.packing
     loaded = rows * packing.row_bytes + width * packing.token_bytes / cluster
     # Unpacking takes as long as this many tokens do, and longer in one warpgroup.
@@ -131,7 +132,7 @@ def cost(shape: Shape, tokens: int, cores: int, tiling: Tiling) -> float:
     limits = (
         shape.weight_bytes / 3.1e6,  # Memory.
         blocks * steps * loaded / 6.3e6,  # The L2 cache.
-        waves * steps * tiling.stage_bytes(packing) / 144e3,  # One core's loads.
+        waves * steps * tiling.stage_bytes(packing) / 144e3,  # One SM's loads.
         waves * steps * rows * columns * packing.token_bytes / 10e6,  # Its arithmetic.
         waves * steps / stages * 1.3,  # Latency.
     )
@@ -139,11 +140,11 @@ def cost(shape: Shape, tokens: int, cores: int, tiling: Tiling) -> float:
     return sum(limit**4 for limit in limits) ** 0.25 + ending
 
 
-def estimate(shape: Shape, tokens: int, cores: int, options: list[Tiling]) -> Tiling | None:
+def estimate(shape: Shape, tokens: int, sms: int, options: list[Tiling]) -> Tiling | None:
     """For a shape that was never timed. None where another kernel won on shapes of like size."""
     megabytes = shape.weight_bytes / 1e6
     most = 48 if not 10 < megabytes < 280 else 128 if megabytes < 40 else 224
-    fills_gemm = shape.packing.by_block and tokens > 256 and tokens * shape.rows > cores * 24_000
+    fills_gemm = shape.packing.by_block and tokens > 256 and tokens * shape.rows > sms * 24_000
     if tokens == 1 or fills_gemm or (tokens > most and shape.packing.bits == 16):
         return None
-    return min(options, key=partial(cost, shape, tokens, cores))
+    return min(options, key=partial(cost, shape, tokens, sms))

@@ -1,4 +1,4 @@
-"""Times each tiling of a product, as it would run in a model."""
+"""Times each tiling of a matmul, as it would run in a model."""
 
 import logging
 import statistics
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from vllm.api import QuantScheme
-from vllm_kernels_cuda.hopper.products import Product
+from vllm_kernels_cuda.hopper.matmul import MatmulSpec
 from vllm_kernels_cuda.hopper.quantized import HopperQuantizedLinear
 from vllm_kernels_cuda.hopper.table import Tilings
-from vllm_kernels_cuda.hopper.tiling import Tiling, candidates, cost
+from vllm_kernels_cuda.hopper.tiling import Shape, Tiling, candidates, cost
 from vllm_kernels_cuda.platform import CudaPlatform
 from vllm_kernels_triton.activation import TritonActivation
 from vllm_kernels_triton.norm import TritonNorm
@@ -26,32 +26,30 @@ _TRIED = 20  # For each number of tokens: the cheapest by estimate.
 
 
 def tune(platform: CudaPlatform) -> str:
-    """Save the best tilings for the products that the platform's model uses."""
-    table = platform.products.table
-    # PyTorch can't record into a pool again once all of its graphs are gone.
+    """Save the best tilings for the matmuls that the platform's model uses."""
+    table = platform.matmuls.table
+    # PyTorch can't capture into a pool again once all of its graphs are gone.
     anchor = platform.capture(lambda: torch.ones(1, device=platform.device))
-    trials = {
-        product.shape: (Trial if product.shape.packing.bits == 16 else QuantizedTrial)(
-            platform, product
-        )
-        for product in platform.products.in_use
-    }
+    trials: dict[Shape, Trial] = {}
+    for matmul in platform.matmuls.in_use:
+        kind = Trial if matmul.shape.packing.bits == 16 else QuantizedTrial
+        trials[matmul.shape] = kind(platform, matmul)
     for shape, trial in trials.items():
-        logger.info("Timing the product of %d inputs and %d rows.", shape.inputs, shape.rows)
+        logger.info("Timing the matmul of %d inputs and %d rows.", shape.inputs, shape.rows)
         table.save(shape, trial.best())
     del anchor
-    return f"Saved the tilings of {len(trials)} products in {table.path}."
+    return f"Saved the tilings of {len(trials)} matmuls in {table.path}."
 
 
 class Trial:
-    """A chain of norms and products of one shape, each on other weights."""
+    """A chain of norms and matmuls of one shape, each on other weights."""
 
-    def __init__(self, platform: CudaPlatform, product: Product) -> None:
-        self._platform, self._product = platform, product
-        shape, activation, dtype = product
+    def __init__(self, platform: CudaPlatform, matmul: MatmulSpec) -> None:
+        self._platform, self._matmul = platform, matmul
+        shape, activation, dtype = matmul
         self._random = partial(torch.randn, dtype=dtype, device=platform.device)
         self._x = self._random(shape.packing.sizes[-1], shape.inputs)
-        self._gain = self._random(shape.inputs)
+        self._gamma = self._random(shape.inputs)
         self._norm = TritonNorm(shape.inputs, 1e-5, False, dtype)
         self._activate = TritonActivation(activation, shape.gated, dtype)
         for op in self._norm, self._activate:
@@ -60,14 +58,14 @@ class Trial:
         self.options = {size: self._cheapest(size) for size in shape.packing.sizes}
         for options in self.options.values():
             for tiling in options:
-                product.kernel(tiling)
+                matmul.kernel(tiling)
 
     def _cheapest(self, size: int) -> list[Tiling]:
-        problem = self._product.shape, size, self._platform.products.cores
+        problem = self._matmul.shape, size, self._platform.matmuls.sms
         return sorted(candidates(*problem), key=partial(cost, *problem))[:_TRIED]
 
     def _make_weights(self, copies: int) -> Sequence[Any]:
-        shape = self._product.shape
+        shape = self._matmul.shape
         return self._random(copies, shape.rows, shape.inputs).mul_(0.02).unbind()
 
     def best(self) -> Tilings:
@@ -76,8 +74,8 @@ class Trial:
             times = {tiling: self.time(size, tiling) for tiling in [None, *options]}
             tilings[size] = best = min(times, key=times.__getitem__)
             logger.debug(
-                "%s, %d tokens: %s in %.1f us; the library takes %.1f.",
-                self._product.shape,
+                "%s, %d tokens: %s in %.1f us; cuBLAS takes %.1f.",
+                self._matmul.shape,
                 size,
                 best,
                 times[best],
@@ -86,12 +84,12 @@ class Trial:
         return tilings
 
     def time(self, tokens: int, tiling: Tiling | None) -> float:
-        """Microseconds for one norm and product."""
+        """Microseconds for one norm and matmul."""
 
         def chain() -> Tensor:
             for weight in self._weights:
                 out = self._multiply(
-                    self._norm(self._x[:tokens], None, self._gain)[0], weight, tiling
+                    self._norm(self._x[:tokens], None, self._gamma)[0], weight, tiling
                 )
             return out
 
@@ -99,13 +97,15 @@ class Trial:
 
     def _multiply(self, x: Tensor, weight: Any, tiling: Tiling | None) -> Tensor:
         if tiling is None:
-            return self._activate(x @ weight.T) if self._product.activation else x @ weight.T
-        return self._platform.products.multiply(self._product, tiling, x, weight, None)
+            return self._activate(x @ weight.T) if self._matmul.activation else x @ weight.T
+        return self._platform.matmuls.multiply(self._matmul, tiling, x, weight, None)
 
 
 class QuantizedTrial(Trial):
     def _make_weights(self, copies: int) -> Sequence[Any]:
-        (inputs, rows, _, (bits, group, offsets)), _, dtype = self._product
+        shape, dtype = self._matmul.shape, self._matmul.dtype
+        inputs, rows = shape.inputs, shape.rows
+        bits, group, offsets = shape.packing
         scheme = QuantScheme(bits=bits, group=group, offsets=offsets)
         if bits == 8:
             scheme = QuantScheme(element="fp8", activations="fp8", group=group)
@@ -119,7 +119,7 @@ class QuantizedTrial(Trial):
 
     def _multiply(self, x: Tensor, weight: Any, tiling: Tiling | None) -> Tensor:
         return self._op.tiled(
-            x, weight, self._activate if self._product.activation else None, tiling
+            x, weight, self._activate if self._matmul.activation else None, tiling
         )
 
 

@@ -1,4 +1,4 @@
-"""Writes the warpgroup matrix instructions, whose operand lists C++ can't build."""
+"""Writes the wgmma (warpgroup MMA) instructions, whose operand lists C++ can't build."""
 
 _FUNCTION = """
 __device__ __forceinline__ void {name}(float (&d)[{size}], {left}, u64 b, int adds) {{
@@ -15,7 +15,7 @@ def wgmma_header(widths: tuple[int, ...]) -> str:
     """For each width N, the forms of `d[64, N] (+)= a[64, K] b[K, N]`, where K takes 32 bytes.
 
     `a` is in shared memory or in registers. Operands in shared memory are stored with the inner
-    dimension contiguous, except that `wgmma_across` takes `b` as [K, N].
+    dimension contiguous, except that `wgmma_trans_b` takes `b` as [K, N].
     """
     functions = []
     for width in sorted(set(widths)):
@@ -36,7 +36,7 @@ def wgmma_header(widths: tuple[int, ...]) -> str:
         forms = (
             ("wgmma", _HALVES, shared, ", 0, 0"),
             ("wgmma", _HALVES, registers, ", 0"),
-            ("wgmma_across", _HALVES, registers, ", 1"),
+            ("wgmma_trans_b", _HALVES, registers, ", 1"),
             ("wgmma_fp8", "k32.f32.e4m3.e4m3", shared, ""),
         )
         for name, types, left, end in forms:

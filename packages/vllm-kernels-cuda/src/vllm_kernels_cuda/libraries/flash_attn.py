@@ -84,7 +84,7 @@ class FlashAttention(AttentionBackend):
         spec, qkv = self.spec, qkv.contiguous()
         store_step(spec, self._tuning, qkv, weights, cache, plan.layout)
         query = qkv.unflatten(1, (-1, spec.head_dim))[:, : spec.num_heads]
-        pages = cache.transpose(1, 3).unbind(2)  # Each [blocks, block_size, key heads, head_dim].
+        pages = cache.transpose(1, 3).unbind(2)  # Each [blocks, block_size, KV heads, head_dim].
         settings = self._settings | {
             "block_table": plan.layout.device_table.index_select(0, plan.rows)
         }

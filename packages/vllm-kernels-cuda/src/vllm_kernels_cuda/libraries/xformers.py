@@ -1,6 +1,6 @@
 """xFormers for prompts, on a copy of their keys. The Triton kernels do the rest.
 
-Its own paged attention has no sliding window, and its masks can't be recorded.
+Its own paged attention has no sliding window, and its masks can't be captured.
 """
 
 import ctypes
@@ -49,11 +49,11 @@ class XFormersAttention(TritonAttention):
         return None
 
     def plan(self, layout: BatchLayout, staging: Staging) -> Any:
-        """Its `runs`, which only `_prefill` reads, are the library's calls."""
+        """Its `q_tiles`, which only `_prefill` reads, are the library's calls."""
         plan: Any = super().plan(layout, staging)
-        if plan.runs is None:
+        if plan.q_tiles is None:
             return plan
-        return plan._replace(runs=[self._call(layout, *each) for each in self._groups(layout)])
+        return plan._replace(q_tiles=[self._call(layout, *each) for each in self._groups(layout)])
 
     def _groups(self, layout: BatchLayout) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Requests with several tokens, by their places, and the first key that each reads."""
@@ -83,8 +83,8 @@ class XFormersAttention(TritonAttention):
         self, qkv: Tensor, cache: Tensor, scales: Tensor | None, plan: Any, out: Tensor
     ) -> None:
         spec = self.spec
-        for tokens, blocks, offsets, mask in plan.runs:
-            # Each is [1, tokens, key heads, queries that share one, head_dim].
+        for tokens, blocks, offsets, mask in plan.q_tiles:
+            # Each is [1, tokens, KV heads, queries that share one, head_dim].
             query = qkv[None, tokens, : out.shape[1]]
             query = query.unflatten(2, (spec.num_kv_heads, -1, spec.head_dim))
             pairs = cache[blocks, :, :, offsets][None, :, :, None]

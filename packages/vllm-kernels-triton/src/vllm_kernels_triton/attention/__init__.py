@@ -1,4 +1,4 @@
-"""Paged attention. A layer's cache is [blocks, key heads, keys then values, block, head_dim]."""
+"""Paged attention. A layer's cache is [blocks, KV heads, keys then values, block, head_dim]."""
 
 from vllm_kernels_triton.attention.backend import TritonAttention
 

@@ -1,32 +1,32 @@
-"""Attention for requests that bring several tokens, over whatever the cache already holds."""
+"""Prefill attention: for requests with several tokens, over whatever the cache already holds."""
 
 import numpy as np
 import triton
 import triton.language as tl
 
 from vllm_kernels_triton.attention.store import rescaled
-from vllm_kernels_triton.attention.tiles import NO_PEAK, attend_tiles
-from vllm_kernels_triton.launch import await_inputs
+from vllm_kernels_triton.attention.tiles import INITIAL_MAX, attend_tiles
+from vllm_kernels_triton.launch import pdl_wait
 
-RUN_WORDS = tl.constexpr(4)
+Q_TILE_WORDS = tl.constexpr(4)
 
 
-def plan_runs(
+def plan_q_tiles(
     tokens: np.ndarray, rows: np.ndarray, starts: np.ndarray, counts: np.ndarray, queries: int
 ) -> np.ndarray:
-    """Cut requests into runs of (token, row, position, count).
+    """Cut requests into query tiles of (token, row, position, count).
 
     Requests stay together, to share their keys in the GPU's cache. The longest go first.
     """
     order = np.argsort(-starts - counts)
     requests = np.stack([tokens, rows, starts, counts], axis=1)[order]
     sizes = -(-requests[:, 3] // queries)
-    runs = requests.repeat(sizes, axis=0)
-    done = (sizes.cumsum().repeat(sizes) - 1 - np.arange(len(runs))) * queries
-    runs[:, 0] += done
-    runs[:, 2] += done
-    runs[:, 3] = np.minimum(runs[:, 3] - done, queries)
-    return runs
+    q_tiles = requests.repeat(sizes, axis=0)
+    done = (sizes.cumsum().repeat(sizes) - 1 - np.arange(len(q_tiles))) * queries
+    q_tiles[:, 0] += done
+    q_tiles[:, 2] += done
+    q_tiles[:, 3] = np.minimum(q_tiles[:, 3] - done, queries)
+    return q_tiles
 
 
 @triton.jit
@@ -36,8 +36,8 @@ def prefill(
     descriptor: tl.tensor_descriptor,
     scales: tl.tensor,
     table: tl.tensor,
-    runs: tl.tensor,
-    run_count: tl.tensor,
+    q_tiles: tl.tensor,
+    q_tile_count: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -45,39 +45,39 @@ def prefill(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     SCALE: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
     WINDOW: tl.constexpr,
     BIDIRECTIONAL: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     CAP: tl.constexpr,
     slopes: tl.tensor,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """A program takes one query head of one run, or of several if there are more than the grid."""
-    await_inputs(EARLY)
+    """A program takes one query head of one tile, or of several if the grid is too small."""
+    pdl_wait(PDL)
     head = tl.program_id(0)
     if slopes is not None:
         slopes = tl.load(slopes + head)
     members, features = tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
-    for number in range(tl.program_id(1), tl.load(run_count), tl.num_programs(1)):
-        run = runs + number * RUN_WORDS
-        token, row = tl.load(run).to(tl.int64), tl.load(run + 1).to(tl.int64)
-        start, count = tl.load(run + 2), tl.load(run + 3)
+    for number in range(tl.program_id(1), tl.load(q_tile_count), tl.num_programs(1)):
+        q_tile = q_tiles + number * Q_TILE_WORDS
+        token, row = tl.load(q_tile).to(tl.int64), tl.load(q_tile + 1).to(tl.int64)
+        start, count = tl.load(q_tile + 2), tl.load(q_tile + 3)
         mask = (members < count)[:, None] & (features < DIM)
         stride: tl.constexpr = (HEADS + 2 * KV_HEADS) * DIM
         queries = qkv + token * stride + head * DIM + (members[:, None] * stride + features)
         query = rescaled(tl.load(queries, mask, other=0), scales, 0)
         state = (
             tl.zeros([QUERIES, WIDTH], tl.float32),
-            tl.full([QUERIES], NO_PEAK, tl.float32),
+            tl.full([QUERIES], INITIAL_MAX, tl.float32),
             tl.zeros([QUERIES], tl.float32),
         )
         if BIDIRECTIONAL:  # Each query sees what the request's last does.
             positions, end = tl.zeros_like(members) + (start - 1), start
         else:
             positions, end = start + members, start + count
-        blocks, kv_head = table + row * COLUMNS, head // (HEADS // KV_HEADS)
+        blocks, kv_head = table + row * TABLE_WIDTH, head // (HEADS // KV_HEADS)
         # Every query sees all of the tiles from `inner` to `edge`, so they need no mask.
         first, inner, edge = 0, 0, start // KEYS * KEYS
         if WINDOW:

@@ -5,11 +5,11 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm.api import AttentionSpec, AttentionWeights, BatchLayout
-from vllm_kernels_triton.launch import await_inputs, start_next
-from vllm_kernels_triton.rounding import most_of
+from vllm_kernels_triton.activation_quant import max_value
+from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait
 from vllm_kernels_triton.tuning import Tuning
 
-_RUN = 8
+_BLOCK_H = 8
 
 
 @triton.jit
@@ -22,12 +22,12 @@ def load_heads(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROTARY: tl.constexpr,
-    PAIRED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     EPS: tl.constexpr,
 ) -> tl.tensor:
     """One token's heads, [n, WIDTH], from their addresses [n, 1]. `norm` and `rope` may be None.
 
-    If `PAIRED`, RoPE turns neighbouring features together.
+    If `INTERLEAVED`, RoPE rotates neighbouring features together.
     """
     features = tl.arange(0, WIDTH)[None, :]
     inside = features < DIM
@@ -37,15 +37,22 @@ def load_heads(
         x *= scale * tl.load(norm + features, inside, other=0)
     if rope is not None:
         half: tl.constexpr = ROTARY // 2
-        turns, partners = features < ROTARY, (features ^ 1 if PAIRED else features + half) % ROTARY
-        other = tl.load(heads + partners, present & turns, other=0).to(tl.float32)
+        rotary, partners = (
+            features < ROTARY,
+            (features ^ 1 if INTERLEAVED else features + half) % ROTARY,
+        )
+        other = tl.load(heads + partners, present & rotary, other=0).to(tl.float32)
         if norm is not None:
             other *= scale * tl.load(norm + partners)
         angles = (
-            rope + position.to(tl.int64) * ROTARY + (features // 2 if PAIRED else features) % half
+            rope
+            + position.to(tl.int64) * ROTARY
+            + (features // 2 if INTERLEAVED else features) % half
         )
-        cos, sin = tl.load(angles, turns, other=1), tl.load(angles + half, turns, other=0)
-        x = x * cos + other * tl.where(features % 2 == 0 if PAIRED else features < half, -sin, sin)
+        cos, sin = tl.load(angles, rotary, other=1), tl.load(angles + half, rotary, other=0)
+        x = x * cos + other * tl.where(
+            features % 2 == 0 if INTERLEAVED else features < half, -sin, sin
+        )
     return x.to(heads.dtype.element_ty)
 
 
@@ -53,7 +60,7 @@ def load_heads(
 def as_cached(x: tl.tensor, cache: tl.tensor, scales: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """Keys (KIND 0) or values (1) in an 8-bit cache's type and units. `scales` may be None."""
     if scales is not None:
-        most: tl.constexpr = most_of(cache.dtype.element_ty)
+        most: tl.constexpr = max_value(cache.dtype.element_ty)
         x = tl.clamp(x.to(tl.float32) / tl.load(scales + KIND), -most, most)
         x = x.to(cache.dtype.element_ty)
     return x
@@ -101,30 +108,37 @@ def rotate_and_store(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROTARY: tl.constexpr,
-    PAIRED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     EPS: tl.constexpr,
-    RUN: tl.constexpr,
-    EARLY: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """A program takes `RUN` query heads of a token, or `RUN` of its key heads, in place."""
-    start_next(EARLY)
-    query_runs: tl.constexpr = (HEADS + RUN - 1) // RUN
-    runs: tl.constexpr = query_runs + (KV_HEADS + RUN - 1) // RUN
-    token, run = tl.program_id(0) // runs, tl.program_id(0) % runs
+    """A program takes `BLOCK_H` query heads of a token, or `BLOCK_H` of its KV heads, in place."""
+    pdl_launch_dependents(PDL)
+    query_tiles: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
+    head_tiles: tl.constexpr = query_tiles + (KV_HEADS + BLOCK_H - 1) // BLOCK_H
+    token, head_tile = tl.program_id(0) // head_tiles, tl.program_id(0) % head_tiles
     position, slot = tl.load(positions + token), tl.load(slots + token)
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     qkv += token.to(tl.int64) * ((HEADS + 2 * KV_HEADS) * DIM)
     features = tl.arange(0, WIDTH)[None, :]
-    is_query = run < query_runs
-    heads = tl.where(is_query, run, run - query_runs) * RUN + tl.arange(0, RUN)[:, None]
+    is_query = head_tile < query_tiles
+    heads = (
+        tl.where(is_query, head_tile, head_tile - query_tiles) * BLOCK_H
+        + tl.arange(0, BLOCK_H)[:, None]
+    )
     present = heads < tl.where(slot < 0, 0, tl.where(is_query, HEADS, KV_HEADS))
     mask = present & (features < DIM)
     starts = qkv + (heads + tl.where(is_query, 0, HEADS)) * DIM
     if is_query:
-        x = load_heads(starts, present, q_norm, rope, position, DIM, WIDTH, ROTARY, PAIRED, EPS)
+        x = load_heads(
+            starts, present, q_norm, rope, position, DIM, WIDTH, ROTARY, INTERLEAVED, EPS
+        )
     else:
         value = tl.load(starts + KV_HEADS * DIM + features, mask)
-        x = load_heads(starts, present, k_norm, rope, position, DIM, WIDTH, ROTARY, PAIRED, EPS)
+        x = load_heads(
+            starts, present, k_norm, rope, position, DIM, WIDTH, ROTARY, INTERLEAVED, EPS
+        )
         key, value = as_cached(x, cache, scales, 0), as_cached(value, cache, scales, 1)
         store_pair(cache, slot, heads, mask, key, value, KV_HEADS, BLOCK, DIM)
     tl.debug_barrier()  # Threads read each other's features.
@@ -140,14 +154,23 @@ def store_step(
     layout: BatchLayout,
 ) -> None:
     """Write a step's keys and values to the cache, and leave `qkv` normalized and rotated."""
-    heads, width = (
-        (spec.num_heads, spec.num_kv_heads),
-        max(16, triton.next_power_of_2(spec.head_dim)),
-    )
-    rotate_and_store[(len(qkv) * sum(triton.cdiv(count, _RUN) for count in heads),)](
-        *(qkv, cache, *weights, layout.positions, layout.slots),
-        *(*heads, spec.head_dim, width, spec.block_size),
-        *(spec.rotary_dim, spec.rotary_interleaved, spec.qk_norm_eps, _RUN),
+    programs = triton.cdiv(spec.num_heads, _BLOCK_H) + triton.cdiv(spec.num_kv_heads, _BLOCK_H)
+    width = max(16, triton.next_power_of_2(spec.head_dim))
+    rotate_and_store[(len(qkv) * programs,)](
+        qkv,
+        cache,
+        *weights,
+        layout.positions,
+        layout.slots,
+        HEADS=spec.num_heads,
+        KV_HEADS=spec.num_kv_heads,
+        DIM=spec.head_dim,
+        WIDTH=width,
+        BLOCK=spec.block_size,
+        ROTARY=spec.rotary_dim,
+        INTERLEAVED=spec.rotary_interleaved,
+        EPS=spec.qk_norm_eps,
+        BLOCK_H=_BLOCK_H,
         num_warps=2,
         **tuning.launch,
     )

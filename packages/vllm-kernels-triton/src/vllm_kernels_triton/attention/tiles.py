@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 # Where a running maximum starts. It is finite, so that a row that has seen no key yet stays clean.
-NO_PEAK = tl.constexpr(-1e30)
+INITIAL_MAX = tl.constexpr(-1e30)
 
 
 @triton.jit
@@ -39,13 +39,13 @@ def attend_tiles(
     slopes: tl.tensor,
     origin: tl.tensor,
 ) -> tl.tuple:
-    """Fold the tiles from `start`, a multiple of `KEYS`, to `stop` into a running softmax.
+    """Fold the tiles from `start`, a multiple of `KEYS`, to `stop` into an online softmax.
 
     `state` is each query's weighted values, highest score and total weight, in base 2. If `MASKED`,
     only keys from `first` to `end` are read, and `positions`, unless None, limit each query's view.
     `CAP`, and `slopes` by the distance from `origin`, act on the scores before `SCALE` does.
     """
-    out, peak, total = state
+    out, row_max, total = state
     offsets, features = tl.arange(0, KEYS), tl.arange(0, query.shape[1])[None, :]
     for tile in range(start, stop, KEYS):
         keys = tile + offsets
@@ -78,8 +78,8 @@ def attend_tiles(
                 if WINDOW:
                     seen &= keys[None, :] > positions[:, None] - WINDOW
             scores = tl.where(seen, scores, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights, fade = tl.exp2(scores * SCALE - higher[:, None]), tl.exp2(peak - higher)
-        peak, total = higher, total * fade + tl.sum(weights, 1)
-        out = tl.dot(weights.to(value.dtype), value, out * fade[:, None], input_precision="ieee")
-    return out, peak, total
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+        weights, rescale = tl.exp2(scores * SCALE - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_max, total = new_max, total * rescale + tl.sum(weights, 1)
+        out = tl.dot(weights.to(value.dtype), value, out * rescale[:, None], input_precision="ieee")
+    return out, row_max, total

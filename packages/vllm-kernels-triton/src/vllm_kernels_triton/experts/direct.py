@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from vllm_kernels_triton.activation import activate
-from vllm_kernels_triton.launch import await_inputs, start_next
+from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait
 
 
 @triton.jit
-def widen_pairs(
+def gate_up_gemv(
     x: tl.tensor,
     weight: tl.tensor,
     ids: tl.tensor,
@@ -19,11 +19,11 @@ def widen_pairs(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program makes `ROWS` of one pair's inner features."""
-    await_inputs(EARLY)
-    start_next(EARLY)  # Only now, so that `narrow_pairs` may read `ids` as soon as it starts.
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)  # Only now, so that `down_gemv` may read `ids` as soon as it starts.
     pair, columns = tl.program_id(1), tl.arange(0, WIDTH)[None, :]
     expert = tl.load(ids + pair).to(tl.int64)
     rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), INNER - 1)
@@ -37,7 +37,7 @@ def widen_pairs(
 
 
 @triton.jit
-def narrow_pairs(
+def down_gemv(
     inner: tl.tensor,
     weight: tl.tensor,
     ids: tl.tensor,
@@ -50,20 +50,20 @@ def narrow_pairs(
     PLACES: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program makes `ROWS` of one token's outputs, from all of its pairs."""
-    start_next(EARLY)
+    pdl_launch_dependents(PDL)
     token, places, columns = tl.program_id(1), tl.arange(0, PLACES)[:, None], tl.arange(0, WIDTH)
     pairs = token * TOP_K + places
     experts = tl.load(ids + pairs, places < TOP_K, other=-1).to(tl.int64)
     wanted = (experts >= 0) & (columns < INNER)[None, :]
     rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), SIZE - 1)
-    # The weights stream in while `widen_pairs` finishes.
+    # The weights stream in while `gate_up_gemv` finishes.
     tile = weight + (experts * (SIZE * INNER) + columns)[None] + (rows * INNER)[:, None, None]
     weights = tl.load(tile, wanted[None], other=0, eviction_policy="evict_first")
     factors = tl.load(shares + pairs, experts >= 0, other=0)
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     inputs = tl.load(inner + pairs * INNER + columns, wanted, other=0) * factors
     total = tl.sum(tl.sum(weights * inputs[None], 1), 1)
     if addend is not None:

@@ -1,4 +1,4 @@
-"""For many tokens: pairs are listed by expert, so that a tile of them reads its weights once."""
+"""Grouped GEMM, for many tokens: pairs are listed by expert, and a tile reads its weights once."""
 
 import torch
 import triton
@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_kernels_triton.activation import activate
-from vllm_kernels_triton.launch import await_inputs, start_next
+from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait
 from vllm_kernels_triton.tuning import Tuning
 
 _LISTED_TOKENS = tl.constexpr(512)
@@ -22,11 +22,11 @@ def _list_pairs(
     tokens: tl.int32,
     TOP_K: tl.constexpr,
     PLACES: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program fills one expert's row of `lists`, [experts, tokens], and its count."""
-    start_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     expert, places, count = tl.program_id(0), tl.arange(0, PLACES)[None, :], 0
     for first in range(0, tokens, _LISTED_TOKENS):
         run = first + tl.arange(0, _LISTED_TOKENS)[:, None]
@@ -58,10 +58,10 @@ def _place_pairs(
     TOP_K: tl.constexpr,
     EXPERTS_WIDTH: tl.constexpr,
     ALIGNMENT: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    start_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     expert, others = tl.program_id(0), tl.arange(0, EXPERTS_WIDTH)
     earlier = tl.load(counts + others, others < expert, other=0)
     start, count = tl.sum(tl.cdiv(earlier, ALIGNMENT)) * ALIGNMENT, tl.load(counts + expert)
@@ -89,7 +89,7 @@ def sort_pairs(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def multiply_groups(
+def grouped_gemm(
     x: tl.tensor,
     weight: tl.tensor,
     lists: tl.tensor,
@@ -104,16 +104,16 @@ def multiply_groups(
     ACTIVATION: tl.constexpr,
     PAIRS: tl.constexpr,
     ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    EARLY: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """`out` has a row for each pair, and `x` one for each `SHARING` pairs. `ACTIVATION` is gated.
 
     A program takes `PAIRS` pairs of one expert, and `ROWS` rows of its weights. The grid is for
     the most tiles that any routing could need.
     """
-    start_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     gated: tl.constexpr = ACTIVATION != ""
     height: tl.constexpr = OUTPUTS * (1 + gated)
     row_tiles: tl.constexpr = (height + ROWS - 1) // ROWS
@@ -131,22 +131,22 @@ def multiply_groups(
     present = (listed < count)[:, None]
     pairs = tl.load(lists + expert * tokens + listed, listed < count, other=0)[:, None]
 
-    # If gated, a tile's rows are by turns a gate's and the one that it multiplies.
-    rows, depth = row_tile * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
+    # If gated, a tile's rows are by turns the gate projection's and the up projection's.
+    rows, k = row_tile * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK_K)[None, :]
     rows = tl.minimum(rows, height - 1)
     if gated:
         rows = rows // 2 + rows % 2 * OUTPUTS
-    left = x + (pairs // SHARING).to(tl.int64) * INPUTS + depth
-    right = weight + (expert.to(tl.int64) * height + rows[:, None]) * INPUTS + depth
-    # Matrix units want at least 64 rows on the left, so few pairs go on the right.
+    left = x + (pairs // SHARING).to(tl.int64) * INPUTS + k
+    right = weight + (expert.to(tl.int64) * height + rows[:, None]) * INPUTS + k
+    # Tensor cores want at least 64 rows on the left, so few pairs go on the right.
     swap: tl.constexpr = PAIRS < 64
     total = tl.zeros((ROWS, PAIRS) if swap else (PAIRS, ROWS), tl.float32)
-    for done in range(0, INPUTS, DEPTH):
-        if INPUTS % DEPTH == 0:
+    for done in range(0, INPUTS, BLOCK_K):
+        if INPUTS % BLOCK_K == 0:
             inputs, weights = tl.load(left + done, present, other=0), tl.load(right + done)
         else:
-            inputs = tl.load(left + done, present & (depth + done < INPUTS), other=0)
-            weights = tl.load(right + done, depth + done < INPUTS, other=0)
+            inputs = tl.load(left + done, present & (k + done < INPUTS), other=0)
+            weights = tl.load(right + done, k + done < INPUTS, other=0)
         if swap:
             total = tl.dot(weights, inputs.T, total, input_precision="ieee")
         else:
@@ -170,10 +170,10 @@ def _combine_pairs(
     out: tl.tensor,
     SIZE: tl.constexpr,
     TOP_K: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    start_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * _COMBINED_FEATURES + tl.arange(0, _COMBINED_FEATURES)
     total = tl.zeros([_COMBINED_FEATURES], tl.float32)

@@ -67,21 +67,40 @@ class TritonExperts(TritonOp, ExpertsOp):
         addend: Tensor | None,
         out: Tensor,
     ) -> None:
-        tuning, sizes = self.tuning, (self._size, self._inner, self.top_k)
-        rows = [max(1, tuning.matvec_elements // each) for each in self._per_output]
+        tuning = self.tuning
+        rows = [max(1, tuning.gemv_elements // each) for each in self._per_output]
         warps = [
-            warps_for(count * each, tuning.matvec_thread_elements)
+            warps_for(count * each, tuning.gemv_thread_elements)
             for count, each in zip(rows, self._per_output, strict=True)
         ]
         inner = x.new_empty(ids.numel(), self._inner)
-        direct.widen_pairs[triton.cdiv(self._inner, rows[0]), len(inner)](
-            *(x, weights[0], ids, inner, *sizes, rows[0], self._widths[0], self._activation),
+        direct.gate_up_gemv[triton.cdiv(self._inner, rows[0]), len(inner)](
+            x,
+            weights[0],
+            ids,
+            inner,
+            SIZE=self._size,
+            INNER=self._inner,
+            TOP_K=self.top_k,
+            ROWS=rows[0],
+            WIDTH=self._widths[0],
+            ACTIVATION=self._activation,
             num_warps=warps[0],
             **tuning.launch,
         )
-        direct.narrow_pairs[triton.cdiv(self._size, rows[1]), len(x)](
-            *(inner, weights[1], ids, shares, addend, out),
-            *(*sizes, self._places, rows[1], self._widths[1]),
+        direct.down_gemv[triton.cdiv(self._size, rows[1]), len(x)](
+            inner,
+            weights[1],
+            ids,
+            shares,
+            addend,
+            out,
+            SIZE=self._size,
+            INNER=self._inner,
+            TOP_K=self.top_k,
+            PLACES=self._places,
+            ROWS=rows[1],
+            WIDTH=self._widths[1],
             num_warps=warps[1],
             **tuning.launch,
         )
@@ -116,11 +135,25 @@ class TritonExperts(TritonOp, ExpertsOp):
         (experts, height, inputs), pairs = weight.shape, len(x) * sharing
         out = x.new_empty(pairs, height // 2 if activation else height)
         pair_tiles = (pairs + min(experts, pairs) * (tiling.pairs - 1)) // tiling.pairs
-        depth = max(16, min(tiling.depth * 2 // x.dtype.itemsize, triton.next_power_of_2(inputs)))
-        grouped.multiply_groups[(pair_tiles * triton.cdiv(height, tiling.rows),)](
-            *(x, weight, lists, counts, out, lists.shape[1]),
-            *(experts, triton.next_power_of_2(experts), inputs, out.shape[1]),
-            *(sharing, activation, tiling.pairs, tiling.rows, depth),
+        block_k = max(
+            16, min(tiling.block_k * 2 // x.dtype.itemsize, triton.next_power_of_2(inputs))
+        )
+        grouped.grouped_gemm[(pair_tiles * triton.cdiv(height, tiling.rows),)](
+            x,
+            weight,
+            lists,
+            counts,
+            out,
+            tokens=lists.shape[1],
+            EXPERTS=experts,
+            EXPERTS_WIDTH=triton.next_power_of_2(experts),
+            INPUTS=inputs,
+            OUTPUTS=out.shape[1],
+            SHARING=sharing,
+            ACTIVATION=activation,
+            PAIRS=tiling.pairs,
+            ROWS=tiling.rows,
+            BLOCK_K=block_k,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             **self.tuning.launch,

@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm.api import RouteOp
-from vllm_kernels_triton.launch import TritonOp, await_inputs, start_next
+from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
 
-_FEW_TOKENS = 1024  # Up to here the product is also split by its inputs, to occupy more cores.
+_FEW_TOKENS = 1024  # Up to here the matmul uses split-K, to occupy more SMs.
 _SPLITS = 8
 _TAKEN = tl.constexpr(-(2**31))
 
@@ -24,20 +24,20 @@ def _router_logits(
     SPLITS: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    EARLY: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """`out` is [tokens, SPLITS, EXPERTS]. A split takes every `SPLITS`-th tile of the inputs."""
-    start_next(EARLY)
+    pdl_launch_dependents(PDL)
     tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     experts = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[None, :]
-    depth = tl.program_id(2) * DEPTH + tl.arange(0, DEPTH)
+    depth = tl.program_id(2) * BLOCK_K + tl.arange(0, BLOCK_K)
     left, right = x + tokens * SIZE + depth[None, :], weight + experts * SIZE + depth[:, None]
     weights = tl.load(right, (experts < EXPERTS) & (depth < SIZE)[:, None], other=0)
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     inputs = tl.load(left, (tokens < count) & (depth < SIZE)[None, :], other=0)
     total = tl.dot(inputs, weights, input_precision="ieee")
-    for done in range(SPLITS * DEPTH, SIZE, SPLITS * DEPTH):
+    for done in range(SPLITS * BLOCK_K, SIZE, SPLITS * BLOCK_K):
         inside = depth + done < SIZE
         inputs = tl.load(left + done, (tokens < count) & inside[None, :], other=0)
         weights = tl.load(right + done, (experts < EXPERTS) & inside[:, None], other=0)
@@ -77,14 +77,14 @@ def _choose_experts(
     GROUPS_WIDTH: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
     LEADERS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    start_next(EARLY)
+    pdl_launch_dependents(PDL)
     token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     allowed, names = experts < EXPERTS, experts
     if count is not None:
         names = tl.where(token < tl.load(count), experts, -1)
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     scores = tl.zeros([WIDTH], tl.float32)
     for split in tl.static_range(SPLITS):
         places = logits + (token * SPLITS + split) * EXPERTS + experts
@@ -95,20 +95,23 @@ def _choose_experts(
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
 
-    merits = scores
+    biased = scores
     if bias is not None:
-        merits += tl.load(bias + experts, allowed)
+        biased += tl.load(bias + experts, allowed)
     if TOP_GROUPS < GROUPS:
         groups = tl.arange(0, GROUPS_WIDTH)
         member = experts[None, :] // (EXPERTS // GROUPS) == groups[:, None]
-        left = tl.where(member, merits[None, :], float("-inf"))
-        worth = tl.zeros([GROUPS_WIDTH], tl.float32)
+        left = tl.where(member, biased[None, :], float("-inf"))
+        group_scores = tl.zeros([GROUPS_WIDTH], tl.float32)
         for _ in tl.static_range(LEADERS):
             best, leaders = tl.max(left, 1, return_indices=True)
-            worth, left = worth + best, tl.where(experts == leaders[:, None], float("-inf"), left)
-        chosen = _ranks(worth, groups < GROUPS, TOP_GROUPS)
+            group_scores, left = (
+                group_scores + best,
+                tl.where(experts == leaders[:, None], float("-inf"), left),
+            )
+        chosen = _ranks(group_scores, groups < GROUPS, TOP_GROUPS)
         allowed = tl.max(tl.where(member, chosen[:, None], -1), 0) >= 0
-    ranks = _ranks(merits, allowed, TOP_K)
+    ranks = _ranks(biased, allowed, TOP_K)
     if NORMALIZE:
         scores /= tl.sum(tl.where(ranks >= 0, scores, 0)) + 1e-20
     tl.store(ids + token * TOP_K + ranks, names, ranks >= 0)
@@ -127,18 +130,37 @@ class TritonRoute(TritonOp, RouteOp):
             tokens, rows, depth, splits = 64, min(64, max(16, width)), 64, 1
         logits = x.new_empty(len(x), splits, routing.experts, dtype=torch.float32)
         _router_logits[triton.cdiv(len(x), tokens), triton.cdiv(routing.experts, rows), splits](
-            *(x.contiguous(), weight, logits, len(x)),
-            *(self.size, routing.experts, splits, tokens, rows, depth),
+            x.contiguous(),
+            weight,
+            logits,
+            count=len(x),
+            SIZE=self.size,
+            EXPERTS=routing.experts,
+            SPLITS=splits,
+            TOKENS=tokens,
+            ROWS=rows,
+            BLOCK_K=depth,
             **self.tuning.launch,
         )
         ids = x.new_empty(len(x), routing.top_k, dtype=torch.int32)
         shares = torch.empty_like(ids, dtype=torch.float32)
         _choose_experts[(len(x),)](
-            *(logits, bias, count, ids, shares),
-            *(routing.experts, width, splits, routing.top_k),
-            *(routing.sigmoid, routing.normalize, routing.scale),
-            *(routing.groups, triton.next_power_of_2(routing.groups)),
-            *(routing.top_groups, routing.group_leaders),
+            logits,
+            bias,
+            count,
+            ids,
+            shares,
+            EXPERTS=routing.experts,
+            WIDTH=width,
+            SPLITS=splits,
+            TOP_K=routing.top_k,
+            SIGMOID=routing.sigmoid,
+            NORMALIZE=routing.normalize,
+            SCALE=routing.scale,
+            GROUPS=routing.groups,
+            GROUPS_WIDTH=triton.next_power_of_2(routing.groups),
+            TOP_GROUPS=routing.top_groups,
+            LEADERS=routing.group_leaders,
             num_warps=1,
             **self.tuning.launch,
         )

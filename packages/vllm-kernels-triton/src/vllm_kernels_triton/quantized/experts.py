@@ -9,11 +9,11 @@ from torch import Tensor
 from vllm.api import ExpertsOp
 from vllm_kernels_triton.activation import TritonActivation
 from vllm_kernels_triton.experts import grouped
+from vllm_kernels_triton.gemv import MAX_INPUTS
 from vllm_kernels_triton.launch import TritonOp
-from vllm_kernels_triton.matvec import MAX_INPUTS
+from vllm_kernels_triton.quantized.gemv import quantized_gemv
 from vllm_kernels_triton.quantized.linear import TritonQuantizedLinear, Weights
-from vllm_kernels_triton.quantized.matmul import quantized_groups
-from vllm_kernels_triton.quantized.matvec import quantized_matvec
+from vllm_kernels_triton.quantized.matmul import quantized_grouped_gemm
 from vllm_kernels_triton.quantized.tiling import shaped
 
 # By the most tokens that the mean expert gets: a tile's rows and pairs.
@@ -33,9 +33,9 @@ class TritonQuantizedExperts(TritonOp, ExpertsOp):
 
     def prepare(self, gate_up: dict[str, Tensor], down: dict[str, Tensor]) -> Any:
         """Also compiles each tiling that a step can reach."""
-        self._widen = cast(TritonQuantizedLinear, self.gate_up.linear)
-        self._narrow = cast(TritonQuantizedLinear, self.down)
-        weights = self._widen.pack(gate_up), self._narrow.pack(down)
+        self._gate_up_op = cast(TritonQuantizedLinear, self.gate_up.linear)
+        self._down_op = cast(TritonQuantizedLinear, self.down)
+        weights = self._gate_up_op.pack(gate_up), self._down_op.pack(down)
         x = torch.zeros(1, self.down.out_features, dtype=self.down.dtype, device=self.device)
         ids = torch.full((1, self.top_k), -1, dtype=torch.int32, device=self.device)
         for tile in None, *_TILES.values():
@@ -65,8 +65,8 @@ class TritonQuantizedExperts(TritonOp, ExpertsOp):
             tile = tile or min(_TILES.values())
         listing = grouped.list_pairs(ids, self.experts, self.tuning) if tile else None
         activation = self.gate_up.activation.name
-        inner = self._multiply(self._widen, x, ids, weights[0], activation, tile, listing)
-        return self._multiply(self._narrow, inner, ids, weights[1], "", tile, listing)
+        inner = self._multiply(self._gate_up_op, x, ids, weights[0], activation, tile, listing)
+        return self._multiply(self._down_op, inner, ids, weights[1], "", tile, listing)
 
     def _multiply(
         self,
@@ -82,12 +82,21 @@ class TritonQuantizedExperts(TritonOp, ExpertsOp):
         out = x.new_empty(ids.numel(), op.out_features // (1 + gated))
         if not (tile and listing):
             packed = weights.packed
-            return quantized_matvec(x, op.form, packed, None, ids, out, activation, gated, tuning)
-        rows, pairs, _, warps, stages = shaped(op.form, *tile, 1, tuning.shared_bytes)
-        quantized_groups[triton.cdiv(op.out_features, rows), self.experts](
-            *(*op.input_arguments(x), tuple(weights.packed), *listing, out),
-            *(len(ids), op.in_features, out.shape[1]),
-            *(op.form, rows, pairs, len(out) // len(x), activation),
+            return quantized_gemv(x, op.fmt, packed, None, ids, out, activation, gated, tuning)
+        rows, pairs, _, warps, stages = shaped(op.fmt, *tile, 1, tuning.shared_bytes)
+        quantized_grouped_gemm[triton.cdiv(op.out_features, rows), self.experts](
+            *op.input_arguments(x),
+            tuple(weights.packed),
+            *listing,
+            out,
+            count=len(ids),
+            inputs=op.in_features,
+            outputs=out.shape[1],
+            FMT=op.fmt,
+            ROWS=rows,
+            PAIRS=pairs,
+            SHARING=len(out) // len(x),
+            ACTIVATION=activation,
             num_warps=warps,
             num_stages=min(stages, 4),
             **tuning.launch,

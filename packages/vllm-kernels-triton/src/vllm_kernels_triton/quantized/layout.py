@@ -2,7 +2,7 @@
 
 Integers lie in chunks of eight 16-bit words. A chunk of b-bit fields holds 128 / b inputs: input i
 is field i // 8 of word i % 8. One shift and one mask of a 32-bit word then give two neighbouring
-inputs, which is what a matrix unit wants from a thread. Values of 3, 5 or 6 bits are cut in two,
+inputs, which is what a tensor core wants from a thread. Values of 3, 5 or 6 bits are cut in two,
 and a row has all of its low parts and then its high ones. Rows are padded to whole steps.
 """
 
@@ -16,13 +16,13 @@ from torch import Tensor
 from vllm.api import QuantScheme, pack_bits, unpack_bits
 from vllm_kernels_triton.tuning import Tuning
 
-STEP = 128  # Inputs that a product takes at a time.
+STEP = 128  # Inputs that a matmul takes at a time.
 PARTS = {2: (2, 0), 3: (2, 1), 4: (4, 0), 5: (4, 1), 6: (4, 2), 7: (8, 0), 8: (8, 0)}
 _CHUNK = 2**26  # Weights that are rearranged at a time.
 
 
 @dataclass(frozen=True)
-class Form:
+class WeightFormat:
     """What a kernel is compiled for."""
 
     element: str  # "fields" as above; "bytes" of int8 or e4m3; "e4m3 bits"; or "codes".
@@ -33,21 +33,30 @@ class Form:
     offsets: bool
     books: int
     ptx: bool
-    rounds: bool  # The product is of 8-bit types, on both sides.
+    w8a8: bool  # Activations are quantized to 8 bits too.
 
     @classmethod
-    def of(cls, scheme: QuantScheme, tuning: Tuning) -> "Form":
+    def from_scheme(cls, scheme: QuantScheme, tuning: Tuning) -> "WeightFormat":
         element = {"int": "fields", "fp8": "bytes" if tuning.fp8 else "e4m3 bits", "codes": "codes"}
         held = element[scheme.element]
-        rounds = bool(scheme.activations) and scheme.group in (0, STEP) and not scheme.offsets
-        rounds &= scheme.bits == 8 and held in ("fields", "bytes")
+        w8a8 = bool(scheme.activations) and scheme.group in (0, STEP) and not scheme.offsets
+        w8a8 &= scheme.bits == 8 and held in ("fields", "bytes")
         low, high = PARTS[scheme.bits] if held == "fields" else (0, 0)
-        held, group, offsets = "bytes" if rounds else held, scheme.group, scheme.offsets
-        return cls(held, scheme.bits, low, high, group, offsets, scheme.books, tuning.ptx, rounds)
+        return cls(
+            element="bytes" if w8a8 else held,
+            bits=scheme.bits,
+            low=low,
+            high=high,
+            group=scheme.group,
+            offsets=scheme.offsets,
+            books=scheme.books,
+            ptx=tuning.ptx,
+            w8a8=w8a8,
+        )
 
 
 class Packed(NamedTuple):
-    """Rows of all experts lie end to end. What a form lacks is stood in for by `scales`."""
+    """Rows of all experts lie end to end. What a format lacks is stood in for by `scales`."""
 
     weight: Tensor
     scales: Tensor
@@ -56,33 +65,33 @@ class Packed(NamedTuple):
     tables: Tensor
 
 
-def repack(form: Form, tensors: dict[str, Tensor], inputs: int) -> Packed:
+def repack(fmt: WeightFormat, tensors: dict[str, Tensor], inputs: int) -> Packed:
     """From a scheme's tensors, each stacked [experts, ...]."""
     padded = inputs + -inputs % STEP
     weight, scales = tensors["weight"].flatten(0, 1), tensors["scales"].flatten(0, 1)
-    groups = -(-padded // form.group) if form.group else 1
+    groups = -(-padded // fmt.group) if fmt.group else 1
     offsets = codebooks = tables = scales = _pad(scales, groups)
-    if form.offsets:
+    if fmt.offsets:
         offsets = _pad(tensors["offsets"].flatten(0, 1), groups)
-    if form.element == "codes":
+    if fmt.element == "codes":
         experts, count = tensors["codebooks"].shape[:2]
         firsts = torch.arange(experts, dtype=torch.int32, device=weight.device)[:, None] * count
         codebooks, tables = tensors["codebooks"], (tensors["tables"] + firsts).flatten()
-        weight = _pad(weight.flatten(1), padded // 8 * form.books)
-    elif form.element == "fields":
+        weight = _pad(weight.flatten(1), padded // 8 * fmt.books)
+    elif fmt.element == "fields":
         parts = weight.split(max(1, _CHUNK // padded))
-        weight = torch.cat([_to_fields(form, part, padded) for part in parts])
+        weight = torch.cat([_to_fields(fmt, part, padded) for part in parts])
     elif weight.dtype == torch.uint8:
         weight = _pad((weight ^ 128).view(torch.int8), padded)
     else:
         data = _pad(weight.view(torch.uint8), padded)
-        weight = data.view(weight.dtype) if form.element == "bytes" else data
+        weight = data.view(weight.dtype) if fmt.element == "bytes" else data
     return Packed(weight, scales, offsets, codebooks, tables)
 
 
-def _to_fields(form: Form, rows: Tensor, padded: int) -> Tensor:
-    values, parts = _pad(unpack_bits(rows, form.bits), padded), []
-    for bits, shift in (form.low, 0), (form.high, form.low):
+def _to_fields(fmt: WeightFormat, rows: Tensor, padded: int) -> Tensor:
+    values, parts = _pad(unpack_bits(rows, fmt.bits), padded), []
+    for bits, shift in (fmt.low, 0), (fmt.high, fmt.low):
         if bits:
             chunks = (values >> shift & 2**bits - 1).unflatten(1, (-1, 16 // bits, 8))
             parts.append(pack_bits(chunks.transpose(2, 3).flatten(1), bits))

@@ -12,17 +12,17 @@ from torch import Tensor
 
 from vllm.api import ActivatedLinearOp, ActivationOp, Platform, QuantizedLinearOp
 from vllm_kernels_triton.activation import TritonActivation
-from vllm_kernels_triton.launch import TritonOp, await_inputs, start_next
-from vllm_kernels_triton.matvec import MAX_INPUTS
+from vllm_kernels_triton.activation_quant import ActivationQuant
+from vllm_kernels_triton.gemv import MAX_INPUTS
+from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
 from vllm_kernels_triton.platform import GpuPlatform
 from vllm_kernels_triton.quantized import tiling
-from vllm_kernels_triton.quantized.layout import PARTS, STEP, Form, Packed, repack
+from vllm_kernels_triton.quantized.gemv import quantized_gemv
+from vllm_kernels_triton.quantized.layout import PARTS, STEP, Packed, WeightFormat, repack
 from vllm_kernels_triton.quantized.matmul import quantized_matmul
-from vllm_kernels_triton.quantized.matvec import quantized_matvec
-from vllm_kernels_triton.quantized.tiles import expand
-from vllm_kernels_triton.rounding import Rounding
+from vllm_kernels_triton.quantized.tiles import dequantize
 
-_LIBRARY_FP8_TOKENS = 256  # Past this, the library's FP8 product is used if it can be.
+_SCALED_MM_TOKENS = 256  # Past this, `torch._scaled_mm` is used if it can be.
 _BLOCK = tl.constexpr(1024)
 
 
@@ -34,10 +34,10 @@ def _reorder(
     out: tl.tensor,
     SIZE: tl.constexpr,
     SHARING: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    start_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     line, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
     if ids is not None:
         order += tl.maximum(tl.load(ids + line), 0) * SIZE
@@ -53,7 +53,7 @@ class Weights(NamedTuple):
 
 
 class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
-    """Activations are scaled token by token, even if static, and one token isn't rounded at all."""
+    """Activations are scaled per token, even if static, and one token isn't quantized at all."""
 
     def refusal(self) -> str | None:
         scheme = self.scheme
@@ -67,36 +67,36 @@ class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
     def setup(self, platform: Platform) -> None:
         super().setup(platform)
         assert isinstance(platform, GpuPlatform)
-        self.form, self.rounding = Form.of(self.scheme, self.tuning), None
-        self._roundings, self._workspace = platform.roundings, platform.workspace
-        if self.form.rounds:
+        self.fmt, self.act_quant = WeightFormat.from_scheme(self.scheme, self.tuning), None
+        self._act_quants, self._workspace = platform.act_quants, platform.workspace
+        if self.fmt.w8a8:
             dtype = torch.float8_e4m3fn if self.scheme.element == "fp8" else torch.int8
-            self.rounding = Rounding(dtype, self.scheme.group)
-        self._has_library = (
-            self.rounding == (torch.float8_e4m3fn, 0)
+            self.act_quant = ActivationQuant(dtype, self.scheme.group)
+        self._has_scaled_mm = (
+            self.act_quant == (torch.float8_e4m3fn, 0)
             and (self.dtype, self.device.type) == (torch.bfloat16, "cuda")
             and self.in_features % STEP == self.out_features % 16 == 0
         )
 
     def pack(self, stacks: dict[str, Tensor]) -> Weights:
         """From tensors that are stacked [experts, ...]."""
-        packed = repack(self.form, stacks, self.in_features)
+        packed = repack(self.fmt, stacks, self.in_features)
         return Weights(packed, stacks.get("order"), stacks["bias"][0] if self.bias else None)
 
     def prepare(self, tensors: dict[str, Tensor], activation: ActivationOp | None = None) -> Any:
         """Also compiles each tiling that a step can reach."""
         weights = self.pack({kind: each[None] for kind, each in tensors.items()})
-        if self.rounding and not self.scheme.reordered:
-            self._roundings[self.in_features] = self.rounding
+        if self.act_quant and not self.scheme.reordered:
+            self._act_quants[self.in_features] = self.act_quant
         x = torch.zeros(1, self.in_features, dtype=self.dtype, device=self.device)
         self(x, weights, activation)
         self.warm_up(x[:0], weights, activation)
         return weights
 
-    def warm_up(self, nothing: Tensor, weights: Weights, activation: ActivationOp | None) -> None:
+    def warm_up(self, no_tokens: Tensor, weights: Weights, activation: ActivationOp | None) -> None:
         for size in tiling.SIZES:
-            if not self._has_library or size <= _LIBRARY_FP8_TOKENS:
-                self._tiled(nothing, weights, activation, size)
+            if not self._has_scaled_mm or size <= _SCALED_MM_TOKENS:
+                self._tiled(no_tokens, weights, activation, size)
 
     def __call__(self, x: Tensor, weights: Any, activation: ActivationOp | None = None) -> Tensor:
         if x.ndim != 2:
@@ -105,10 +105,10 @@ class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
 
     def multiply(self, x: Tensor, weights: Weights, activation: ActivationOp | None) -> Tensor:
         if len(x) == 1 and self.in_features <= MAX_INPUTS:
-            (name, gated), packed, bias = described(activation), weights.packed, weights.bias
+            (name, gated), packed, bias = activation_args(activation), weights.packed, weights.bias
             out = x.new_empty(1, self.out_features // (1 + gated))
-            return quantized_matvec(x, self.form, packed, bias, None, out, name, gated, self.tuning)
-        if len(x) > (_LIBRARY_FP8_TOKENS if self._has_library else tiling.SIZES[-1]):
+            return quantized_gemv(x, self.fmt, packed, bias, None, out, name, gated, self.tuning)
+        if len(x) > (_SCALED_MM_TOKENS if self._has_scaled_mm else tiling.SIZES[-1]):
             return self.multiply_many(x, weights, activation)
         size = next(size for size in tiling.SIZES if size >= len(x))
         return self._tiled(x, weights, activation, size)
@@ -116,35 +116,50 @@ class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
     def multiply_many(self, x: Tensor, weights: Weights, activation: ActivationOp | None) -> Tensor:
         """For so many that the arithmetic takes most of the time."""
         packed, bias = weights.packed, weights.bias
-        if self.rounding and self._has_library:
-            values, scales = self.rounding.of(x, self.tuning)
+        if self.act_quant and self._has_scaled_mm:
+            values, scales = self.act_quant.quantize(x, self.tuning)
             out = torch._scaled_mm(
-                *(values, packed.weight.t(), scales, packed.scales.view(1, -1), bias),
+                values,
+                packed.weight.t(),
+                scale_a=scales,
+                scale_b=packed.scales.view(1, -1),
+                bias=bias,
                 out_dtype=self.dtype,
                 use_fast_accum=True,
             )
-        elif self.rounding:
+        elif self.act_quant:
             return self._tiled(x, weights, activation, tiling.SIZES[-1])
-        else:  # Expanding this one layer for the library now costs little.
-            out = F.linear(x, self.expand(packed), bias)
+        else:  # Dequantizing this one layer for cuBLAS now costs little.
+            out = F.linear(x, self.dequantize_rows(packed), bias)
         if activation is None:
             return out
-        if after := self._roundings.get(out.shape[1] // (1 + activation.gated)):
+        if after := self._act_quants.get(out.shape[1] // (1 + activation.gated)):
             return after.activate(out, activation.name, activation.gated, self.tuning)
         return activation(out)
 
     def _tiled(
         self, x: Tensor, weights: Weights, activation: ActivationOp | None, size: int
     ) -> Tensor:
-        tuning, (name, gated) = self.tuning, described(activation)
+        tuning, (name, gated) = self.tuning, activation_args(activation)
         rows, tokens, splits, warps, stages = tiling.choose(
-            self.form, self.in_features, self.out_features, size, tuning.cores, tuning.shared_bytes
+            self.fmt, self.in_features, self.out_features, size, tuning.sms, tuning.shared_bytes
         )
         out = x.new_empty(len(x), self.out_features // (1 + gated))
         tiles = triton.cdiv(self.out_features, rows) * triton.cdiv(len(x), tokens)
         quantized_matmul[tiles, splits if len(x) <= size else 1](
-            *(*self.input_arguments(x), tuple(weights.packed), weights.bias, out, *self._workspace),
-            *(*x.shape, out.shape[1], self.form, rows, tokens, name, gated),
+            *self.input_arguments(x),
+            tuple(weights.packed),
+            weights.bias,
+            out,
+            *self._workspace,
+            count=x.shape[0],
+            inputs=x.shape[1],
+            outputs=out.shape[1],
+            FMT=self.fmt,
+            ROWS=rows,
+            TOKENS=tokens,
+            ACTIVATION=name,
+            GATED=gated,
             num_warps=warps,
             num_stages=stages,
             **tuning.launch,
@@ -152,8 +167,8 @@ class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
         return out
 
     def inputs(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """`x` as a product on many tokens takes it, and its scales."""
-        return self.rounding.of(x, self.tuning) if self.rounding else (x, None)
+        """`x` as a matmul on many tokens takes it, and its scales."""
+        return self.act_quant.quantize(x, self.tuning) if self.act_quant else (x, None)
 
     def input_arguments(self, x: Tensor) -> tuple[Tensor, Tensor | None, int]:
         """Those, and how far apart the groups' scales lie."""
@@ -171,29 +186,29 @@ class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
         return out
 
     def row_reader(self, weights: Any) -> Callable[[Tensor], Tensor]:
-        read = partial(self.expand, weights.packed)
+        read = partial(self.dequantize_rows, weights.packed)
         if weights.order is None:
             return read
         inverse = weights.order.argsort().int()
         return lambda index: self.reordered(read(index), inverse)
 
-    def expand(self, packed: Packed, index: Tensor | None = None) -> Tensor:
+    def dequantize_rows(self, packed: Packed, index: Tensor | None = None) -> Tensor:
         count, rows = (self.out_features, 64) if index is None else (len(index), 16)
         out = torch.empty(count, self.in_features, dtype=self.dtype, device=self.device)
-        expand[(triton.cdiv(count, rows) * triton.cdiv(self.in_features, STEP),)](
+        dequantize[(triton.cdiv(count, rows) * triton.cdiv(self.in_features, STEP),)](
             tuple(packed),
             index,
             out,
             count,
             self.in_features,
-            self.form,
+            self.fmt,
             rows,
             **self.tuning.launch,
         )
         return out
 
 
-def described(activation: ActivationOp | None) -> tuple[str, bool]:
+def activation_args(activation: ActivationOp | None) -> tuple[str, bool]:
     return (activation.name, activation.gated) if activation else ("", False)
 
 

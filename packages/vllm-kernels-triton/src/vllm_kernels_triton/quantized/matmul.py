@@ -1,10 +1,10 @@
-"""Quantized products on many tokens. Weights are the left operand, unpacked in registers."""
+"""Quantized matmuls on many tokens. Weights are the left operand, unpacked in registers."""
 
 import triton
 import triton.language as tl
 
 from vllm_kernels_triton.activation import activate
-from vllm_kernels_triton.launch import arrives_last, await_inputs, start_next
+from vllm_kernels_triton.launch import arrives_last, pdl_launch_dependents, pdl_wait
 from vllm_kernels_triton.quantized.tiles import STEP, load_scales, load_stored, load_tile
 
 
@@ -12,7 +12,7 @@ from vllm_kernels_triton.quantized.tiles import STEP, load_scales, load_stored, 
 def _tile_rows(
     tile: tl.tensor, outputs: tl.tensor, ROWS: tl.constexpr, GATED: tl.constexpr
 ) -> tl.tensor:
-    """If GATED, they are by turns a gate's and the one that it multiplies."""
+    """If GATED, they are by turns the gate projection's and the up projection's."""
     rows = tl.minimum(tile * ROWS + tl.arange(0, ROWS), outputs * (1 + GATED) - 1)
     if GATED:
         rows = rows // 2 + rows % 2 * outputs
@@ -20,7 +20,7 @@ def _tile_rows(
 
 
 @triton.jit
-def _product(
+def _mainloop(
     x: tl.tensor,
     x_scales: tl.tensor,
     scale_pitch: tl.int32,
@@ -30,38 +30,38 @@ def _product(
     first: tl.tensor,
     end: tl.tensor,
     inputs: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
 ) -> tl.tensor:
     """float32 [rows, tokens], over the steps from `first` to `end`."""
     steps, columns = tl.cdiv(inputs, STEP), tl.arange(0, STEP)[None, :]
     lines = x + tokens.to(tl.int64)[:, None] * inputs + columns
     sum_type: tl.constexpr = tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32
-    total = tl.zeros((rows.shape[0], tokens.shape[0]), tl.float32 if FORM.group else sum_type)
+    total = tl.zeros((rows.shape[0], tokens.shape[0]), tl.float32 if FMT.group else sum_type)
     # Loads this narrow aren't fetched ahead by the compiler, so the loop does that itself.
-    scales, offsets = load_scales(w, rows, first, steps, FORM)
+    scales, offsets = load_scales(w, rows, first, steps, FMT)
     for step in range(first, end):
         later_scales, later_offsets = load_scales(
-            w, rows, tl.minimum(step + 1, steps - 1), steps, FORM
+            w, rows, tl.minimum(step + 1, steps - 1), steps, FMT
         )
         right = tl.load(lines + step * STEP, columns < inputs - step * STEP, other=0.0).T
-        if not FORM.rounds:
-            left = load_tile(w, rows, step, steps, scales, offsets, FORM, x.dtype.element_ty)
+        if not FMT.w8a8:
+            left = load_tile(w, rows, step, steps, scales, offsets, FMT, x.dtype.element_ty)
             total = tl.dot(left, right, total)
-        elif FORM.group:
-            left = load_stored(w, rows, step * STEP, steps * STEP, FORM, STEP)
+        elif FMT.group:
+            left = load_stored(w, rows, step * STEP, steps * STEP, FMT, STEP)
             factors = tl.load(x_scales + step * scale_pitch + tokens)[None, :]
             total += tl.dot(left, right, out_dtype=sum_type) * (scales * factors)
         else:
-            left = load_stored(w, rows, step * STEP, steps * STEP, FORM, STEP)
+            left = load_stored(w, rows, step * STEP, steps * STEP, FMT, STEP)
             total = tl.dot(left, right, total, out_dtype=sum_type)
         scales, offsets = later_scales, later_offsets
-    if FORM.rounds and not FORM.group:
+    if FMT.w8a8 and not FMT.group:
         total = total * scales * tl.load(x_scales + tokens)[None, :]
     return total
 
 
 @triton.jit
-def _finish(
+def _epilogue(
     total: tl.tensor,
     out: tl.tensor,
     lines: tl.tensor,
@@ -94,15 +94,15 @@ def quantized_matmul(
     count: tl.int32,
     inputs: tl.int32,
     outputs: tl.int32,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """The grid is (tiles, splits of the inputs). A tile's last split adds up all, in order."""
-    start_next(EARLY)
+    """The grid is (tiles, split-K). A tile's last split adds up all, in order."""
+    pdl_launch_dependents(PDL)
     token_tiles, split, splits = tl.cdiv(count, TOKENS), tl.program_id(1), tl.num_programs(1)
     row_tiles, steps = tl.cdiv(outputs * (1 + GATED), ROWS), tl.cdiv(inputs, STEP)
     token_tile, tile = tl.swizzle2d(
@@ -113,9 +113,9 @@ def quantized_matmul(
         token_tile * TOKENS + tl.arange(0, TOKENS),
     )
     first, end = steps * split // splits, steps * (split + 1) // splits
-    await_inputs(EARLY)
-    total = _product(
-        x, x_scales, scale_pitch, w, rows, tl.minimum(tokens, count - 1), first, end, inputs, FORM
+    pdl_wait(PDL)
+    total = _mainloop(
+        x, x_scales, scale_pitch, w, rows, tl.minimum(tokens, count - 1), first, end, inputs, FMT
     )
     if splits > 1:
         cells = tl.arange(0, ROWS)[:, None] * TOKENS + tl.arange(0, TOKENS)[None, :]
@@ -128,11 +128,11 @@ def quantized_matmul(
             total += tl.load(parts + other * (ROWS * TOKENS) + cells, cache_modifier=".cg")
     if bias is not None:
         total += tl.load(bias + rows)
-    _finish(total, out, tokens, tokens < count, tile, outputs, ACTIVATION, GATED)
+    _epilogue(total, out, tokens, tokens < count, tile, outputs, ACTIVATION, GATED)
 
 
 @triton.jit(do_not_specialize=["scale_pitch", "count"])
-def quantized_groups(
+def quantized_grouped_gemm(
     x: tl.tensor,
     x_scales: tl.tensor,
     scale_pitch: tl.int32,
@@ -143,16 +143,16 @@ def quantized_groups(
     count: tl.int32,
     inputs: tl.int32,
     outputs: tl.int32,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
     SHARING: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program takes ROWS of one expert, for all the pairs that `list_pairs` gave it."""
-    start_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     gated: tl.constexpr = ACTIVATION != ""
     tile, expert = tl.program_id(0), tl.program_id(1)
     rows = _tile_rows(tile, outputs, ROWS, gated) + expert.to(tl.int64) * outputs * (1 + gated)
@@ -161,7 +161,7 @@ def quantized_groups(
         listed = done + tl.arange(0, PAIRS)
         pairs = tl.load(lists + expert * count + tl.minimum(listed, own - 1))
         steps = tl.cdiv(inputs, STEP)
-        total = _product(
-            x, x_scales, scale_pitch, w, rows, pairs // SHARING, 0, steps, inputs, FORM
+        total = _mainloop(
+            x, x_scales, scale_pitch, w, rows, pairs // SHARING, 0, steps, inputs, FMT
         )
-        _finish(total, out, pairs, listed < own, tile, outputs, ACTIVATION, gated)
+        _epilogue(total, out, pairs, listed < own, tile, outputs, ACTIVATION, gated)

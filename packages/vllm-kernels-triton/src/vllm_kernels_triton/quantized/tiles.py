@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from vllm_kernels_triton.launch import await_inputs, start_next
+from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait
 from vllm_kernels_triton.quantized import layout
 
 STEP = tl.constexpr(layout.STEP)
@@ -11,15 +11,15 @@ STEP = tl.constexpr(layout.STEP)
 
 @triton.jit
 def load_scales(
-    w: tl.tuple, rows: tl.tensor, step: tl.tensor, steps: tl.tensor, FORM: tl.constexpr
+    w: tl.tuple, rows: tl.tensor, step: tl.tensor, steps: tl.tensor, FMT: tl.constexpr
 ) -> tl.tuple:
     """A step's scales and offsets, [n, its groups]."""
     places = rows
-    if FORM.group:
-        groups = step * STEP // FORM.group + tl.arange(0, max(1, STEP // FORM.group))[None, :]
-        places = rows * tl.cdiv(steps * STEP, FORM.group) + groups
+    if FMT.group:
+        groups = step * STEP // FMT.group + tl.arange(0, max(1, STEP // FMT.group))[None, :]
+        places = rows * tl.cdiv(steps * STEP, FMT.group) + groups
     scales = tl.load(w[1] + places)
-    return scales, tl.load(w[2] + places) if FORM.offsets else scales
+    return scales, tl.load(w[2] + places) if FMT.offsets else scales
 
 
 @triton.jit
@@ -30,44 +30,44 @@ def load_tile(
     steps: tl.tensor,
     scales: tl.tensor,
     offsets: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     TYPE: tl.constexpr,
 ) -> tl.tensor:
     """The weights, [n, STEP]."""
-    paired: tl.constexpr = FORM.ptx and (TYPE.is_fp16() or FORM.bits < 8)
-    if FORM.element == "fields" and paired:
+    paired: tl.constexpr = FMT.ptx and (TYPE.is_fp16() or FMT.bits < 8)
+    if FMT.element == "fields" and paired:
         # A small integer, put in the last bits of a large power of two, is added to it.
         power: tl.constexpr = 0x6400 if TYPE.is_fp16() else 0x4300
-        tile = _load_fields(w[0], rows, step, steps, FORM, power).to(TYPE, bitcast=True)
-        zero = tl.full(tile.shape, power + 2 ** (FORM.bits - 1), tl.int16).to(TYPE, bitcast=True)
-        shift = _each_input(offsets.to(TYPE)) if FORM.offsets else tl.zeros_like(tile)
+        tile = _load_fields(w[0], rows, step, steps, FMT, power).to(TYPE, bitcast=True)
+        zero = tl.full(tile.shape, power + 2 ** (FMT.bits - 1), tl.int16).to(TYPE, bitcast=True)
+        shift = _expand_groups(offsets.to(TYPE)) if FMT.offsets else tl.zeros_like(tile)
         tile = tl.inline_asm_elementwise(
             "{ .reg .b32 v; sub.f16x2 v, $1, $2; fma.rn.f16x2 $0, v, $3, $4; }"
             if TYPE.is_fp16()
             else "{ .reg .b32 v, m; mov.b32 m, 0xBF80BF80; fma.rn.bf16x2 v, $2, m, $1; "
             "fma.rn.bf16x2 $0, v, $3, $4; }",
             "=r,r,r,r,r",
-            [tile, zero, _each_input(scales.to(TYPE)), shift],
+            [tile, zero, _expand_groups(scales.to(TYPE)), shift],
             tile.dtype,
             is_pure=True,
             pack=2,
         )
     else:
-        if FORM.element == "fields":
-            raised = _load_fields(w[0], rows, step, steps, FORM, 0x6400)
-            values = raised.to(tl.float16, bitcast=True) - (1024 + 2 ** (FORM.bits - 1))
+        if FMT.element == "fields":
+            raised = _load_fields(w[0], rows, step, steps, FMT, 0x6400)
+            values = raised.to(tl.float16, bitcast=True) - (1024 + 2 ** (FMT.bits - 1))
         else:
-            stored = load_stored(w, rows, step * STEP, steps * STEP, FORM, STEP)
-            values = stored_values(w, rows, stored, FORM)
-        values = values.to(tl.float32) * _each_input(scales.to(tl.float32))
-        if FORM.offsets:
-            values += _each_input(offsets.to(tl.float32))
+            stored = load_stored(w, rows, step * STEP, steps * STEP, FMT, STEP)
+            values = stored_values(w, rows, stored, FMT)
+        values = values.to(tl.float32) * _expand_groups(scales.to(tl.float32))
+        if FMT.offsets:
+            values += _expand_groups(offsets.to(tl.float32))
         tile = values.to(TYPE)
     return tile
 
 
 @triton.jit
-def _each_input(each_group: tl.tensor) -> tl.tensor:
+def _expand_groups(each_group: tl.tensor) -> tl.tensor:
     count: tl.constexpr = each_group.shape[0]
     groups: tl.constexpr = each_group.shape[1]
     return each_group[:, :, None].broadcast_to(count, groups, STEP // groups).reshape(count, STEP)
@@ -79,14 +79,14 @@ def _load_fields(
     rows: tl.tensor,
     step: tl.tensor,
     steps: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     POWER: tl.constexpr,
 ) -> tl.tensor:
     """int16 [n, STEP], each plus POWER."""
-    starts = weight + rows * (steps * (4 * (FORM.low + FORM.high)))
-    pairs = _load_pairs(starts, step, FORM.low)
-    if FORM.high:
-        pairs |= _load_pairs(starts + steps * (4 * FORM.low), step, FORM.high) << FORM.low
+    starts = weight + rows * (steps * (4 * (FMT.low + FMT.high)))
+    pairs = _load_pairs(starts, step, FMT.low)
+    if FMT.high:
+        pairs |= _load_pairs(starts + steps * (4 * FMT.low), step, FMT.high) << FMT.low
     pairs |= POWER * 0x10001
     return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).reshape(rows.shape[0], STEP)
 
@@ -105,13 +105,13 @@ def load_stored(
     rows: tl.tensor,
     start: tl.tensor,
     inputs: tl.tensor,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """What any form but fields stores for WIDTH inputs, of rows padded to `inputs`."""
-    if FORM.element == "codes":
-        start, inputs = start // 8 * FORM.books, inputs // 8 * FORM.books
-    count: tl.constexpr = WIDTH // 8 * FORM.books if FORM.element == "codes" else WIDTH
+    if FMT.element == "codes":
+        start, inputs = start // 8 * FMT.books, inputs // 8 * FMT.books
+    count: tl.constexpr = WIDTH // 8 * FMT.books if FMT.element == "codes" else WIDTH
     columns = start + tl.arange(0, count)[None, :]
     if WIDTH == STEP:
         stored = tl.load(w[0] + rows * inputs + columns)
@@ -122,17 +122,17 @@ def load_stored(
 
 
 @triton.jit
-def stored_values(w: tl.tuple, rows: tl.tensor, stored: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def stored_values(w: tl.tuple, rows: tl.tensor, stored: tl.tensor, FMT: tl.constexpr) -> tl.tensor:
     """float32, before scaling."""
-    if FORM.element == "codes":
+    if FMT.element == "codes":
         count: tl.constexpr = stored.shape[0]
-        vectors: tl.constexpr = stored.shape[1] // FORM.books
-        books = tl.load(w[4] + rows) * FORM.books + tl.arange(0, stored.shape[1]) % FORM.books
-        lines = (books << FORM.bits) + (stored.to(tl.int32) & 2**FORM.bits - 1)
+        vectors: tl.constexpr = stored.shape[1] // FMT.books
+        books = tl.load(w[4] + rows) * FMT.books + tl.arange(0, stored.shape[1]) % FMT.books
+        lines = (books << FMT.bits) + (stored.to(tl.int32) & 2**FMT.bits - 1)
         entries = tl.load(w[3] + lines[:, :, None] * 8 + tl.arange(0, 8)).to(tl.float32)
-        values = tl.sum(entries.reshape(count, vectors, FORM.books, 8), 2)
+        values = tl.sum(entries.reshape(count, vectors, FMT.books, 8), 2)
         values = values.reshape(count, vectors * 8)
-    elif FORM.element == "e4m3 bits":  # As float16, they are 256 times too small.
+    elif FMT.element == "e4m3 bits":  # As float16, they are 256 times too small.
         halves = stored.to(tl.int8, bitcast=True).to(tl.int16) << 7 & -0x4080
         values = halves.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
     else:
@@ -141,26 +141,26 @@ def stored_values(w: tl.tuple, rows: tl.tensor, stored: tl.tensor, FORM: tl.cons
 
 
 @triton.jit(do_not_specialize=["count"])
-def expand(
+def dequantize(
     w: tl.tuple,
     index: tl.tensor,
     out: tl.tensor,
     count: tl.int32,
     inputs: tl.int32,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     ROWS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """The weight's first `count` rows, or those that `index` lists."""
-    start_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     steps = tl.cdiv(inputs, STEP)
     step = tl.program_id(0) % steps
     places = (tl.program_id(0) // steps * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     rows = tl.minimum(places, count - 1)
     if index is not None:
         rows = tl.load(index + rows).to(tl.int64)
-    scales, offsets = load_scales(w, rows, step, steps, FORM)
-    tile = load_tile(w, rows, step, steps, scales, offsets, FORM, out.dtype.element_ty)
+    scales, offsets = load_scales(w, rows, step, steps, FMT)
+    tile = load_tile(w, rows, step, steps, scales, offsets, FMT, out.dtype.element_ty)
     columns = step * STEP + tl.arange(0, STEP)[None, :]
     tl.store(out + places * inputs + columns, tile, (places < count) & (columns < inputs))

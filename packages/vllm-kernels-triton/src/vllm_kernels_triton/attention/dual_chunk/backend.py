@@ -14,25 +14,25 @@ from torch import Tensor
 
 from vllm.api import ATTENTION_BACKENDS, AttentionSpec, BatchLayout, Platform, Staging
 from vllm_kernels_triton.attention.backend import TritonAttention
-from vllm_kernels_triton.attention.decode import PIECE_WORDS, plan_pieces
+from vllm_kernels_triton.attention.decode import SPLIT_WORDS, plan_splits
 from vllm_kernels_triton.attention.dual_chunk import dense
 from vllm_kernels_triton.attention.dual_chunk.sparse import SPARSE_TILE, as_lists, sparse_prefill
-from vllm_kernels_triton.attention.prefill import RUN_WORDS, plan_runs
+from vllm_kernels_triton.attention.prefill import Q_TILE_WORDS, plan_q_tiles
 from vllm_kernels_triton.attention.store import store_step
 
-_SPARE_RUNS = 8
+_SPARE_Q_TILES = 8
 
 
 class Plan(NamedTuple):
     layout: BatchLayout
     offsets: BatchLayout  # The same, with positions counted from their chunk's start.
-    pieces: Tensor
-    runs: tuple[Tensor, Tensor, int] | None  # With their count, and the programs for them.
+    splits: Tensor
+    q_tiles: tuple[Tensor, Tensor, int] | None  # With their count, and the programs for them.
     sparse: list[list[int]]  # (token, row, start, count) of the requests that get a pattern.
 
 
 class TritonDualChunk(TritonAttention):
-    """A step of a recorded size is dense, since a pattern's work depends on the step."""
+    """A step of a captured size is dense, since a pattern's work depends on the step."""
 
     options = ("dual_chunk",)
 
@@ -60,67 +60,100 @@ class TritonDualChunk(TritonAttention):
 
     def _capacity(self, tokens: int) -> tuple[int, int]:
         """Both ends of a request may be ragged."""
-        pieces, runs = super()._capacity(tokens)
-        return pieces, runs + min(tokens, self.spec.max_num_seqs)
+        splits, q_tiles = super()._capacity(tokens)
+        return splits, q_tiles + min(tokens, self.spec.max_num_seqs)
 
     def plan(self, layout: BatchLayout, staging: Staging) -> Any:
         shape, counts, sparsity = layout.shape, layout.counts, self._dual.sparsity
         requests = np.stack([counts.cumsum() - counts, layout.rows, layout.starts, counts], axis=1)
-        fixed, offsets = shape in self._recorded, self._dual.offsets(layout, staging)
-        most_pieces, most_runs = self._capacity(shape.tokens)
+        captured, offsets = shape in self._captured, self._dual.offsets(layout, staging)
+        max_splits, max_q_tiles = self._capacity(shape.tokens)
         tokens, rows, starts, _ = requests[counts == 1].T
-        pieces = plan_pieces(
-            *(tokens, rows, np.zeros_like(starts), starts + 1),
-            *(self._decode_keys, self.tuning.decode.least_keys, self._extra),
+        splits = plan_splits(
+            tokens,
+            rows,
+            np.zeros_like(starts),
+            starts + 1,
+            keys=self._decode_keys,
+            min_keys=self.tuning.decode.min_split_keys,
+            extra=self._extra_splits,
         )
-        staged = staging.ints(pieces, most_pieces * PIECE_WORDS.value if fixed else None)
+        staged = staging.ints(splits, max_splits * SPLIT_WORDS.value if captured else None)
         if shape.decode_only:
             return Plan(layout, offsets, staged, None, [])
         many = requests[counts > 1]
         sparse = np.zeros(len(many), bool)
-        if sparsity and not fixed:
+        if sparsity and not captured:
             sparse[:] = [sparsity.applies(*request[2:]) for request in many.tolist()]
-        runs = self._aligned_runs(many[~sparse])
+        q_tiles = self._aligned_q_tiles(many[~sparse])
         work = (
-            staging.ints(runs, most_runs * RUN_WORDS.value if fixed else None),
-            staging.ints(np.array([len(runs)])),
-            shape.tokens // self._queries + _SPARE_RUNS if fixed else len(runs),
+            staging.ints(q_tiles, max_q_tiles * Q_TILE_WORDS.value if captured else None),
+            staging.ints(np.array([len(q_tiles)])),
+            shape.tokens // self._queries + _SPARE_Q_TILES if captured else len(q_tiles),
         )
         return Plan(layout, offsets, staged, work, many[sparse].tolist())
 
-    def _aligned_runs(self, requests: np.ndarray) -> np.ndarray:
+    def _aligned_q_tiles(self, requests: np.ndarray) -> np.ndarray:
         """Each lies between two multiples of the tile's size, and so in one chunk."""
         head = requests.copy()
         head[:, 3] = np.minimum(-requests[:, 2] % self._queries, requests[:, 3])
         parts = np.concatenate([requests + head[:, 3:] * [1, 0, 1, -1], head])
         tokens, rows, starts, counts = parts[parts[:, 3] > 0].T
-        return plan_runs(tokens, rows, starts, counts, self._queries)
+        return plan_q_tiles(tokens, rows, starts, counts, self._queries)
 
     def forward(self, qkv: Tensor, weights: Any, cache: Tensor, plan: Any) -> Tensor:
         spec, dual, tuning, table = self.spec, self._dual, self.tuning, plan.layout.device_table
         qkv, heads = qkv.contiguous(), (spec.num_heads, spec.head_dim)
         queries, out = qkv.new_empty(len(qkv), 3, *heads), qkv.new_empty(len(qkv), *heads)
         store_step(spec, tuning, qkv, weights.plain, cache, plan.offsets)
-        dense.turn_queries[len(qkv), triton.cdiv(spec.num_heads, dense.TURNED_HEADS.value)](
-            *(qkv, weights.plain.rope, plan.layout.positions, queries, *self._sizes[:4]),
-            *(spec.rotary_dim, dual.reach, dual.chunk, dual.trained),
+        dense.rotate_queries[len(qkv), triton.cdiv(spec.num_heads, dense.HEADS_PER_PROGRAM.value)](
+            qkv,
+            weights.plain.rope,
+            plan.layout.positions,
+            queries,
+            HEADS=spec.num_heads,
+            KV_HEADS=spec.num_kv_heads,
+            DIM=spec.head_dim,
+            WIDTH=self._width,
+            ROTARY=spec.rotary_dim,
+            REACH=dual.reach,
+            CHUNK=dual.chunk,
+            TRAINED=dual.trained,
             num_warps=2,
             **tuning.launch,
         )
-        sizes = *self._sizes, self._scale, table.shape[1], dual.chunk
-        dense.chunked_decode[(len(plan.pieces) // PIECE_WORDS.value * spec.num_kv_heads,)](
-            *(queries, cache, table, plan.pieces),
-            *(self._part_outs, self._part_weights, self._counters, out, *sizes),
-            *(triton.next_power_of_2(spec.num_heads // spec.num_kv_heads), self._decode_keys),
+        dense.chunked_decode[(len(plan.splits) // SPLIT_WORDS.value * spec.num_kv_heads,)](
+            queries,
+            cache,
+            table,
+            plan.splits,
+            self._partial_outs,
+            self._partial_lse,
+            self._counters,
+            out,
+            TABLE_WIDTH=table.shape[1],
+            CHUNK=dual.chunk,
+            GROUP_WIDTH=triton.next_power_of_2(spec.num_heads // spec.num_kv_heads),
+            KEYS=self._decode_keys,
+            **self._constants,
             num_warps=tuning.decode.warps,
             num_stages=tuning.decode.stages,
             **tuning.launch,
         )
-        if plan.runs is not None:
-            runs, count, programs = plan.runs
+        if plan.q_tiles is not None:
+            q_tiles, count, programs = plan.q_tiles
             dense.chunked_prefill[spec.num_heads, programs](
-                *(queries, cache, table, runs, count, out, *sizes),
-                *(self._queries, self._prefill_keys),
+                queries,
+                cache,
+                table,
+                q_tiles,
+                count,
+                out,
+                TABLE_WIDTH=table.shape[1],
+                CHUNK=dual.chunk,
+                QUERIES=self._queries,
+                KEYS=self._prefill_keys,
+                **self._constants,
                 num_warps=min(tuning.prefill.warps, max(4, self._queries // 16)),
                 num_stages=tuning.prefill.stages,
                 **tuning.launch,
@@ -150,8 +183,20 @@ class TritonDualChunk(TritonAttention):
         end, most = start + count, min(most, columns.shape[1])
         lists = *as_lists(bands, bands.shape[1]), *as_lists(columns, most)
         sparse_prefill[triton.cdiv(end, SPARSE_TILE) - start // SPARSE_TILE, self.spec.num_heads](
-            *(queries, cache, table, *lists, out, token, row, start, end, most),
-            *(*self._sizes, self._scale, table.shape[1], self._dual.chunk, self._prefill_keys),
+            queries,
+            cache,
+            table,
+            *lists,
+            out,
+            token=token,
+            row=row,
+            start=start,
+            end=end,
+            max_columns=most,
+            TABLE_WIDTH=table.shape[1],
+            CHUNK=self._dual.chunk,
+            KEYS=self._prefill_keys,
+            **self._constants,
             num_warps=4,
             num_stages=self.tuning.prefill.stages,
         )

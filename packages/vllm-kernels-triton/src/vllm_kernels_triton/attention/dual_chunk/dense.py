@@ -6,13 +6,13 @@
 import triton
 import triton.language as tl
 
-from vllm_kernels_triton.attention.decode import PIECE_WORDS, _merge
-from vllm_kernels_triton.attention.prefill import RUN_WORDS
+from vllm_kernels_triton.attention.decode import SPLIT_WORDS, store_split
+from vllm_kernels_triton.attention.prefill import Q_TILE_WORDS
 from vllm_kernels_triton.attention.store import load_heads
-from vllm_kernels_triton.attention.tiles import NO_PEAK, attend_tiles
-from vllm_kernels_triton.launch import arrives_last, await_inputs, start_next
+from vllm_kernels_triton.attention.tiles import INITIAL_MAX, attend_tiles
+from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait
 
-TURNED_HEADS = tl.constexpr(8)
+HEADS_PER_PROGRAM = tl.constexpr(8)
 
 
 @triton.jit
@@ -30,12 +30,12 @@ def kinds(position: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def no_keys(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    peak, total = tl.full([QUERIES], NO_PEAK, tl.float32), tl.zeros([QUERIES], tl.float32)
-    return tl.zeros([QUERIES, WIDTH], tl.float32), peak, total
+    row_max, total = tl.full([QUERIES], INITIAL_MAX, tl.float32), tl.zeros([QUERIES], tl.float32)
+    return tl.zeros([QUERIES, WIDTH], tl.float32), row_max, total
 
 
 @triton.jit
-def turn_queries(
+def rotate_queries(
     qkv: tl.tensor,
     rope: tl.tensor,
     positions: tl.tensor,
@@ -48,13 +48,13 @@ def turn_queries(
     REACH: tl.constexpr,
     CHUNK: tl.constexpr,
     TRAINED: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Scales and further rotates queries that are already rotated for their own chunk."""
-    start_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
-    heads = tl.program_id(1) * TURNED_HEADS + tl.arange(0, TURNED_HEADS)[:, None]
+    heads = tl.program_id(1) * HEADS_PER_PROGRAM + tl.arange(0, HEADS_PER_PROGRAM)[:, None]
     features, position = tl.arange(0, WIDTH)[None, :], tl.load(positions + token)
     sources, gain = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM, 1.0
     if TRAINED:
@@ -71,9 +71,9 @@ def chunked_decode(
     queries: tl.tensor,
     cache: tl.tensor,
     table: tl.tensor,
-    pieces: tl.tensor,
-    part_outs: tl.tensor,
-    part_weights: tl.tensor,
+    splits: tl.tensor,
+    partial_outs: tl.tensor,
+    partial_lse: tl.tensor,
     counters: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
@@ -82,20 +82,20 @@ def chunked_decode(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     SCALE: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
     GROUP_WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """As `decode`, but the new token is in the cache, and a piece gives its sequence's length."""
-    start_next(EARLY)
-    piece, head = pieces + tl.program_id(0) // KV_HEADS * PIECE_WORDS, tl.program_id(0) % KV_HEADS
-    token, row = tl.load(piece).to(tl.int64), tl.load(piece + 1).to(tl.int64)
-    first, end, position = tl.load(piece + 2), tl.load(piece + 3), tl.load(piece + 4) - 1
-    parts, first_part, part = tl.load(piece + 5), tl.load(piece + 6), tl.load(piece + 7)
-    await_inputs(EARLY)
-    if parts == 0:
+    """As `decode`, but the new token is in the cache, and a split gives its sequence's length."""
+    pdl_launch_dependents(PDL)
+    split, head = splits + tl.program_id(0) // KV_HEADS * SPLIT_WORDS, tl.program_id(0) % KV_HEADS
+    token, row = tl.load(split).to(tl.int64), tl.load(split + 1).to(tl.int64)
+    first, end, position = tl.load(split + 2), tl.load(split + 3), tl.load(split + 4) - 1
+    num_splits, first_partial, partial = tl.load(split + 5), tl.load(split + 6), tl.load(split + 7)
+    pdl_wait(PDL)
+    if num_splits == 0:
         return
 
     group: tl.constexpr = HEADS // KV_HEADS
@@ -109,25 +109,17 @@ def chunked_decode(
         low, high = key_range(position, back, CHUNK)
         low, high = tl.maximum(low, first), tl.minimum(high, end)
         state = attend_tiles(
-            state, query, None, cache, None, table + row * COLUMNS, head, low, high, low, high,
+            state, query, None, cache, None, table + row * TABLE_WIDTH, head, low, high, low, high,
             KV_HEADS, DIM, BLOCK, KEYS, SCALE, 0, True, 0, None, 0,
         )  # fmt: skip
-    result, peak, total = state
+    result, row_max, total = state
     result /= total[:, None]
 
-    out += (token * HEADS + head * group) * DIM
-    if parts == 1:
-        tl.store(out + cells, result, mask)
-    else:
-        lines = part * HEADS + head * group + members
-        tl.store(part_outs + lines * WIDTH + features, result, members < group)
-        tl.store(part_weights + lines, (peak + tl.log2(total))[:, None], members < group)
-        if arrives_last(counters + first_part * KV_HEADS + head, parts):
-            line = first_part * HEADS + head * group
-            _merge(
-                part_outs + line * WIDTH, part_weights + line, out, parts,
-                HEADS, group, GROUP_WIDTH, DIM, WIDTH,
-            )  # fmt: skip
+    store_split(
+        result, row_max, total, out, partial_outs, partial_lse, counters,
+        token, head, members, features, num_splits, first_partial, partial,
+        HEADS, KV_HEADS, GROUP_WIDTH, DIM, WIDTH,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -135,8 +127,8 @@ def chunked_prefill(
     queries: tl.tensor,
     cache: tl.tensor,
     table: tl.tensor,
-    runs: tl.tensor,
-    run_count: tl.tensor,
+    q_tiles: tl.tensor,
+    q_tile_count: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -144,21 +136,21 @@ def chunked_prefill(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     SCALE: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """As `prefill`. No run crosses the end of a chunk."""
-    await_inputs(EARLY)
+    """As `prefill`. No query tile crosses the end of a chunk."""
+    pdl_wait(PDL)
     head, kv_head = tl.program_id(0), tl.program_id(0) // (HEADS // KV_HEADS)
     members, features = tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
-    for number in range(tl.program_id(1), tl.load(run_count), tl.num_programs(1)):
-        run = runs + number * RUN_WORDS
-        token, row = tl.load(run).to(tl.int64), tl.load(run + 1).to(tl.int64)
-        start, count = tl.load(run + 2), tl.load(run + 3)
-        mask, blocks = (members < count)[:, None] & (features < DIM), table + row * COLUMNS
+    for number in range(tl.program_id(1), tl.load(q_tile_count), tl.num_programs(1)):
+        q_tile = q_tiles + number * Q_TILE_WORDS
+        token, row = tl.load(q_tile).to(tl.int64), tl.load(q_tile + 1).to(tl.int64)
+        start, count = tl.load(q_tile + 2), tl.load(q_tile + 3)
+        mask, blocks = (members < count)[:, None] & (features < DIM), table + row * TABLE_WIDTH
         own = queries + (token * 3 * HEADS + head) * DIM
         cells = members[:, None] * (3 * HEADS * DIM) + features
         edge, end = start // KEYS * KEYS, start + count

@@ -31,7 +31,7 @@ def _fold(
     SCALE: tl.constexpr,
 ) -> tl.tuple:
     """One step of `attend_tiles`, for keys at any `places`. `valid` may be None."""
-    out, peak, total = state
+    out, row_max, total = state
     mask = tl.arange(0, query.shape[1])[None, :] < DIM
     if valid is not None:
         mask &= valid[:, None]
@@ -39,13 +39,13 @@ def _fold(
     scores = tl.dot(query, key.T, input_precision="ieee")
     if valid is not None:
         scores = tl.where(valid[None, :], scores, float("-inf"))
-    higher = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-    weights, fade = tl.exp2(scores * SCALE - higher[:, None]), tl.exp2(peak - higher)
-    out = tl.dot(weights.to(value.dtype), value, out * fade[:, None], input_precision="ieee")
-    return out, higher, total * fade + tl.sum(weights, 1)
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+    weights, rescale = tl.exp2(scores * SCALE - new_max[:, None]), tl.exp2(row_max - new_max)
+    out = tl.dot(weights.to(value.dtype), value, out * rescale[:, None], input_precision="ieee")
+    return out, new_max, total * rescale + tl.sum(weights, 1)
 
 
-@triton.jit(do_not_specialize=["token", "row", "start", "end", "most_columns"])
+@triton.jit(do_not_specialize=["token", "row", "start", "end", "max_columns"])
 def sparse_prefill(
     queries: tl.tensor,
     cache: tl.tensor,
@@ -59,14 +59,14 @@ def sparse_prefill(
     row: tl.int32,
     start: tl.int32,
     end: tl.int32,
-    most_columns: tl.int32,
+    max_columns: tl.int32,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     SCALE: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -75,10 +75,10 @@ def sparse_prefill(
     A head's tiles run together, as neighbours read mostly the same keys.
     """
     tile, head = start // _TILE + tl.program_id(0), tl.program_id(1)
-    kv_head, blocks = head // (HEADS // KV_HEADS), table + row.to(tl.int64) * COLUMNS
+    kv_head, blocks = head // (HEADS // KV_HEADS), table + row.to(tl.int64) * TABLE_WIDTH
     tiles, edge = tl.cdiv(end, _TILE), tile * _TILE
     bands, bands_before = bands + head * tiles, bands_before + head * (tiles + 1)
-    columns, columns_before = columns + head * most_columns, columns_before + head * (end + 1)
+    columns, columns_before = columns + head * max_columns, columns_before + head * (end + 1)
 
     positions, features = edge + tl.arange(0, _TILE), tl.arange(0, WIDTH)[None, :]
     mask = ((positions >= start) & (positions < end))[:, None] & (features < DIM)

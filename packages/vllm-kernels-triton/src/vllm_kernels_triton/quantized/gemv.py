@@ -1,12 +1,12 @@
-"""A quantized layer on one token, or on each of a few pairs of a token and an expert."""
+"""Quantized GEMV: on one token, or on each of a few pairs of a token and an expert."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from vllm_kernels_triton.activation import activate
-from vllm_kernels_triton.launch import await_inputs, start_next
-from vllm_kernels_triton.quantized.layout import Form, Packed
+from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait
+from vllm_kernels_triton.quantized.layout import Packed, WeightFormat
 from vllm_kernels_triton.quantized.tiles import STEP, load_stored, stored_values
 from vllm_kernels_triton.tuning import Tuning
 
@@ -50,7 +50,7 @@ def _sum_fields(
     slots: tl.tensor,
     INPUTS: tl.constexpr,
     SPAN: tl.constexpr,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
 ) -> tl.tuple:
     """For each unit of SPAN inputs, the sums of `value * x` and of `x`."""
     units = slots // 4
@@ -62,19 +62,19 @@ def _sum_fields(
             inputs = (pairs >> 16 * half).to(tl.int16).to(x.dtype.element_ty, bitcast=True)
             inputs = inputs.to(tl.float32)
             total += inputs
-            products += _field_times(low, inputs, 16 * half + field * FORM.low, FORM.low, 0)
-            if FORM.high:
+            products += _field_times(low, inputs, 16 * half + field * FMT.low, FMT.low, 0)
+            if FMT.high:
                 products += _field_times(
-                    high, inputs, 16 * half + field * FORM.high, FORM.high, FORM.low
+                    high, inputs, 16 * half + field * FMT.high, FMT.high, FMT.low
                 )
     total = tl.sum(total.reshape(1, slots.shape[1] // 4, 4), 2)
     products = tl.sum(products.reshape(low.shape[0], slots.shape[1] // 4, 4), 2)
     products *= 2.0 ** (149 - _BOOST)
-    return products - 2 ** (FORM.bits - 1) * total, total
+    return products - 2 ** (FMT.bits - 1) * total, total
 
 
 @triton.jit
-def _quantized_matvec(
+def _quantized_gemv(
     x: tl.tensor,
     w: tl.tuple,
     bias: tl.tensor,
@@ -82,56 +82,56 @@ def _quantized_matvec(
     out: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    FORM: tl.constexpr,
+    FMT: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
     SHARING: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A thread takes a unit of SPAN inputs in each of ROWS rows. If GATED, they come by turns."""
-    start_next(EARLY)
+    pdl_launch_dependents(PDL)
     own = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), OUTPUTS * (1 + GATED) - 1)
     if GATED:
         own = own // 2 + own % 2 * OUTPUTS
     rows = own.to(tl.int64)[:, None]
     if ids is not None:
-        await_inputs(EARLY)
+        pdl_wait(PDL)
         pair = tl.program_id(1)
         rows += tl.maximum(tl.load(ids + pair), 0).to(tl.int64) * (OUTPUTS * (1 + GATED))
         x, out = x + pair // SHARING * INPUTS, out + pair * OUTPUTS
 
     # The weights stream in while the kernels before this one finish.
     padded: tl.constexpr = (INPUTS + STEP - 1) // STEP * STEP
-    if FORM.element == "fields":
+    if FMT.element == "fields":
         slots = tl.arange(0, WIDTH // SPAN * 4)[None, :]
-        starts = w[0] + rows * (padded // 32 * (FORM.low + FORM.high))
-        low = _load_words(starts, slots, INPUTS, FORM.low, SPAN)
+        starts = w[0] + rows * (padded // 32 * (FMT.low + FMT.high))
+        low = _load_words(starts, slots, INPUTS, FMT.low, SPAN)
         high = low
-        if FORM.high:
-            high = _load_words(starts + padded // 32 * FORM.low, slots, INPUTS, FORM.high, SPAN)
+        if FMT.high:
+            high = _load_words(starts + padded // 32 * FMT.low, slots, INPUTS, FMT.high, SPAN)
     else:
-        stored = load_stored(w, rows, 0, padded, FORM, WIDTH)
+        stored = load_stored(w, rows, 0, padded, FMT, WIDTH)
     places = rows
-    if FORM.group:
-        groups: tl.constexpr = (padded + FORM.group - 1) // FORM.group
+    if FMT.group:
+        groups: tl.constexpr = (padded + FMT.group - 1) // FMT.group
         units = tl.arange(0, WIDTH // SPAN)[None, :]
-        places = rows * groups + tl.minimum(units * SPAN // FORM.group, groups - 1)
+        places = rows * groups + tl.minimum(units * SPAN // FMT.group, groups - 1)
     scales = tl.load(w[1] + places)
-    if FORM.offsets:
+    if FMT.offsets:
         offsets = tl.load(w[2] + places)
 
-    await_inputs(EARLY)
-    if FORM.element == "fields":
-        sums, total = _sum_fields(low, high, x, slots, INPUTS, SPAN, FORM)
-        values = tl.sum(sums * scales + total * offsets if FORM.offsets else sums * scales, 1)
+    pdl_wait(PDL)
+    if FMT.element == "fields":
+        sums, total = _sum_fields(low, high, x, slots, INPUTS, SPAN, FMT)
+        values = tl.sum(sums * scales + total * offsets if FMT.offsets else sums * scales, 1)
     else:
         columns = tl.arange(0, WIDTH)[None, :]
         vector = tl.load(x + columns, columns < INPUTS, other=0).to(tl.float32)
-        sums = stored_values(w, rows, stored, FORM) * vector
-        if FORM.group:
+        sums = stored_values(w, rows, stored, FMT) * vector
+        if FMT.group:
             values = tl.sum(tl.sum(sums.reshape(ROWS, WIDTH // SPAN, SPAN), 2) * scales, 1)
         else:
             values = tl.sum(sums, 1) * scales.reshape(ROWS)
@@ -146,9 +146,9 @@ def _quantized_matvec(
     tl.store(out + outputs, values, outputs < OUTPUTS)
 
 
-def quantized_matvec(
+def quantized_gemv(
     x: Tensor,
-    form: Form,
+    fmt: WeightFormat,
     packed: Packed,
     bias: Tensor | None,
     ids: Tensor | None,
@@ -160,15 +160,27 @@ def quantized_matvec(
     """Given `ids`, each row of `out` is for one of them, and `x`'s rows are shared evenly."""
     (pairs, outputs), inputs = out.shape, x.shape[1]
     width = max(STEP.value, triton.next_power_of_2(inputs))
-    widest = {"fields": min(32, 128 // max(form.low, 1)), "codes": 8}.get(form.element, 16)
-    span = min(widest, form.group or widest)
-    warps = min(tuning.quantized_matvec_warps, max(1, width // (32 * span)))
+    widest = {"fields": min(32, 128 // max(fmt.low, 1)), "codes": 8}.get(fmt.element, 16)
+    span = min(widest, fmt.group or widest)
+    warps = min(tuning.quantized_gemv_warps, max(1, width // (32 * span)))
     # A unit of a row takes four registers, and a thread needs many rows to pay for its inputs.
-    each_row = max(1, width // (32 * warps * span)) * (1 + bool(form.high)) * max(1, form.books)
-    rows = max(2, tuning.quantized_matvec_units // each_row)
-    _quantized_matvec[triton.cdiv(outputs * (1 + gated), rows), pairs](
-        *(x, tuple(packed), bias, ids, out),
-        *(inputs, outputs, form, rows, width, span, pairs // len(x), activation, gated),
+    each_row = max(1, width // (32 * warps * span)) * (1 + bool(fmt.high)) * max(1, fmt.books)
+    rows = max(2, tuning.quantized_gemv_units // each_row)
+    _quantized_gemv[triton.cdiv(outputs * (1 + gated), rows), pairs](
+        x,
+        tuple(packed),
+        bias,
+        ids,
+        out,
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        FMT=fmt,
+        ROWS=rows,
+        WIDTH=width,
+        SPAN=span,
+        SHARING=pairs // len(x),
+        ACTIVATION=activation,
+        GATED=gated,
         num_warps=warps,
         **tuning.launch,
     )

@@ -1,4 +1,4 @@
-"""Launches `matmul.cu`."""
+"""Launches `matmul.cu`, the split-K matmul for few tokens."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from vllm_kernels_cuda.hopper.table import Tilings, TilingTable
 from vllm_kernels_cuda.hopper.tiling import Shape, Tiling
 
 
-class Product(NamedTuple):
+class MatmulSpec(NamedTuple):
     """What a layer asks for."""
 
     shape: Shape
@@ -48,44 +48,47 @@ class Scales(NamedTuple):
 _UNSCALED = Scales()
 
 
-class Products:
+class Matmuls:
     """What one engine's linear layers share."""
 
     def __init__(self, device: torch.device) -> None:
         card = torch.cuda.get_device_properties(device)
-        self.cores = cores = card.multi_processor_count
-        self.table = TilingTable(card.name, cores)
-        self.in_use: dict[Product, Tilings] = {}
-        self._partials = torch.empty(cores * SHARED_BYTES, dtype=torch.uint8, device=device)
-        self._counters = torch.zeros(cores, dtype=torch.int32, device=device)
+        self.sms = sms = card.multi_processor_count
+        self.table = TilingTable(card.name, sms)
+        self.in_use: dict[MatmulSpec, Tilings] = {}
+        self._partials = torch.empty(sms * SHARED_BYTES, dtype=torch.uint8, device=device)
+        self._counters = torch.zeros(sms, dtype=torch.int32, device=device)
 
-    def tilings(self, product: Product) -> Tilings:
-        if product not in self.in_use:
-            self.in_use[product] = self.table.tilings(product.shape)
-        return self.in_use[product]
+    def tilings(self, matmul: MatmulSpec) -> Tilings:
+        if matmul not in self.in_use:
+            self.in_use[matmul] = self.table.tilings(matmul.shape)
+        return self.in_use[matmul]
 
-    def compile(self, product: Product) -> None:
+    def compile(self, matmul: MatmulSpec) -> None:
         """In the background, each kernel that it may need."""
-        for tiling in filter(None, self.tilings(product).values()):
-            product.kernel(tiling)
+        for tiling in filter(None, self.tilings(matmul).values()):
+            matmul.kernel(tiling)
 
     def multiply(
         self,
-        product: Product,
+        matmul: MatmulSpec,
         tiling: Tiling,
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
         scales: Scales = _UNSCALED,
     ) -> Tensor:
-        tokens, shape, packing = len(x), product.shape, product.shape.packing
-        out = x.new_empty(tokens, shape.rows // (1 + shape.gated), dtype=product.dtype)
-        product.kernel(tiling).launch(
-            tiling.grid(shape, tokens),
-            tiling.threads(packing),
-            tiling.shared_bytes(packing),
-            [tensor_map(weight, tiling.rows // 2, packing.row_bytes), tensor_map(x, tiling.tokens)],
-            [bias, out, self._partials, self._counters, *scales],
-            [*out.shape, shape.steps, tiling.stages, cdiv(tokens, tiling.tokens)],
+        tokens, shape, packing = len(x), matmul.shape, matmul.shape.packing
+        out = x.new_empty(tokens, shape.rows // (1 + shape.gated), dtype=matmul.dtype)
+        matmul.kernel(tiling).launch(
+            grid=tiling.grid(shape, tokens),
+            threads=tiling.threads(packing),
+            shared=tiling.shared_bytes(packing),
+            maps=[
+                tensor_map(weight, tiling.rows // 2, packing.row_bytes),
+                tensor_map(x, tiling.tokens),
+            ],
+            tensors=[bias, out, self._partials, self._counters, *scales],
+            ints=[*out.shape, shape.steps, tiling.stages, cdiv(tokens, tiling.tokens)],
         )
         return out

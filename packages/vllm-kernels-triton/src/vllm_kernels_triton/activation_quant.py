@@ -1,6 +1,6 @@
-"""Activations in 8 bits, for products on 8-bit weights.
+"""Dynamic quantization of activations to FP8 or int8, per token or per group, for W8A8 matmuls.
 
-A kernel whose result such a product may read also makes the 8-bit copy, which then travels with
+A kernel whose result such a matmul may read also makes the 8-bit copy, which then travels with
 the result. So a layer's result must not be changed in place.
 """
 
@@ -12,11 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_kernels_triton.activation import activate
-from vllm_kernels_triton.launch import await_inputs, start_next, warps_for
+from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait, warps_for
 from vllm_kernels_triton.tuning import Tuning
 
 
-class Rounding(NamedTuple):
+class ActivationQuant(NamedTuple):
     dtype: torch.dtype
     group: int  # Features that share a scale, or 0 for all of a token's.
 
@@ -32,13 +32,13 @@ class Rounding(NamedTuple):
             scales = x.new_empty(shape, dtype=torch.float32).T[: len(values)]
         else:
             scales = x.new_empty(len(values), 1, dtype=torch.float32)
-        vars(x)["rounded"] = {self: (values, scales)}
+        vars(x)["quantized"] = {self: (values, scales)}
         return values, scales
 
-    def of(self, x: Tensor, tuning: Tuning) -> tuple[Tensor, Tensor]:
-        if self not in vars(x).get("rounded", ()):
+    def quantize(self, x: Tensor, tuning: Tuning) -> tuple[Tensor, Tensor]:
+        if self not in vars(x).get("quantized", ()):
             self._launch(x, None, *self.attach(x), "", False, tuning)
-        return vars(x).pop("rounded")[self]
+        return vars(x).pop("quantized")[self]
 
     def activate(self, x: Tensor, name: str, gated: bool, tuning: Tuning) -> Tensor:
         out = x.new_empty(len(x), x.shape[1] // (1 + gated))
@@ -57,21 +57,29 @@ class Rounding(NamedTuple):
     ) -> None:
         tokens, size = values.shape
         block = triton.next_power_of_2(size)
-        _round_rows[(tokens,)](
-            *(x, out, values, scales, size, block, self.group, name, gated),
+        _quantize_rows[(tokens,)](
+            x,
+            out,
+            values,
+            scales,
+            SIZE=size,
+            BLOCK=block,
+            GROUP=self.group,
+            NAME=name,
+            GATED=gated,
             num_warps=warps_for(block, per_thread=16),
             **tuning.launch,
         )
 
 
 @triton.constexpr_function
-def most_of(dtype: tl.dtype) -> float:
+def max_value(dtype: tl.dtype) -> float:
     """The largest size in an 8-bit type. AMD's e4m3 stops at the same bits as the usual one."""
     return {"int8": 127.5, "fp8e4nv": 448.0, "fp8e4b8": 224.0, "fp8e5": 57344.0}[dtype.name]
 
 
 @triton.jit
-def store_rounded(
+def store_quantized(
     x: tl.tensor, values: tl.tensor, scales: tl.tensor, SIZE: tl.constexpr, GROUP: tl.constexpr
 ) -> None:
     """`x` is this program's token in float32, padded with zeros."""
@@ -79,7 +87,7 @@ def store_rounded(
     count: tl.constexpr = x.shape[0] // GROUP if GROUP else 1
     integer: tl.constexpr = values.dtype.element_ty == tl.int8
     groups = x.reshape(count, x.shape[0] // count)
-    scale = tl.maximum(tl.max(tl.abs(groups), 1), 1e-20) / most_of(values.dtype.element_ty)
+    scale = tl.maximum(tl.max(tl.abs(groups), 1), 1e-20) / max_value(values.dtype.element_ty)
     scaled = (groups * (1 / scale)[:, None]).reshape(x.shape[0])
     if integer:
         scaled = tl.clamp(tl.floor(scaled + 0.5), -128, 127)
@@ -90,7 +98,7 @@ def store_rounded(
 
 
 @triton.jit
-def _round_rows(
+def _quantize_rows(
     x: tl.tensor,
     out: tl.tensor,
     values: tl.tensor,
@@ -100,10 +108,10 @@ def _round_rows(
     GROUP: tl.constexpr,
     NAME: tl.constexpr,
     GATED: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    start_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     source = x + token * (SIZE * (1 + GATED)) + columns
     row = activate(tl.load(source, columns < SIZE, other=0).to(tl.float32), NAME)
@@ -111,4 +119,4 @@ def _round_rows(
         row *= tl.load(source + SIZE, columns < SIZE, other=0)
     if out is not None:
         tl.store(out + token * SIZE + columns, row, columns < SIZE)
-    store_rounded(row, values, scales, SIZE, GROUP)
+    store_quantized(row, values, scales, SIZE, GROUP)

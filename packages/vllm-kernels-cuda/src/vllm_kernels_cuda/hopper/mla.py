@@ -1,7 +1,7 @@
 """MLA. A long prompt attends over expanded keys and values, which takes a third of the arithmetic.
 
-Its cached lines are gathered into a workspace of a fixed size, and expanded there for as many heads
-at a time as fit. All other tokens attend in the latents' space, with the Triton kernels.
+Its cached latents are gathered into a workspace of a fixed size, and expanded there for as many
+heads at a time as fit. All other tokens use the absorbed form, in the Triton kernels.
 """
 
 import math
@@ -18,14 +18,14 @@ from vllm.api import AttentionSpec, BatchLayout, LatentSpec, LatentWeights, Plat
 from vllm_kernels_cuda.hopper.gemm import Gemm, Operand
 from vllm_kernels_cuda.hopper.kernel import TYPES, kernel, tensor_map
 from vllm_kernels_cuda.platform import CudaPlatform
-from vllm_kernels_triton.attention.latent import LatentPlan, TritonLatentAttention
-from vllm_kernels_triton.attention.prefill import plan_runs
+from vllm_kernels_triton.attention.mla import MLAPlan, TritonMLA
+from vllm_kernels_triton.attention.prefill import plan_q_tiles
 from vllm_kernels_triton.attention.store import load_heads
-from vllm_kernels_triton.launch import await_inputs, start_next
+from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait
 
 _PAGE, _QUERIES = 64, 128
 _LATENT, _ROTARY, _DIM = 512, 64, 128
-_LEAST_TOKENS = 128  # For fewer, expanding their context costs more than it saves.
+_MIN_TOKENS = 128  # For fewer, expanding their context costs more than it saves.
 _WORKSPACE = 160 * 2**20  # In elements.
 _PREFILL_BYTES = 220 * 1024
 
@@ -39,51 +39,53 @@ def _rotate_queries(
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROTARY: tl.constexpr,
-    PAIRED: tl.constexpr,
-    EARLY: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """A program takes the ends of 16 of a token's heads, in place."""
-    start_next(EARLY)
+    """A program takes the RoPE part of 16 of a token's heads, in place."""
+    pdl_launch_dependents(PDL)
     token, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * 16 + tl.arange(0, 16)[:, None]
     position, ends = tl.load(positions + token), qkv + token * WIDTH + (heads + 1) * DIM - ROTARY
-    await_inputs(EARLY)
-    x = load_heads(ends, heads < HEADS, None, rope, position, ROTARY, ROTARY, ROTARY, PAIRED, 0)
+    pdl_wait(PDL)
+    x = load_heads(
+        ends, heads < HEADS, None, rope, position, ROTARY, ROTARY, ROTARY, INTERLEAVED, 0
+    )
     tl.debug_barrier()  # Threads read each other's features.
     tl.store(ends + tl.arange(0, ROTARY)[None, :], x, heads < HEADS)
 
 
 @triton.jit
-def _gather_lines(
+def _gather_latents(
     cache: tl.tensor,
     scales: tl.tensor,
     table: tl.tensor,
     pages: tl.tensor,
     latents: tl.tensor,
-    key_ends: tl.tensor,
-    COLUMNS: tl.constexpr,
+    k_rope: tl.tensor,
+    TABLE_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
     LATENT: tl.constexpr,
     ROTARY: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program takes a page of the workspace: (row, first key, end of the request's keys)."""
-    start_next(EARLY)
+    pdl_launch_dependents(PDL)
     page = pages + 3 * tl.program_id(0)
     row, first, end = tl.load(page).to(tl.int64), tl.load(page + 1), tl.load(page + 2)
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     if end == 0:
         return
     keys = first + tl.arange(0, PAGE)[:, None]
-    blocks = tl.load(table + row * COLUMNS + keys // BLOCK, keys < end, other=0).to(tl.int64)
+    blocks = tl.load(table + row * TABLE_WIDTH + keys // BLOCK, keys < end, other=0).to(tl.int64)
     lines = cache + (blocks * BLOCK + keys % BLOCK) * (LATENT + ROTARY)
     places = tl.program_id(0) * PAGE + tl.arange(0, PAGE)[:, None]
-    _copy_lines(lines, latents + places * LATENT, keys < end, scales, LATENT)
-    _copy_lines(lines + LATENT, key_ends + places * ROTARY, keys < end, scales, ROTARY)
+    _copy_entries(lines, latents + places * LATENT, keys < end, scales, LATENT)
+    _copy_entries(lines + LATENT, k_rope + places * ROTARY, keys < end, scales, ROTARY)
 
 
 @triton.jit
-def _copy_lines(
+def _copy_entries(
     lines: tl.tensor, out: tl.tensor, present: tl.tensor, scales: tl.tensor, SIZE: tl.constexpr
 ) -> None:
     features = tl.arange(0, SIZE)[None, :]
@@ -94,16 +96,16 @@ def _copy_lines(
 
 
 class Expansion(NamedTuple):
-    """Requests whose lines are in the workspace together."""
+    """Requests whose latents are in the workspace together."""
 
     pages: Tensor
-    line_count: Tensor
-    runs: Tensor
-    run_count: Tensor
+    token_count: Tensor
+    q_tiles: Tensor
+    q_tile_count: Tensor
 
 
 class Plan(NamedTuple):
-    absorbed: LatentPlan
+    absorbed: MLAPlan
     expansions: list[Expansion]
 
 
@@ -125,15 +127,15 @@ def _batches(pages: list[int], most: int) -> Iterator[list[int]]:
         yield batch
 
 
-class HopperLatentAttention(TritonLatentAttention):
-    options = TritonLatentAttention.options
+class HopperMLA(TritonMLA):
+    options = TritonMLA.options
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
         super().__init__(spec, platform)
-        self._most_pages = _pages_that_fit(spec.num_heads)
+        self._max_pages = _pages_that_fit(spec.num_heads)
         self._workspace = torch.empty(_WORKSPACE, dtype=spec.dtype, device=platform.device)
         self._jobs = torch.zeros(1, dtype=torch.int32, device=platform.device)
-        self._gemm = Gemm(dtype=spec.dtype, sms=self.tuning.cores)
+        self._gemm = Gemm(dtype=spec.dtype, sms=self.tuning.sms)
         self._gemm.kernel()
         self._prefill_kernel = kernel(
             "prefill_expanded",
@@ -151,40 +153,35 @@ class HopperLatentAttention(TritonLatentAttention):
         if not (isinstance(platform, CudaPlatform) and platform.is_hopper and spec.dtype in TYPES):
             return "it needs compute capability 9.0 and a 16-bit type"
         sizes = _LATENT, _DIM + _ROTARY, _ROTARY, _DIM
-        if isinstance(spec, LatentSpec) and sizes != (
-            spec.latent_dim,
-            spec.head_dim,
-            spec.rotary_dim,
-            spec.value_dim,
-        ):
-            return "it takes latents of {}, keys of {} of which {} turn, and values of {}".format(
-                *sizes
-            )
+        if isinstance(spec, LatentSpec):
+            given = spec.latent_dim, spec.head_dim, spec.rotary_dim, spec.value_dim
+            if given != sizes:
+                return f"it needs (latent_dim, head_dim, rotary_dim, value_dim) to be {sizes}"
         return super().refusal(spec, platform)
 
     def staging_words(self, max_tokens: int) -> int:
-        own = 3 * self._most_pages + 4 * self._most_runs(max_tokens) + 16
+        own = 3 * self._max_pages + 4 * self._max_q_tiles(max_tokens) + 16
         return own + super().staging_words(max_tokens)
 
-    def _most_runs(self, tokens: int) -> int:
-        return tokens // _QUERIES + tokens // _LEAST_TOKENS
+    def _max_q_tiles(self, tokens: int) -> int:
+        return tokens // _QUERIES + tokens // _MIN_TOKENS
 
     def plan(self, layout: BatchLayout, staging: Staging) -> Any:
         shape = layout.shape
-        if shape.decode_only or shape.verifying or shape.tokens < _LEAST_TOKENS:
+        if shape.decode_only or shape.verifying or shape.tokens < _MIN_TOKENS:
             return Plan(super().plan(layout, staging), [])
         pages = -(-(layout.starts + layout.counts) // _PAGE)
-        expanded = (layout.counts >= _LEAST_TOKENS) & (pages <= _pages_that_fit(1))
-        if shape in self._recorded:  # A graph has one expansion, of all heads, which may be empty.
-            expanded &= (pages * expanded).cumsum() <= self._most_pages
-            sizes = 3 * self._most_pages, 1, 4 * self._most_runs(shape.tokens), 1
+        expanded = (layout.counts >= _MIN_TOKENS) & (pages <= _pages_that_fit(1))
+        if shape in self._captured:  # A graph has one expansion, of all heads, which may be empty.
+            expanded &= (pages * expanded).cumsum() <= self._max_pages
+            sizes = 3 * self._max_pages, 1, 4 * self._max_q_tiles(shape.tokens), 1
             arrays = self._expansion(layout, np.flatnonzero(expanded))
             expansions = [Expansion(*map(staging.ints, arrays, sizes))]
         else:  # There may be too many for the staging buffer.
             requests, upload = np.flatnonzero(expanded), self.platform.upload
             expansions = [
                 Expansion(*(upload(x.ravel()) for x in self._expansion(layout, requests[batch])))
-                for batch in _batches(pages[requests].tolist(), self._most_pages)
+                for batch in _batches(pages[requests].tolist(), self._max_pages)
             ]
         return Plan(self.plan_requests(layout, ~expanded, staging), expansions)
 
@@ -202,8 +199,10 @@ class HopperLatentAttention(TritonLatentAttention):
             sizes, axis=0
         )
         pages[:, 1] += np.arange(len(pages)) * _PAGE
-        runs = plan_runs(tokens, first_pages, starts, counts, _QUERIES)
-        return [np.array(x, np.int32) for x in (pages, [len(pages) * _PAGE], runs, [len(runs)])]
+        q_tiles = plan_q_tiles(tokens, first_pages, starts, counts, _QUERIES)
+        return [
+            np.array(x, np.int32) for x in (pages, [len(pages) * _PAGE], q_tiles, [len(q_tiles)])
+        ]
 
     def forward(self, qkv: Tensor, weights: Any, cache: Tensor, plan: Any) -> Tensor:
         spec, qkv, layout = self.spec, qkv.contiguous(), plan.absorbed.layout
@@ -217,7 +216,7 @@ class HopperLatentAttention(TritonLatentAttention):
                 HEADS=spec.num_heads,
                 DIM=spec.head_dim,
                 ROTARY=_ROTARY,
-                PAIRED=spec.rotary_interleaved,
+                INTERLEAVED=spec.rotary_interleaved,
                 **self.tuning.launch,
             )
         for expansion in plan.expansions:
@@ -236,15 +235,15 @@ class HopperLatentAttention(TritonLatentAttention):
         pages = len(expansion.pages) // 3
         lines = pages * _PAGE
         sizes = [lines * _LATENT, lines * _ROTARY, _WORKSPACE - lines * (_LATENT + _ROTARY)]
-        latents, key_ends, room = self._workspace.split(sizes)
-        _gather_lines[(pages,)](
+        latents, k_rope, room = self._workspace.split(sizes)
+        _gather_latents[(pages,)](
             cache,
             weights.cache_scales,
             table,
             expansion.pages,
             latents,
-            key_ends,
-            COLUMNS=table.shape[1],
+            k_rope,
+            TABLE_WIDTH=table.shape[1],
             BLOCK=self.spec.block_size,
             PAGE=_PAGE,
             LATENT=_LATENT,
@@ -259,13 +258,13 @@ class HopperLatentAttention(TritonLatentAttention):
             for matrices, result in (weights.keys, keys), (weights.values, values):
                 weight = Operand(matrices[first : first + heads].flatten(0, 1))
                 x = Operand(latents.view(lines, -1))
-                self._gemm.multiply(x, weight, result, counts=expansion.line_count)
-            paged = (tensor_map(x.view(pages, _PAGE, -1), _PAGE) for x in (keys, values, key_ends))
+                self._gemm.multiply(x, weight, result, counts=expansion.token_count)
+            paged = (tensor_map(x.view(pages, _PAGE, -1), _PAGE) for x in (keys, values, k_rope))
             self._prefill_kernel.launch(
-                (self.tuning.cores, 1, 1),
+                (self.tuning.sms, 1, 1),
                 threads=384,
                 shared=_PREFILL_BYTES,
                 maps=[tensor_map(qkv, _QUERIES), *paged],
-                tensors=[expansion.runs, expansion.run_count, self._jobs, out],
+                tensors=[expansion.q_tiles, expansion.q_tile_count, self._jobs, out],
                 ints=[first, heads],
             )

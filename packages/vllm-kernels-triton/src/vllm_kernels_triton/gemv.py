@@ -1,18 +1,18 @@
-"""A linear layer on one token, at the memory's speed."""
+"""GEMV: a linear layer on one token, bound by memory bandwidth."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from vllm_kernels_triton.activation import activate
-from vllm_kernels_triton.launch import await_inputs, start_next, warps_for
+from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait, warps_for
 from vllm_kernels_triton.tuning import Tuning
 
 MAX_INPUTS = 32768  # A program holds whole rows of weights in its registers.
 
 
 @triton.jit
-def _matvec(
+def _gemv(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -23,9 +23,9 @@ def _matvec(
     WIDTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    start_next(EARLY)
+    pdl_launch_dependents(PDL)
     rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), OUTPUTS - 1)
     columns = tl.arange(0, WIDTH)[None, :]
     inside = columns < INPUTS
@@ -34,7 +34,7 @@ def _matvec(
     first = tl.load(tile, inside, other=0, eviction_policy="evict_first")
     if GATED:
         second = tl.load(tile + OUTPUTS * INPUTS, inside, other=0, eviction_policy="evict_first")
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     vector = tl.load(x + columns, inside, other=0).to(tl.float32)
     values = tl.sum(first.to(tl.float32) * vector, 1)
     if bias is not None:
@@ -48,17 +48,25 @@ def _matvec(
     tl.store(out + rows, values)
 
 
-def matvec(
+def gemv(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, gated: bool, tuning: Tuning
 ) -> Tensor:
     outputs, inputs = len(weight) // (1 + gated), weight.shape[1]
     width = 1 << (inputs - 1).bit_length()  # Triton's helpers are slow to call.
-    rows = max(1, tuning.matvec_elements // (width * (1 + gated)))
+    rows = max(1, tuning.gemv_elements // (width * (1 + gated)))
     out = x.new_empty(1, outputs)
-    _matvec[(-(-outputs // rows),)](
-        *(x, weight, bias, out),
-        *(inputs, outputs, rows, width, activation, gated),
-        num_warps=warps_for(rows * width * (1 + gated), tuning.matvec_thread_elements),
+    _gemv[(-(-outputs // rows),)](
+        x,
+        weight,
+        bias,
+        out,
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        ROWS=rows,
+        WIDTH=width,
+        ACTIVATION=activation,
+        GATED=gated,
+        num_warps=warps_for(rows * width * (1 + gated), tuning.gemv_thread_elements),
         **tuning.launch,
     )
     return out
