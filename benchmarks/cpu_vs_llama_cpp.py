@@ -91,7 +91,7 @@ def rate(run, name, prompts, steps):
 
 
 def compare(llm, peer, weights, name, args):
-    from vllm.bench.workloads import reference
+    from vllm_tools.bench.workloads import reference
 
     workload = reference(name)
     warm_up, steps = zip(*workload.build(0), strict=True)

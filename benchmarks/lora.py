@@ -17,9 +17,9 @@ import torch
 from safetensors.torch import save_file
 
 from vllm import LLM, EngineArgs, SamplingParams
-from vllm.bench import workloads
 from vllm.lora.request import LoRARequest
 from vllm.utils import FlexibleArgumentParser
+from vllm_tools.bench import workloads
 
 
 def save_adapter(folder, config, rank):

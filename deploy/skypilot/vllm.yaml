@@ -18,6 +18,7 @@ setup: |
   uv venv --allow-existing --python 3.12 ~/vllm
   uv pip install --python ~/vllm --torch-backend auto --compile-bytecode --no-sources \
     ./packages/vllm-core ./packages/vllm-models ./packages/vllm-quant ./packages/vllm-serve \
+    ./packages/vllm-structured ./packages/vllm-distributed ./packages/vllm-tools \
     ./packages/vllm-kernels-triton ./packages/vllm-kernels-cuda
 
 run: |

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from support.checkpoints import checkpoint
-from vllm.bench import workloads
-from vllm.bench.profile import own_times
+from vllm_tools.bench import workloads
+from vllm_tools.bench.profile import own_times
 
 
 @pytest.fixture

@@ -18,14 +18,14 @@ from vllm.frontend.media import open_image, reading, to_rgb
 from vllm.frontend.messages import chat_images, normalize_messages
 from vllm.parsers import Parsers
 from vllm.structured import schema as schemas
-from vllm.structured.dialects import modernize
-from vllm.structured.gbnf.to_lark import gbnf_to_lark
-from vllm.structured.json_grammar.values import schema_to_lark
-from vllm.structured.validation import validator
 from vllm.structured.vocabulary import Vocabulary
 from vllm_serve import limits
 from vllm_serve.errors import APIError
 from vllm_serve.options import ServiceOptions
+from vllm_structured.dialects import modernize
+from vllm_structured.gbnf.to_lark import gbnf_to_lark
+from vllm_structured.json_grammar.values import schema_to_lark
+from vllm_structured.validation import validator
 
 NO_TOKENS = Vocabulary([], [], frozenset())
 GBNF = 'root ::= a ("," root)? # c\na ::= [^\\]a-c]+ "\\x41\\n" | \'b\'{1, 3} .*\n'

@@ -13,8 +13,8 @@ from support.plugins import site
 from support.strangers import assert_passed, declared_environment, run_own_tests
 from vllm import AsyncEngineArgs, AsyncLLMEngine
 from vllm.cli.main import main
-from vllm.plugins.scaffold import KINDS
 from vllm.testing import ModelCase
+from vllm_tools.scaffold.package import KINDS
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NAMES = "model", "platform", "compiler"
@@ -68,7 +68,7 @@ def test_a_new_plugin_passes_its_suite_with_only_what_it_declares(tmp_path, kind
 
 
 def test_general_plugins_run_once_in_every_process(home, results):
-    assert (home / "census").read_text().split() == ["pytest", *["vllm.parallel.rank"] * 2]
+    assert (home / "census").read_text().split() == ["pytest", *["vllm_distributed.rank"] * 2]
 
 
 @pytest.mark.parametrize(("example", "most"), [("model", 99), ("platform", 199)])

@@ -15,9 +15,9 @@ from support.vision import VISION
 from support.vision_oracle import VisionOracle, check_images, mixed_prompts
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
-from vllm.parallel.executor import RanksExecutor
 from vllm.plugins.kinds import PROPOSERS
 from vllm.sampling_params import StructuredOutputsParams
+from vllm_distributed.executor import RanksExecutor
 
 pytestmark = pytest.mark.usefixtures("threads")
 

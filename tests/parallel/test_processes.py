@@ -18,8 +18,8 @@ from support.ranks import rank_processes
 from support.servers import COMPLETIONS, Server, has_ended, wait_for
 from vllm import AsyncEngineArgs, AsyncLLMEngine, SamplingParams
 from vllm.exceptions import EngineDeadError, VLLMValidationError
-from vllm.parallel.processes import Processes
 from vllm.plugins.kinds import MODELS
+from vllm_distributed.processes import Processes
 
 PROMPTS = random_prompts(70, 17, 1, 33)
 SECONDS = 20  # Generous, for a busy machine.

@@ -11,8 +11,8 @@ import pytest
 
 from support.constraints import Masks, accepts
 from support.engines import SMOL, greedy
-from vllm.structured import guidance
-from vllm.structured.breaches import BreachFinder
+from vllm_structured.backends import guidance
+from vllm_structured.breaches import BreachFinder
 
 WORDS = r"^(\S+\s*){1,200}$"
 

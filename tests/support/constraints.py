@@ -5,9 +5,9 @@ import numpy as np
 from support.checkpoints import EOS, checkpoint
 from support.engines import complete, encode, scripted
 from vllm import EngineArgs, SamplingParams
+from vllm.api import GrammarCompiler
 from vllm.frontend import load_tokenizer
 from vllm.sampling_params import StructuredOutputsParams
-from vllm.structured.compiler import GrammarCompiler
 from vllm.structured.spec import SpecBuilder
 
 

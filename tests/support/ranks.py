@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from vllm.parallel.division import check_division
-from vllm.parallel.executor import Ranks, RanksExecutor
 from vllm.parallel.links import Links
-from vllm.parallel.worker import Worker, failure_of
 from vllm.plugins.kinds import EXECUTORS, PLATFORMS
+from vllm_distributed.executor import Ranks, RanksExecutor
+from vllm_distributed.worker import Worker, failure_of
 
 
 def gloo_group(*members):
@@ -96,4 +96,6 @@ def rank_processes(parent=None):
     """Those that this process or `parent` started, in order."""
     children = psutil.Process(parent or os.getpid()).children(recursive=True)
     living = (each for each in children if each.status() != psutil.STATUS_ZOMBIE)
-    return sorted((x for x in living if "vllm.parallel.rank" in x.cmdline()), key=lambda x: x.pid)
+    return sorted(
+        (x for x in living if "vllm_distributed.rank" in x.cmdline()), key=lambda x: x.pid
+    )

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from vllm import sliced_json as sliced_json
     from vllm.adapters import Adapter as Adapter
     from vllm.cache.names import BlockNames as BlockNames
+    from vllm.cache.sizing import format_bytes as format_bytes
+    from vllm.cache.sizing import plan_cache as plan_cache
     from vllm.config.args import DTYPES as DTYPES
     from vllm.config.args import AsyncEngineArgs as AsyncEngineArgs
     from vllm.config.args import EngineArgs as EngineArgs
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from vllm.engine.messages import EngineStats as EngineStats
     from vllm.engine.stats import AT_START as AT_START
     from vllm.engine.stats import combined as combined
+    from vllm.frontend import get_tokenizer as get_tokenizer
     from vllm.frontend.chat import CONTENT_FORMATS as CONTENT_FORMATS
     from vllm.frontend.chat import load_chat_template as load_chat_template
     from vllm.frontend.chat import render_chat as render_chat
@@ -40,15 +43,25 @@ if TYPE_CHECKING:
     from vllm.frontend.tokenizer import load_tokenizer as load_tokenizer
     from vllm.frontend.tracker import Tracker as Tracker
     from vllm.inputs import PromptType as PromptType
+    from vllm.layers.model import begin_binding as begin_binding
+    from vllm.layers.model import construct_model as construct_model
+    from vllm.library.llm import LLM as LLM
+    from vllm.library.llm_engine import LLMEngine as LLMEngine
     from vllm.library.profiler import Profiler as Profiler
     from vllm.lora.request import LoRARequest as LoRARequest
     from vllm.lora.request import adapter_source as adapter_source
     from vllm.outputs import Logprob as Logprob
     from vllm.outputs import PoolingRequestOutput as PoolingRequestOutput
     from vllm.outputs import RequestMetrics as RequestMetrics
+    from vllm.parallel.division import keep_first_rank as keep_first_rank
+    from vllm.platform import choose_platform as choose_platform
     from vllm.plugins.commands import Command as Command
     from vllm.plugins.hooks import load_hooks as load_hooks
+    from vllm.plugins.hooks import offered_kernels as offered_kernels
+    from vllm.plugins.kinds import QUANTIZATION_METHODS as QUANTIZATION_METHODS
+    from vllm.plugins.registry import Registry as Registry
     from vllm.pooling_params import PoolingParams as PoolingParams
+    from vllm.runner.cache import DeviceCache as DeviceCache
     from vllm.sampling_params import RequestOutputKind as RequestOutputKind
     from vllm.sampling_params import SamplingParams as SamplingParams
     from vllm.sliced_json import SLICE as SLICE

@@ -9,12 +9,18 @@ if TYPE_CHECKING:
     from vllm.cache.spec import CacheLayout as CacheLayout
     from vllm.cache.spec import Retention as Retention
     from vllm.cache.spec import StateMove as StateMove
+    from vllm.engine.assembly import adapter_targets as adapter_targets
     from vllm.engine.executor import Executor as Executor
     from vllm.engine.local_executor import LocalExecutor as LocalExecutor
     from vllm.engine.local_executor import open_platform as open_platform
     from vllm.engine.whole_model import TokenRun as TokenRun
     from vllm.engine.whole_model import WholeModelExecutor as WholeModelExecutor
     from vllm.layers.model import load_model as load_model
+    from vllm.parallel.division import check_division as check_division
+    from vllm.parallel.links import PATIENCE as PATIENCE
+    from vllm.parallel.links import Links as Links
+    from vllm.parallel.runner import rank_runner as rank_runner
+    from vllm.plugins.kinds import PLATFORMS as PLATFORMS
     from vllm.runner.runner import Runner as Runner
     from vllm.scheduler.plan import StepPlan as StepPlan
     from vllm.scheduler.plan import StepResult as StepResult

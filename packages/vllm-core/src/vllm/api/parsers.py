@@ -6,12 +6,14 @@ from vllm.api._lazy import export
 
 if TYPE_CHECKING:
     from vllm.engine.constraint import TokenConstraint as TokenConstraint
+    from vllm.engine.constraint import fork as fork
     from vllm.parsers.base import ReasoningParser as ReasoningParser
     from vllm.parsers.base import ToolParser as ToolParser
     from vllm.parsers.cursor import Cursor as Cursor
     from vllm.parsers.cursor import Reading as Reading
     from vllm.parsers.json_calls import read_arguments as read_arguments
     from vllm.parsers.json_calls import read_call as read_call
+    from vllm.parsers.json_calls import read_call_list as read_call_list
     from vllm.parsers.plan import Parsers as Parsers
     from vllm.parsers.plan import load_plugin_file as load_plugin_file
     from vllm.parsers.reply import Delta as Delta
@@ -24,7 +26,12 @@ if TYPE_CHECKING:
     from vllm.structured.backend import GrammarBackend as GrammarBackend
     from vllm.structured.compiler import GrammarCompiler as GrammarCompiler
     from vllm.structured.request import requested_constraint as requested_constraint
+    from vllm.structured.schema import Schema as Schema
+    from vllm.structured.schema import follow as follow
+    from vllm.structured.schema import subschemas as subschemas
     from vllm.structured.spec import ConstraintSpec as ConstraintSpec
+    from vllm.structured.spec import Reasoning as Reasoning
     from vllm.structured.vocabulary import Vocabulary as Vocabulary
+    from vllm.structured.vocabulary import allows as allows
 else:
     __all__, __getattr__ = export(__name__)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm.plugins.registry import Registry
 
@@ -30,6 +30,7 @@ QUANTIZATION_METHODS: Registry[type[QuantizationMethod]] = Registry(
 )
 PROPOSERS: Registry[type[Proposer]] = Registry("proposers", "speculative method")
 GRAMMAR_BACKENDS: Registry[type[GrammarBackend]] = Registry("grammar_backends", "grammar backend")
+GRAMMAR_COMPILERS: Registry[Any] = Registry("grammar_compilers", "grammar compiler")
 TOOL_PARSERS: Registry[type[ToolParser]] = Registry("tool_parsers", "tool parser")
 REASONING_PARSERS: Registry[type[ReasoningParser]] = Registry(
     "reasoning_parsers", "reasoning parser"

@@ -10,6 +10,30 @@ from vllm.exceptions import MissingPackageError
 PROVIDERS: dict[str, dict[str, tuple[str, ...]]] = {
     "commands": {
         "vllm-serve": ("serve", "run-batch"),
+        "vllm-tools": (
+            "bench.latency",
+            "bench.serve",
+            "bench.throughput",
+            "bench.tune",
+            "chat",
+            "complete",
+            "plan",
+            "plugins.new",
+        ),
+    },
+    "executors": {"vllm-distributed": ("mp", "ray")},
+    "grammar_backends": {"vllm-structured": ("guidance", "llguidance", "lm-format-enforcer")},
+    "grammar_compilers": {"vllm-structured": ("default",)},
+    "reasoning_parsers": {"vllm-structured": ("deepseek_r1", "qwen3")},
+    "tool_parsers": {
+        "vllm-structured": (
+            "hermes",
+            "llama3_json",
+            "llama4_json",
+            "llama4_pythonic",
+            "mistral",
+            "pythonic",
+        ),
     },
 }
 

@@ -1,0 +1,1 @@
+"""The libraries that turn a grammar into token masks."""

@@ -1,0 +1,1 @@
+"""Model families' formats of tool calls."""

@@ -1,0 +1,1 @@
+"""Commands that measure speed, plan memory, talk to a server and start a plugin."""

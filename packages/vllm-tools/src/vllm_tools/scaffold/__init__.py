@@ -1,0 +1,1 @@
+"""`vllm plugins new`."""
