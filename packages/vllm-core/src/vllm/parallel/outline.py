@@ -61,7 +61,9 @@ class Outline(TorchFunctionMode):
                     stack.callback(vars(layer).pop, "forward")
             for block in self.blocks or ():
                 stack.enter_context(block.register_forward_pre_hook(self._enter_block))
-                stack.enter_context(block.register_forward_hook(self._leave_block))
+                stack.enter_context(
+                    block.register_forward_hook(self._leave_block, with_kwargs=True)
+                )
             with self:
                 hidden = model(Batch(ids, ids.clone(), {}))
                 self._note("result", [hidden, model.logits(hidden)], ())
@@ -75,7 +77,7 @@ class Outline(TorchFunctionMode):
         return result
 
     def _call_layer(self, layer: Layer, *args: Any, **kwargs: Any) -> Any:
-        if not (tensors := list(_tensors([args, kwargs]))):
+        if not (tensors := list(tensors_in([args, kwargs]))):
             raise TypeError(f"the flow inside its {type(layer).__name__} can't be followed")
         self._watching = False
         result = layer.outline(*tensors)
@@ -88,29 +90,30 @@ class Outline(TorchFunctionMode):
     def _enter_block(self, block: nn.Module, args: Any) -> None:
         self._in_block = True
 
-    def _leave_block(self, block: nn.Module, args: Any, result: Any) -> None:
-        call = Call(block, self._find(args), len(self.block_calls), True, self._find(result))
+    def _leave_block(self, block: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        inputs = self._find([args, kwargs])
+        call = Call(block, inputs, len(self.block_calls), True, self._find(result))
         call.single, self._in_block = isinstance(result, Tensor), False
         self.block_calls.append(call)
 
     def _note(self, what: Layer | str, arguments: Any, result: Any) -> None:
         call = Call(what, self._find(arguments), len(self.block_calls), self._in_block)
         call.single = isinstance(result, Tensor)
-        for tensor in _tensors(result):  # One that was changed in place is a new value.
+        for tensor in tensors_in(result):  # One that was changed in place is a new value.
             self._values[id(tensor)] = value = Value(tensor, call)
             call.outputs.append(value)
         self.calls.append(call)
 
     def _find(self, nested: Any) -> list[Value]:
-        return [self._values.setdefault(id(each), Value(each)) for each in _tensors(nested)]
+        return [self._values.setdefault(id(each), Value(each)) for each in tensors_in(nested)]
 
 
-def _tensors(nested: Any) -> Iterator[Tensor]:
+def tensors_in(nested: Any) -> Iterator[Tensor]:
     if isinstance(nested, Tensor):
         yield nested
     elif isinstance(nested, list | tuple | dict):
         for item in nested.values() if isinstance(nested, dict) else nested:
-            yield from _tensors(item)
+            yield from tensors_in(item)
 
 
 def _find_blocks(model: nn.Module) -> nn.ModuleList | None:

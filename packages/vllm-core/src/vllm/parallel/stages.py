@@ -12,7 +12,7 @@ from vllm.layers.embedding import LMHead
 from vllm.layers.linear import Linear
 from vllm.layers.model import CausalLM
 from vllm.layers.vision import VisionLM
-from vllm.parallel.outline import Call, Outline, Value
+from vllm.parallel.outline import Call, Outline, Value, tensors_in
 from vllm.sharding.split import deal
 
 
@@ -60,6 +60,26 @@ class _Entrance(_Absent):
         return [tensor[:tokens].clone() for tensor in self.inbox]  # A block may overwrite them.
 
 
+class _Exit(_Absent):
+    """Stands in for the block after this stage's last, and keeps what that one returned."""
+
+    def __init__(self, last: Call, call: Call, tokens: int) -> None:
+        super().__init__(call)
+        self.outbox = self.results(last.outputs, tokens)
+        places = {id(value.tensor): place for place, value in enumerate(call.inputs)}
+        self._rooms = [
+            (room, places[id(value.tensor)])
+            for room, value in zip(self.outbox, last.outputs, strict=True)
+            if id(value.tensor) in places  # Nothing reads any other.
+        ]
+
+    def forward(self, *args: Any, **options: Any) -> Any:
+        given = list(tensors_in([args, options]))
+        for room, place in self._rooms:
+            room[: len(given[place])].copy_(given[place])
+        return super().forward(*args, **options)
+
+
 class Stage:
     """Cuts an unbound model down to one stage's part, and passes on what flows between blocks.
 
@@ -86,8 +106,8 @@ class Stage:
             entrance = _Entrance(passes[own.start - 1], max_tokens)
             absent[outline.blocks[own.start - 1]], self._inbox = entrance, entrance.inbox
         if own.stop < len(passes):
-            self._outbox = _Absent(None).results(passes[own.stop - 1].outputs, max_tokens)
-            outline.blocks[own.stop - 1].register_forward_hook(self._keep_result)
+            exit_ = _Exit(passes[own.stop - 1], passes[own.stop], max_tokens)
+            absent[outline.blocks[own.stop]], self._outbox = exit_, exit_.outbox
         _replace(model, absent | self._absent_ends(model, outline))
         if isinstance(model, VisionLM):
             model.encodes = not self.index
@@ -106,11 +126,6 @@ class Stage:
             work.wait()
         copies = [tensor.clone() for tensor in (*(x[:tokens] for x in self._outbox), *others)]
         self._sending = [(_from_first(copy, self._after), copy) for copy in copies]
-
-    def _keep_result(self, block: nn.Module, inputs: Any, result: Any) -> None:
-        tensors = [result] if isinstance(result, Tensor) else result
-        for room, tensor in zip(self._outbox, tensors, strict=True):
-            room[: len(tensor)].copy_(tensor)
 
     def _absent_ends(self, model: CausalLM, outline: Outline) -> dict[nn.Module, nn.Module]:
         """The last stage has what follows the blocks, and the first has all else outside them."""
