@@ -19,9 +19,9 @@ import numpy as np
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.config.parser import FlexibleArgumentParser
 from vllm.engine.mask_workers import MaskWorkers, Task
+from vllm.frontend.constraints import SpecBuilder
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.structured.compiler import GrammarCompiler
-from vllm.structured.spec import SpecBuilder
 from vllm_tools.bench import workloads
 
 

@@ -15,7 +15,7 @@ from vllm.api import (
     QuantScheme,
 )
 from vllm.ops.base import OpBinder
-from vllm.plugins.hooks import offered_kernels
+from vllm.ops.hooks import offered_kernels
 from vllm_kernels_cuda.hopper.quantized import HopperQuantizedLinear
 
 pytestmark = needs_hopper

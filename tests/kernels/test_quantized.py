@@ -15,6 +15,7 @@ from vllm.api import (
     QuantScheme,
 )
 from vllm.ops.base import OpBinder
+from vllm.ops.hooks import KernelHooks
 from vllm.plugins.hooks import load_hooks
 
 HALF = HALVES[0]
@@ -42,7 +43,7 @@ SCHEMES = {
 
 def binder(name="", hopper=False):
     platform = gpu_platform(fp8="older" not in name)
-    offers = (op for ops in load_hooks().vllm_kernels(platform=platform) for op in ops)
+    offers = (op for ops in load_hooks(KernelHooks).vllm_kernels(platform=platform) for op in ops)
     return OpBinder(platform, (op for op in offers if hopper or "Hopper" not in op.__name__))
 
 

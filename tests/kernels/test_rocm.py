@@ -13,7 +13,8 @@ from support.gpu import REAL, assert_rows_close
 from support.rocm import rocm_platform
 from vllm.api import NormOp, PluginError, QuantizedLinearOp, QuantScheme
 from vllm.ops.base import OpBinder
-from vllm.platform import choose_platform
+from vllm.ops.hooks import KernelHooks
+from vllm.plugins.choice import choose_platform
 from vllm.plugins.hooks import load_hooks
 from vllm.testing import attention, check_attention
 from vllm_kernels_rocm.fnuz import FNUZ, FnuzAttention, FnuzLinear, halved
@@ -70,7 +71,7 @@ def test_each_quantized_matmul_has_a_tiling_in_little_shared_memory(shared_bytes
 def binder(name):
     platform = rocm_platform(name)()
     return OpBinder(
-        platform, (x for xs in load_hooks().vllm_kernels(platform=platform) for x in xs)
+        platform, (x for xs in load_hooks(KernelHooks).vllm_kernels(platform=platform) for x in xs)
     )
 
 

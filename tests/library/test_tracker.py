@@ -6,9 +6,9 @@ import pytest
 
 from support.checkpoints import EOS, checkpoint
 from vllm import EngineArgs, SamplingParams
-from vllm.engine.messages import EngineOutput
 from vllm.frontend import Preparer, Tracker, load_tokenizer
 from vllm.sampling_params import RequestOutputKind
+from vllm.types.messages import EngineOutput
 
 WORDS = ["the", " the", " dog", "o", " ", "東京", "🦊", "é", "<|end|>"]
 

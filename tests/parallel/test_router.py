@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.checkpoints import random_prompts
-from vllm.engine.messages import (
+from vllm.engine.stats import combined
+from vllm.types.messages import (
     AdapterSource,
     DraftStats,
     EngineOutput,
@@ -15,7 +16,6 @@ from vllm.engine.messages import (
     FirstOutput,
     Sampling,
 )
-from vllm.engine.stats import combined
 from vllm_serve.engine.router import Router
 
 LONG, OTHER = random_prompts(1024, 1024)

@@ -5,7 +5,8 @@ import pytest
 from support.replies import read, tool
 from support.tokenizers import byte_level_tokenizer
 from vllm.exceptions import PluginError, VLLMValidationError
-from vllm.parsers import Parsers, load_plugin_file
+from vllm.parsers import Parsers
+from vllm.plugins.general import load_plugin_file
 from vllm.plugins.kinds import TOOL_PARSERS
 
 TOOLS = [tool("f")]

@@ -16,7 +16,7 @@ from support.engines import complete, scripted
 from support.quantized import engine, error, logprobs
 from vllm import SamplingParams
 from vllm.api import CheckpointError
-from vllm.frontend.tokenizer import get_tokenizer
+from vllm.config.tokenizer import get_tokenizer
 from vllm_quant.gguf.blocks import PACKED
 
 FILES = {file.stem: file for file in sorted(Path(__file__).with_name("gguf").glob("*.gguf"))}

@@ -7,9 +7,9 @@ import pytest
 
 from vllm.cache.spec import NULL_BLOCK, CacheGroup, CacheLayout, Retention, StateMove
 from vllm.config import SchedulerConfig
-from vllm.engine.messages import EngineRequest, Sampling
 from vllm.scheduler.plan import StepResult
 from vllm.scheduler.scheduler import Scheduler
+from vllm.types.messages import EngineRequest, Sampling
 
 CONTEXT, STOP = 40, 6
 

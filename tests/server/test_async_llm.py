@@ -15,11 +15,11 @@ from support.replies import tool
 from support.servers import ENVIRONMENT, HELLO, essence, has_ended, join
 from vllm import AsyncEngineArgs, AsyncLLMEngine, SamplingParams
 from vllm.api import ChatCompletionRequest, CompletionRequest, Service
-from vllm.engine.messages import EngineOutput, FirstOutput, TokenLogprobs
 from vllm.exceptions import EngineDeadError
 from vllm.frontend import Tracker
 from vllm.plugins.kinds import EXECUTORS
 from vllm.sampling_params import RequestOutputKind
+from vllm.types.messages import EngineOutput, FirstOutput, TokenLogprobs
 from vllm_serve.engine.generation import Generation
 from vllm_serve.http.app import build_app
 from vllm_serve.options import ServerOptions, ServiceOptions

@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 from support.gpu import Interpreted
 from vllm import api
 from vllm.ops.base import OpBinder
+from vllm.ops.hooks import KernelHooks
 from vllm.plugins.hooks import load_hooks
 from vllm.plugins.kinds import ATTENTION_BACKENDS
 from vllm_kernels_cuda.tuning import tuning_for
@@ -73,7 +74,7 @@ def only_compile(target, once):
 
 
 def binder(platform):
-    return OpBinder(platform, chain(*load_hooks().vllm_kernels(platform=platform))).bind
+    return OpBinder(platform, chain(*load_hooks(KernelHooks).vllm_kernels(platform=platform))).bind
 
 
 def stacks(op, count):

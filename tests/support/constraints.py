@@ -7,8 +7,8 @@ from support.engines import complete, encode, scripted
 from vllm import EngineArgs, SamplingParams
 from vllm.api import GrammarCompiler
 from vllm.frontend import load_tokenizer
+from vllm.frontend.constraints import SpecBuilder
 from vllm.sampling_params import StructuredOutputsParams
-from vllm.structured.spec import SpecBuilder
 
 
 def samples(llm, count=12, max_tokens=200, prompt="a", **constraint):

@@ -5,8 +5,8 @@ import sys
 import textwrap
 from contextlib import contextmanager
 
-from vllm import startup
 from vllm.plugins import general, hooks, kinds, registry
+from vllm.process import startup
 
 
 @contextmanager

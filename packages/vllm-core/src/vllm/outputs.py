@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from vllm.lora.request import LoRARequest
+from vllm.types.lora_request import LoRARequest
 
 if TYPE_CHECKING:
     import numpy as np

@@ -1,6 +1,5 @@
 """What the engine needs from a device."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,10 +10,7 @@ import torch
 
 from vllm.config import CacheConfig, EngineConfig
 from vllm.exceptions import PluginError
-from vllm.plugins.kinds import PLATFORMS
 from vllm.sharding.group import Group
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,28 +157,3 @@ class Platform(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Give back memory and threads. The engine has dropped its tensors by now."""
-
-
-def choose_platform(name: str | None = None) -> str:
-    """Check that `name` can run here, or find the best platform that can."""
-    if name is not None:
-        if reason := PLATFORMS.load(name).unavailable():
-            raise PluginError(f"The platform {name!r} can't run here: {reason}.")
-        return name
-    usable, reasons = [], []
-    for candidate in PLATFORMS.names():
-        try:
-            platform = PLATFORMS.load(candidate)
-        except PluginError as error:
-            logger.warning("Going on without a plugin. %s", error)
-            continue
-        if reason := platform.unavailable():
-            reasons.append(f" {candidate}: {reason}.")
-        else:
-            usable.append((platform.priority, candidate))
-    if not usable:
-        raise PluginError(
-            f"No installed platform can run here.{''.join(reasons)} Install the hardware package "
-            "for this machine; the README lists them."
-        )
-    return max(usable)[1]

@@ -7,8 +7,8 @@ from enum import Enum
 from typing import Any, Self
 
 from vllm import checks
-from vllm.structured.params import GuidedDecodingParams as GuidedDecodingParams
-from vllm.structured.params import StructuredOutputsParams, as_params
+from vllm.types.structured_outputs import GuidedDecodingParams as GuidedDecodingParams
+from vllm.types.structured_outputs import StructuredOutputsParams, as_params
 
 _GREEDY_BELOW = 1e-5
 _LEAST_TEMPERATURE = 0.01

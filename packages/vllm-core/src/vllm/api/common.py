@@ -7,13 +7,12 @@ from vllm.api._lazy import export
 if TYPE_CHECKING:
     from vllm import checks as checks
     from vllm import exceptions as exceptions
-    from vllm.children import how_it_ended as how_it_ended
-    from vllm.children import start_child as start_child
     from vllm.config import CacheConfig as CacheConfig
     from vllm.config import DeviceConfig as DeviceConfig
     from vllm.config import EngineConfig as EngineConfig
     from vllm.config import ModelConfig as ModelConfig
     from vllm.config import SchedulerConfig as SchedulerConfig
+    from vllm.config.handover import Handover as Handover
     from vllm.config.hub import ModelFiles as ModelFiles
     from vllm.exceptions import CheckpointError as CheckpointError
     from vllm.exceptions import EngineAsleepError as EngineAsleepError
@@ -22,10 +21,11 @@ if TYPE_CHECKING:
     from vllm.exceptions import NumericalError as NumericalError
     from vllm.exceptions import PluginError as PluginError
     from vllm.exceptions import VLLMValidationError as VLLMValidationError
-    from vllm.handover import Handover as Handover
     from vllm.plugins.hooks import hookimpl as hookimpl
-    from vllm.startup import importing as importing
-    from vllm.startup import prepare_process as prepare_process
+    from vllm.process.children import how_it_ended as how_it_ended
+    from vllm.process.children import start_child as start_child
+    from vllm.process.startup import importing as importing
+    from vllm.process.startup import prepare_process as prepare_process
     from vllm.version import VERSION as VERSION
 else:
     __all__, __getattr__ = export(__name__)

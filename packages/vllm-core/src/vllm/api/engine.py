@@ -6,7 +6,6 @@ from vllm.api._lazy import export
 
 if TYPE_CHECKING:
     from vllm import sliced_json as sliced_json
-    from vllm.adapters import Adapter as Adapter
     from vllm.cache.names import BlockNames as BlockNames
     from vllm.cache.sizing import format_bytes as format_bytes
     from vllm.cache.sizing import plan_cache as plan_cache
@@ -17,12 +16,8 @@ if TYPE_CHECKING:
     from vllm.config.guard_flags import is_guard as is_guard
     from vllm.config.options import human_int as human_int
     from vllm.config.options import json_value as json_value
+    from vllm.config.tokenizer import load_tokenizer as load_tokenizer
     from vllm.engine.core import Engine as Engine
-    from vllm.engine.messages import AdapterSource as AdapterSource
-    from vllm.engine.messages import EngineInfo as EngineInfo
-    from vllm.engine.messages import EngineOutput as EngineOutput
-    from vllm.engine.messages import EngineRequest as EngineRequest
-    from vllm.engine.messages import EngineStats as EngineStats
     from vllm.engine.stats import AT_START as AT_START
     from vllm.engine.stats import combined as combined
     from vllm.frontend import get_tokenizer as get_tokenizer
@@ -40,7 +35,6 @@ if TYPE_CHECKING:
     from vllm.frontend.scoring import first_tokens as first_tokens
     from vllm.frontend.sleep import check_level as check_level
     from vllm.frontend.sleep import check_tags as check_tags
-    from vllm.frontend.tokenizer import load_tokenizer as load_tokenizer
     from vllm.frontend.tracker import Tracker as Tracker
     from vllm.inputs import PromptType as PromptType
     from vllm.layers.model import begin_binding as begin_binding
@@ -48,16 +42,16 @@ if TYPE_CHECKING:
     from vllm.library.llm import LLM as LLM
     from vllm.library.llm_engine import LLMEngine as LLMEngine
     from vllm.library.profiler import Profiler as Profiler
-    from vllm.lora.request import LoRARequest as LoRARequest
     from vllm.lora.request import adapter_source as adapter_source
+    from vllm.ops.hooks import offered_kernels as offered_kernels
     from vllm.outputs import Logprob as Logprob
     from vllm.outputs import PoolingRequestOutput as PoolingRequestOutput
     from vllm.outputs import RequestMetrics as RequestMetrics
     from vllm.parallel.division import keep_first_rank as keep_first_rank
-    from vllm.platform import choose_platform as choose_platform
+    from vllm.plugins.choice import choose_platform as choose_platform
     from vllm.plugins.commands import Command as Command
+    from vllm.plugins.hooks import hookspec as hookspec
     from vllm.plugins.hooks import load_hooks as load_hooks
-    from vllm.plugins.hooks import offered_kernels as offered_kernels
     from vllm.plugins.kinds import QUANTIZATION_METHODS as QUANTIZATION_METHODS
     from vllm.plugins.registry import Registry as Registry
     from vllm.pooling_params import PoolingParams as PoolingParams
@@ -65,5 +59,12 @@ if TYPE_CHECKING:
     from vllm.sampling_params import RequestOutputKind as RequestOutputKind
     from vllm.sampling_params import SamplingParams as SamplingParams
     from vllm.sliced_json import SLICE as SLICE
+    from vllm.types.adapters import Adapter as Adapter
+    from vllm.types.lora_request import LoRARequest as LoRARequest
+    from vllm.types.messages import AdapterSource as AdapterSource
+    from vllm.types.messages import EngineInfo as EngineInfo
+    from vllm.types.messages import EngineOutput as EngineOutput
+    from vllm.types.messages import EngineRequest as EngineRequest
+    from vllm.types.messages import EngineStats as EngineStats
 else:
     __all__, __getattr__ = export(__name__)

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from vllm.api._lazy import export
 
 if TYPE_CHECKING:
-    from vllm.adapters import AdapterTargets as AdapterTargets
     from vllm.config.hub import parse_json as parse_json
     from vllm.layers.attention import Attention as Attention
     from vllm.layers.base import BuildContext as BuildContext
@@ -44,6 +43,7 @@ if TYPE_CHECKING:
     from vllm.sharding.split import Sharding as Sharding
     from vllm.sharding.split import Share as Share
     from vllm.sharding.split import Split as Split
+    from vllm.types.adapters import AdapterTargets as AdapterTargets
     from vllm.weights.loader import WeightLoader as WeightLoader
     from vllm.weights.quantization import QuantizationMethod as QuantizationMethod
     from vllm.weights.quantization import StoredModule as StoredModule

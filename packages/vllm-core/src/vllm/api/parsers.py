@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING
 from vllm.api._lazy import export
 
 if TYPE_CHECKING:
-    from vllm.engine.constraint import TokenConstraint as TokenConstraint
-    from vllm.engine.constraint import fork as fork
     from vllm.parsers.base import ReasoningParser as ReasoningParser
     from vllm.parsers.base import ToolParser as ToolParser
     from vllm.parsers.cursor import Cursor as Cursor
@@ -15,10 +13,10 @@ if TYPE_CHECKING:
     from vllm.parsers.json_calls import read_call as read_call
     from vllm.parsers.json_calls import read_call_list as read_call_list
     from vllm.parsers.plan import Parsers as Parsers
-    from vllm.parsers.plan import load_plugin_file as load_plugin_file
     from vllm.parsers.reply import Delta as Delta
     from vllm.parsers.reply import Reply as Reply
     from vllm.parsers.reply import ToolCallDelta as ToolCallDelta
+    from vllm.plugins.general import load_plugin_file as load_plugin_file
     from vllm.plugins.kinds import GRAMMAR_BACKENDS as GRAMMAR_BACKENDS
     from vllm.plugins.kinds import REASONING_PARSERS as REASONING_PARSERS
     from vllm.plugins.kinds import TOOL_PARSERS as TOOL_PARSERS
@@ -33,5 +31,7 @@ if TYPE_CHECKING:
     from vllm.structured.spec import Reasoning as Reasoning
     from vllm.structured.vocabulary import Vocabulary as Vocabulary
     from vllm.structured.vocabulary import allows as allows
+    from vllm.types.constraint import TokenConstraint as TokenConstraint
+    from vllm.types.constraint import fork as fork
 else:
     __all__, __getattr__ = export(__name__)

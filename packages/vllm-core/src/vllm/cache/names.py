@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 from hashlib import sha256
 
-from vllm.engine.messages import Image
+from vllm.types.messages import Image
 
 
 class BlockNames:

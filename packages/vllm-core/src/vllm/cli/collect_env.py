@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 
 from vllm.cli.plugins import listing
 from vllm.plugins.kinds import PLATFORMS
-from vllm.startup import upstream_version
+from vllm.process.startup import upstream_version
 from vllm.version import __version__
 
 _VARIABLES = re.compile(r"(VLLM|CUDA|HIP|ROCR|NCCL|PYTORCH|TORCH|TRITON|OMP|MKL|HF)_")

@@ -43,7 +43,7 @@ _HOMES = {
     "Counter": "vllm.library.metrics",
     "Gauge": "vllm.library.metrics",
     "Vector": "vllm.library.metrics",
-    "get_tokenizer": "vllm.frontend.tokenizer",
+    "get_tokenizer": "vllm.config.tokenizer",
     "load_chat_template": "vllm.frontend.chat",
     "resolve_chat_template": "vllm.frontend.chat",
     "resolve_hf_chat_template": "vllm.frontend.chat:resolve_chat_template",

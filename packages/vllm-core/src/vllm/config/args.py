@@ -14,7 +14,7 @@ from vllm.config import EngineConfig, ModelConfig, PoolerConfig, StructuredOutpu
 from vllm.config.hub import ModelFiles
 from vllm.config.options import ignored, option, unbuilt
 from vllm.exceptions import VLLMValidationError
-from vllm.startup import importing, prepare_process
+from vllm.process.startup import importing, prepare_process
 
 DTYPES = {
     "auto": "auto",

@@ -31,7 +31,7 @@ from vllm.config.single_file import SingleFile
 from vllm.config.speculative import resolve_speculative
 from vllm.config.structured import resolve_structured_outputs
 from vllm.exceptions import CheckpointError
-from vllm.platform import choose_platform
+from vllm.plugins.choice import choose_platform
 from vllm.plugins.kinds import (
     ATTENTION_BACKENDS,
     EXECUTORS,

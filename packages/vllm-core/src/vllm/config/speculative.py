@@ -8,6 +8,7 @@ from typing import Any
 from vllm import checks
 from vllm.config import ModelConfig, SpeculativeConfig
 from vllm.config.args import EngineArgs
+from vllm.config.draft_errors import blaming_the_draft
 from vllm.config.pretrained import read_config
 from vllm.config.single_file import SingleFile
 from vllm.exceptions import PluginError
@@ -79,8 +80,6 @@ def _method_for(model: Any, values: dict[str, Any], args: EngineArgs) -> str:
         checks.refuse("speculative_config", None, f"given a model, or a method ({methods})")
     if model in _NGRAM:
         return "ngram"
-    from vllm.speculation.drafter import Drafter, blaming_the_draft
-
     shared = {key: getattr(args, key) for key in _TARGET_ARGUMENTS}
     files = EngineArgs(model, revision=values.get("revision"), **shared).files
     with blaming_the_draft():
@@ -88,7 +87,7 @@ def _method_for(model: Any, values: dict[str, Any], args: EngineArgs) -> str:
     for method in PROPOSERS.names():
         with suppress(PluginError):  # A broken plugin fails only when it is named.
             kind = PROPOSERS.load(method)
-            if issubclass(kind, Drafter) and kind.recognizes(config):
+            if kind.runs_model and kind.recognizes(config):
                 return method
     return "draft_model"
 
@@ -96,8 +95,6 @@ def _method_for(model: Any, values: dict[str, Any], args: EngineArgs) -> str:
 def _resolve_draft(
     kind: Any, args: EngineArgs, target: ModelConfig, resolve: Callable[[EngineArgs], ModelConfig]
 ) -> ModelConfig:
-    from vllm.speculation.drafter import blaming_the_draft
-
     with blaming_the_draft():
         files = args.files
         has_tokenizer = True

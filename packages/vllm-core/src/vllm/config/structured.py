@@ -5,9 +5,9 @@ from dataclasses import asdict, fields
 from vllm import checks
 from vllm.config import StructuredOutputsConfig
 from vllm.config.args import EngineArgs
-from vllm.parsers import load_plugin_file
+from vllm.plugins.choice import DEFAULT_BACKEND, backend_name
+from vllm.plugins.general import load_plugin_file
 from vllm.plugins.kinds import GRAMMAR_BACKENDS, REASONING_PARSERS
-from vllm.structured.backend import DEFAULT_BACKEND, backend_name
 
 
 def resolve_structured_outputs(args: EngineArgs) -> StructuredOutputsConfig:

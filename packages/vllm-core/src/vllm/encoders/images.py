@@ -9,7 +9,6 @@ from torch import Tensor
 
 from vllm.config import EngineConfig
 from vllm.config.environment import refuse_batch_invariance, wants_batch_invariance
-from vllm.engine.messages import Image
 from vllm.layers.batch import Batch
 from vllm.layers.model import CausalLM
 from vllm.layers.vision import ImageProcessor, VisionLM, load_image_processor
@@ -17,6 +16,7 @@ from vllm.ops.staging import Staging
 from vllm.platform import Platform
 from vllm.runner.feature import RunnerFeature, Step
 from vllm.scheduler.plan import Admission
+from vllm.types.messages import Image
 
 _BATCH_TOKENS = 4096  # Images of one size are encoded together, up to this many.
 _CACHE_TOKENS = 16384  # Besides what the current step may need.

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from vllm.adapters import AdapterTargets
 from vllm.config import EngineConfig
 from vllm.encoders.images import load_images
 from vllm.layers.model import CausalLM
@@ -20,6 +19,7 @@ from vllm.sampler.sampler import Sampler
 from vllm.speculation.drafter import load_drafter
 from vllm.speculation.features import Drafting, Verifying
 from vllm.speculation.verifier import Verifier
+from vllm.types.adapters import AdapterTargets
 
 
 def assemble_runner(

@@ -12,10 +12,10 @@ import uuid
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from vllm.adapters import Adapter
 from vllm.config import EngineConfig
-from vllm.engine.messages import EngineOutput, EngineRequest, FirstOutput, Sampling, TokenLogprobs
 from vllm.scheduler.scheduler import Scheduler
+from vllm.types.adapters import Adapter
+from vllm.types.messages import EngineOutput, EngineRequest, FirstOutput, Sampling, TokenLogprobs
 
 
 @dataclass(slots=True)

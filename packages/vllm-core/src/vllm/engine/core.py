@@ -5,19 +5,19 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from vllm.adapters import Adapter
 from vllm.config import EngineConfig
 from vllm.engine.beams import Beams
-from vllm.engine.constraint import TokenConstraint, fork
 from vllm.engine.executor import Executor
 from vllm.engine.masks import Constraints, MaskedStep
-from vllm.engine.messages import AdapterSource, EngineInfo, EngineOutput, EngineRequest, EngineStats
 from vllm.engine.stats import combined
 from vllm.exceptions import EngineAsleepError, EngineDeadError, PluginError, VLLMValidationError
 from vllm.plugins.kinds import EXECUTORS
 from vllm.scheduler.plan import StepPlan, StepResult
 from vllm.scheduler.scheduler import Scheduler
 from vllm.speculation.planner import Speculator
+from vllm.types.adapters import Adapter
+from vllm.types.constraint import TokenConstraint, fork
+from vllm.types.messages import AdapterSource, EngineInfo, EngineOutput, EngineRequest, EngineStats
 
 _Started = tuple[StepPlan, MaskedStep | None, Callable[[], StepResult]]
 

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from vllm import checks
-from vllm.adapters import AdapterTargets
 from vllm.cache.spec import CacheLayout
 from vllm.config import EngineConfig
 from vllm.plugins.kinds import PLATFORMS
 from vllm.scheduler.plan import StepPlan, StepResult, TokenMasks
+from vllm.types.adapters import AdapterTargets
 
 
 class Executor(ABC):

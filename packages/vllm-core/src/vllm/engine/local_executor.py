@@ -8,8 +8,8 @@ from vllm.engine.assembly import adapter_targets, assemble_runner
 from vllm.engine.executor import Executor
 from vllm.layers.model import build_model
 from vllm.ops.base import OpBinder
+from vllm.ops.hooks import offered_kernels
 from vllm.platform import Platform
-from vllm.plugins.hooks import offered_kernels
 from vllm.plugins.kinds import PLATFORMS
 from vllm.runner.runner import Runner
 from vllm.scheduler.plan import StepPlan, StepResult, TokenMasks

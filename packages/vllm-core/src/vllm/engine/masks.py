@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm.engine.constraint import TokenConstraint
 from vllm.engine.executor import Executor
 from vllm.engine.mask_workers import SLOW_SECONDS, MaskWorkers, Task
-from vllm.engine.messages import EngineOutput, EngineRequest
 from vllm.scheduler.plan import StepPlan, StepResult, TokenMasks
 from vllm.scheduler.scheduler import Scheduler
 from vllm.speculation.masks import draft_masks
+from vllm.types.constraint import TokenConstraint
+from vllm.types.messages import EngineOutput, EngineRequest
 
 GRACE_SECONDS = 0.002  # How long the device may be left idle for a step's masks.
 IDLE_SECONDS = 0.005  # With nothing to run, the longest wait for a mask before the caller's turn.

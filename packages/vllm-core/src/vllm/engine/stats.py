@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
-from vllm.engine.messages import DraftStats, EngineStats
+from vllm.types.messages import DraftStats, EngineStats
 
 AT_START = EngineStats(
     num_running=0,

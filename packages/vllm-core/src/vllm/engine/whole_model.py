@@ -17,8 +17,8 @@ from vllm.engine.local_executor import open_platform
 from vllm.exceptions import PluginError
 from vllm.layers.vision import load_image_processor
 from vllm.ops.base import OpBinder
+from vllm.ops.hooks import offered_kernels
 from vllm.ops.staging import STAGING_SLACK, Staging
-from vllm.plugins.hooks import offered_kernels
 from vllm.sampler.prompt_logprobs import PromptScorer
 from vllm.sampler.sampler import Sampler
 from vllm.scheduler.plan import StepPlan, StepResult, TokenMasks

@@ -16,11 +16,11 @@ engine.abort(unwanted)  # Sequences that met a stop string, say.
 outputs, unwanted = tracker.abort([request_id])
 """
 
+from vllm.config.tokenizer import get_tokenizer, load_tokenizer
 from vllm.frontend.chat import load_chat_template, render_chat, resolve_chat_template
 from vllm.frontend.messages import chat_images
 from vllm.frontend.preparer import Preparer
 from vllm.frontend.request import Request
-from vllm.frontend.tokenizer import get_tokenizer, load_tokenizer
 from vllm.frontend.tracker import Tracker
 
 __all__ = [

@@ -7,8 +7,8 @@ grouped, a token costs one lookup, and a character that is cut short is left out
 import re
 from typing import Any
 
-from vllm.engine.messages import TokenLogprobs
 from vllm.outputs import Logprob
+from vllm.types.messages import TokenLogprobs
 
 # Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

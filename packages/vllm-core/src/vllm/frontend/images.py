@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 
 from vllm import checks
 from vllm.config import EngineConfig, ImageConfig
-from vllm.engine.messages import Image
 from vllm.exceptions import VLLMValidationError
 from vllm.frontend.media import open_image, reading, refuse_image, to_rgb
 from vllm.frontend.messages import LowDetail
 from vllm.layers.vision import ImageProcessor, load_image_processor
+from vllm.types.messages import Image
 
 _MAX_ASPECT = 200  # Fitting a sliver's short side would make its long one huge.
 _LOW_DETAIL_SIZE = 512, 512  # As OpenAI's.

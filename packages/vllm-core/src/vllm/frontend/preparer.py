@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm import checks
 from vllm.config import EngineConfig
-from vllm.engine.messages import BeamSearch, EngineRequest, Sampling
+from vllm.frontend.constraints import SpecBuilder
 from vllm.frontend.detokenizer import TokenBytes
 from vllm.frontend.pooling import PoolingReader, refuse_task
 from vllm.frontend.prompts import PromptReader
@@ -20,7 +20,7 @@ from vllm.lora.request import adapter_source
 from vllm.outputs import RequestMetrics
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import RequestOutputKind, SamplingParams
-from vllm.structured.spec import SpecBuilder
+from vllm.types.messages import BeamSearch, EngineRequest, Sampling
 
 _NO_TEXT = SamplingParams(max_tokens=1, detokenize=False)  # What a request that pools runs under.
 

@@ -8,8 +8,8 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from vllm import checks
-from vllm.engine.messages import Image
 from vllm.exceptions import VLLMValidationError
+from vllm.types.messages import Image
 
 if TYPE_CHECKING:
     from vllm.frontend.images import ImageReader

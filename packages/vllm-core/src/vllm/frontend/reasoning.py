@@ -4,8 +4,8 @@ from functools import cached_property
 from typing import Any
 
 from vllm import checks
-from vllm.engine.messages import ReasoningBudget
 from vllm.parsers import Parsers
+from vllm.types.messages import ReasoningBudget
 
 
 class ReasoningBudgets:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from vllm.engine.messages import EngineOutput, EngineRequest, FirstOutput
 from vllm.frontend.detokenizer import TokenBytes, logprob_dict
 from vllm.frontend.repetition import RepetitionDetector
 from vllm.frontend.stops import StopScanner
-from vllm.lora.request import LoRARequest
 from vllm.outputs import CompletionOutput, Logprob, RequestMetrics
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.structured.spec import ConstraintSpec
+from vllm.types.lora_request import LoRARequest
+from vllm.types.messages import EngineOutput, EngineRequest, FirstOutput
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True, kw_only=True)

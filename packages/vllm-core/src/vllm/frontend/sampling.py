@@ -6,9 +6,9 @@ from typing import Any
 
 from vllm import checks
 from vllm.config import RequestLimits
-from vllm.engine.messages import Sampling
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
+from vllm.types.messages import Sampling
 
 _HUGE = 1e30  # The engine's arithmetic is float32.
 _MOST_LOGPROB_TOKEN_IDS = 128  # Unless `max_logprobs` allows more.

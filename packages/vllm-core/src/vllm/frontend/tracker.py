@@ -4,10 +4,10 @@ import time
 from collections.abc import Iterable
 
 from vllm import checks
-from vllm.engine.messages import EngineOutput
 from vllm.frontend.request import Request, Sequence
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind
+from vllm.types.messages import EngineOutput
 
 _DELTA, _FINAL_ONLY = RequestOutputKind.DELTA, RequestOutputKind.FINAL_ONLY
 

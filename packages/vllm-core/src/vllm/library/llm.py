@@ -23,8 +23,8 @@ from vllm.library.profiler import Profiler
 from vllm.library.progress import Progress, UseTqdm
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
-from vllm.structured.params import StructuredOutputsParams
 from vllm.structured.request import guided_options
+from vllm.types.structured_outputs import StructuredOutputsParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 

@@ -7,22 +7,23 @@ from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 from vllm import checks
-from vllm.adapters import Adapter
 from vllm.config import EngineConfig
 from vllm.config.args import EngineArgs
-from vllm.engine.constraint import TokenConstraint
 from vllm.engine.core import Engine
-from vllm.engine.messages import EngineStats
 from vllm.exceptions import EngineAsleepError, EngineDeadError, VLLMValidationError
 from vllm.frontend import Preparer, Request, Tracker, load_tokenizer
 from vllm.frontend.sleep import check_level, check_tags
 from vllm.inputs import PromptType
 from vllm.library.interrupt import DeferredInterrupt
-from vllm.lora.request import LoRARequest, adapter_source
+from vllm.lora.request import adapter_source
 from vllm.outputs import PoolingRequestOutput, RequestOutput
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 from vllm.structured.compiler import GrammarCompiler
+from vllm.types.adapters import Adapter
+from vllm.types.constraint import TokenConstraint
+from vllm.types.lora_request import LoRARequest
+from vllm.types.messages import EngineStats
 
 logger = logging.getLogger(__name__)
 

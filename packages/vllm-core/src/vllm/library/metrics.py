@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vllm.engine.messages import EngineStats
+from vllm.types.messages import EngineStats
 
 
 @dataclass

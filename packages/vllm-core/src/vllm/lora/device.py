@@ -7,9 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm.adapters import AdapterTargets, AdapterUse
 from vllm.config import EngineConfig
-from vllm.engine.messages import Sampling
 from vllm.layers.batch import Batch
 from vllm.layers.embedding import LMHead
 from vllm.layers.norm import RMSNorm
@@ -23,6 +21,8 @@ from vllm.runner.feature import RunnerFeature, Step
 from vllm.runner.runner import Runner
 from vllm.runner.trial import fullest_step, made_up_plan
 from vllm.scheduler.plan import Admission, StepPlan
+from vllm.types.adapters import AdapterTargets, AdapterUse
+from vllm.types.messages import Sampling
 
 PROBE_TOKENS = 3
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vllm.adapters import Adapter
 from vllm.config import LoRAConfig
 from vllm.layers.embedding import Embedding, PositionEmbedding
 from vllm.layers.linear import Linear, moves_rows
@@ -19,6 +18,7 @@ from vllm.ops.base import OpBinder
 from vllm.ops.dense import ActivatedLinearOp
 from vllm.ops.lora import LoraOp, LoraRouting, LoraWeights
 from vllm.sharding.split import Share
+from vllm.types.adapters import Adapter
 
 
 @dataclass

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from vllm import checks
-from vllm.adapters import Adapter, AdapterTargets
 from vllm.config import EngineConfig
 from vllm.config.hub import ModelFiles
 from vllm.exceptions import CheckpointError
 from vllm.lora.saved_modules import read_replacements
+from vllm.types.adapters import Adapter, AdapterTargets
 from vllm.weights.files import PickleLoader, SafetensorsLoader
 from vllm.weights.slots import Slots
 

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vllm.adapters import Adapter, Replacement
 from vllm.layers.embedding import Embedding
 from vllm.layers.linear import Linear
 from vllm.layers.norm import RMSNorm
 from vllm.ops.lora import LoraRouting
 from vllm.platform import Platform
+from vllm.types.adapters import Adapter, Replacement
 
 _HEADROOM = 2**30  # Of the device's free memory, which a replacement must leave.
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from vllm import checks
-from vllm.adapters import AdapterTargets, Replacement
 from vllm.config import ModelConfig
 from vllm.exceptions import CheckpointError
 from vllm.plugins.kinds import WEIGHT_LOADERS
+from vllm.types.adapters import AdapterTargets, Replacement
 from vllm.weights.slots import Slots, is_copy
 
 _KEY = re.compile(

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from vllm.adapters import Adapter, AdapterTargets
 from vllm.config import EngineConfig
-from vllm.engine.messages import AdapterSource
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.peft import find_files, read_adapter
+from vllm.types.adapters import Adapter, AdapterTargets
+from vllm.types.messages import AdapterSource
 
 _Key = tuple[int, str]  # An id and a path.
 

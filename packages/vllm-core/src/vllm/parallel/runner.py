@@ -9,15 +9,14 @@ from vllm.cache.sizing import plan_cache
 from vllm.cache.spec import CacheGroup, CacheLayout, Retention
 from vllm.config import EngineConfig
 from vllm.engine.assembly import assemble_runner
-from vllm.engine.messages import Sampling
 from vllm.layers.model import CausalLM, construct_model, load_model
 from vllm.ops.base import OpBinder
+from vllm.ops.hooks import offered_kernels
 from vllm.parallel.division import outline_of
 from vllm.parallel.links import Links
 from vllm.parallel.stages import Stage
 from vllm.parallel.tensor import shard_model
 from vllm.platform import Platform
-from vllm.plugins.hooks import offered_kernels
 from vllm.runner.cache import DeviceCache
 from vllm.runner.feature import RunnerFeature, Step
 from vllm.runner.graphs import most_tokens
@@ -25,6 +24,7 @@ from vllm.runner.peers import Peers
 from vllm.runner.runner import Runner
 from vllm.scheduler.plan import StepPlan
 from vllm.sharding.group import Group
+from vllm.types.messages import Sampling
 
 
 def rank_runner(config: EngineConfig, platform: Platform, links: Links) -> Runner:

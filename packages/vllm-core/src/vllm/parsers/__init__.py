@@ -2,7 +2,6 @@
 
 One reader serves streamed and whole replies, and gives the same result however the text is cut.
 
-    load_plugin_file(path)  # For --tool-parser-plugin.
     parsers = Parsers(tokenizer, tool_parser=None, reasoning_parser="qwen3", chat_template=source)
 
     plan = parsers.plan(body, prompt_token_ids)  # For each request. Raises VLLMValidationError.
@@ -16,7 +15,7 @@ One reader serves streamed and whole replies, and gives the same result however 
     reason = reader.finish_reason(engine_reason)  # "tool_calls" only if every call is finished.
 """
 
-from vllm.parsers.plan import Parsers, ReplyPlan, load_plugin_file
+from vllm.parsers.plan import Parsers, ReplyPlan
 from vllm.parsers.reply import Delta, ReplyReader, ToolCallDelta
 
-__all__ = ["Delta", "Parsers", "ReplyPlan", "ReplyReader", "ToolCallDelta", "load_plugin_file"]
+__all__ = ["Delta", "Parsers", "ReplyPlan", "ReplyReader", "ToolCallDelta"]

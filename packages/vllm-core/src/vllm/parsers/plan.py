@@ -1,7 +1,6 @@
 """From a request's tools to the way its replies are constrained and read."""
 
 import math
-import runpy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,8 +19,8 @@ from vllm.parsers.forced import (
 from vllm.parsers.reply import Reply, ReplyReader
 from vllm.plugins.kinds import REASONING_PARSERS, TOOL_PARSERS
 from vllm.plugins.registry import Registry
-from vllm.structured.params import StructuredOutputsParams
 from vllm.structured.request import requested_constraint
+from vllm.types.structured_outputs import StructuredOutputsParams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,16 +133,6 @@ class Parsers:
                 parameter="tool_choice",
             )
         return self.tool_parser
-
-
-def load_plugin_file(path: str) -> None:
-    """Run a Python file that registers parsers in `TOOL_PARSERS` or `REASONING_PARSERS`."""
-    try:
-        runpy.run_path(path)
-    except Exception as error:
-        raise PluginError(
-            f"The parser plugin {path!r} failed to load: {type(error).__name__}: {error}"
-        ) from error
 
 
 def _choose(registry: Registry[Any], name: str | None, templates: str | dict | None) -> Any:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import runpy
 from functools import cache
 from importlib import metadata
 
@@ -53,3 +54,13 @@ def run_plugin(entry: metadata.EntryPoint) -> str | None:
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return None
+
+
+def load_plugin_file(path: str) -> None:
+    """Run a Python file that registers parsers in `TOOL_PARSERS` or `REASONING_PARSERS`."""
+    try:
+        runpy.run_path(path)
+    except Exception as error:
+        raise PluginError(
+            f"The parser plugin {path!r} failed to load: {type(error).__name__}: {error}"
+        ) from error

@@ -1,47 +1,32 @@
-"""The registries that the engine looks things up in."""
+"""The registries that the engine looks things up in. Each holds classes, whose base is in a
+layer above.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm.plugins.registry import Registry
 
-if TYPE_CHECKING:
-    from vllm.engine.executor import Executor
-    from vllm.layers.model import CausalLM
-    from vllm.ops.attention import AttentionBackend
-    from vllm.parsers.base import ReasoningParser, ToolParser
-    from vllm.platform import Platform
-    from vllm.speculation.proposer import Proposer
-    from vllm.structured.backend import GrammarBackend
-    from vllm.weights.loader import WeightLoader
-    from vllm.weights.quantization import QuantizationMethod
-
-MODELS: Registry[type[CausalLM]] = Registry("models", "model architecture")
+MODELS: Registry[Any] = Registry("models", "model architecture")
 FALLBACK_MODEL = "fallback"  # The entry that runs any decoder from Transformers' own code.
-PLATFORMS: Registry[type[Platform]] = Registry("platforms", "platform")
-EXECUTORS: Registry[type[Executor]] = Registry("executors", "executor")
-WEIGHT_LOADERS: Registry[type[WeightLoader]] = Registry("weight_loaders", "load format")
-ATTENTION_BACKENDS: Registry[type[AttentionBackend]] = Registry(
-    "attention_backends", "attention backend"
-)
-QUANTIZATION_METHODS: Registry[type[QuantizationMethod]] = Registry(
-    "quantization_methods", "quantization method"
-)
-PROPOSERS: Registry[type[Proposer]] = Registry("proposers", "speculative method")
-GRAMMAR_BACKENDS: Registry[type[GrammarBackend]] = Registry("grammar_backends", "grammar backend")
+PLATFORMS: Registry[Any] = Registry("platforms", "platform")
+EXECUTORS: Registry[Any] = Registry("executors", "executor")
+WEIGHT_LOADERS: Registry[Any] = Registry("weight_loaders", "load format")
+ATTENTION_BACKENDS: Registry[Any] = Registry("attention_backends", "attention backend")
+QUANTIZATION_METHODS: Registry[Any] = Registry("quantization_methods", "quantization method")
+PROPOSERS: Registry[Any] = Registry("proposers", "speculative method")
+GRAMMAR_BACKENDS: Registry[Any] = Registry("grammar_backends", "grammar backend")
 GRAMMAR_COMPILERS: Registry[Any] = Registry("grammar_compilers", "grammar compiler")
-TOOL_PARSERS: Registry[type[ToolParser]] = Registry("tool_parsers", "tool parser")
-REASONING_PARSERS: Registry[type[ReasoningParser]] = Registry(
-    "reasoning_parsers", "reasoning parser"
-)
+TOOL_PARSERS: Registry[Any] = Registry("tool_parsers", "tool parser")
+REASONING_PARSERS: Registry[Any] = Registry("reasoning_parsers", "reasoning parser")
 
 
 class ModelRegistry:
     """Adds models from code. An installed package uses an entry point instead."""
 
     @staticmethod
-    def register_model(model_arch: str, model_cls: type[CausalLM] | str) -> None:
+    def register_model(model_arch: str, model_cls: type | str) -> None:
         """Serve `model_arch` with a class, or with a "module:Class" that is imported on use."""
         if not isinstance(model_arch, str):
             raise TypeError(f"model_arch must be a string, got {model_arch!r}.")

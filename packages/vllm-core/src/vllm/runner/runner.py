@@ -13,7 +13,6 @@ from torch import Tensor
 
 from vllm.config import EngineConfig
 from vllm.config.environment import refuse_batch_invariance, wants_batch_invariance
-from vllm.engine.messages import Sampling
 from vllm.layers.batch import Batch
 from vllm.layers.model import CausalLM
 from vllm.ops.base import OpBinder
@@ -28,6 +27,7 @@ from vllm.runner.peers import Peers
 from vllm.runner.trial import made_up_plan, trial_plans
 from vllm.sampler.sampler import Draws, Sampler
 from vllm.scheduler.plan import Spans, StepPlan, StepResult, TokenMasks
+from vllm.types.messages import Sampling
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from vllm.adapters import AdapterUse
 from vllm.config import EngineConfig
-from vllm.engine.messages import Sampling
 from vllm.scheduler.plan import Admission, StepPlan, TokenMasks
+from vllm.types.adapters import AdapterUse
+from vllm.types.messages import Sampling
 
 EVERY_SAMPLING_OP = Sampling(
     temperature=1,

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm.engine.messages import TokenLogprobs
 from vllm.ops.sampling import LogprobsOp
 from vllm.platform import Platform
+from vllm.types.messages import TokenLogprobs
 
 Scores = Callable[[], list[TokenLogprobs]]  # Waits for the device.
 

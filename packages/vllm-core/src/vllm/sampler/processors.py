@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from vllm.engine.messages import Sampling
 from vllm.ops.sampling import LOGIT_LIMIT
 from vllm.platform import Platform
 from vllm.sampler.bias import discourage
 from vllm.sampler.editor import LogitsEditor, Targets
 from vllm.scheduler.plan import Admission
+from vllm.types.messages import Sampling
 
 
 @dataclass(slots=True)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from vllm.config import EngineConfig
-from vllm.engine.messages import Sampling, TokenLogprobs
 from vllm.exceptions import NumericalError
 from vllm.layers.batch import Batch
 from vllm.ops.base import OpBinder
@@ -23,6 +22,7 @@ from vllm.sampler.penalties import Penalties
 from vllm.sampler.processors import HostProcessors
 from vllm.sampler.reasoning import ReasoningLimit
 from vllm.scheduler.plan import Admission, Spans, StepPlan, StepResult, TokenMasks
+from vllm.types.messages import Sampling, TokenLogprobs
 
 # Bits of a row's features. Editor `i` has the bit `_EDITOR << i`.
 _RANDOM, _FILTER, _LOGPROBS, _EDITOR = 1, 2, 4, 8

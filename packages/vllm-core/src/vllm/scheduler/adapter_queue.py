@@ -2,9 +2,9 @@
 
 from collections import Counter, OrderedDict
 
-from vllm.adapters import Adapter, AdapterUse
 from vllm.scheduler.policy import WaitingQueue
 from vllm.scheduler.request import Request
+from vllm.types.adapters import Adapter, AdapterUse
 
 
 class AdapterQueue:

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 
 from vllm.cache.manager import CacheManager
-from vllm.engine.messages import DraftStats
 from vllm.scheduler.plan import StepPlan, StepResult
 from vllm.scheduler.request import Request
+from vllm.types.messages import DraftStats
 
 
 class DraftPlanner(ABC):

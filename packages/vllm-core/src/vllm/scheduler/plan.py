@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm.adapters import AdapterUse
 from vllm.cache.spec import StateMove
-from vllm.engine.messages import Image, Sampling, TokenLogprobs
+from vllm.types.adapters import AdapterUse
+from vllm.types.messages import Image, Sampling, TokenLogprobs
 
 
 @dataclass(frozen=True, slots=True)

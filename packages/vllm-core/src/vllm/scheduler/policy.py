@@ -3,8 +3,8 @@
 import heapq
 from collections.abc import Callable
 
-from vllm.engine.messages import EngineRequest
 from vllm.scheduler.request import Request
+from vllm.types.messages import EngineRequest
 
 # From a request and its number of arrival to a unique sort key.
 POLICIES: dict[str, Callable[[EngineRequest, int], tuple[int, ...]]] = {

@@ -1,10 +1,10 @@
 """A request, as the scheduler sees it."""
 
-from vllm.adapters import Adapter
 from vllm.cache.manager import Allocation
 from vllm.cache.names import BlockNames
 from vllm.cache.spec import CacheLayout
-from vllm.engine.messages import EngineOutput, EngineRequest, FirstOutput, TokenLogprobs
+from vllm.types.adapters import Adapter
+from vllm.types.messages import EngineOutput, EngineRequest, FirstOutput, TokenLogprobs
 
 
 class Request:

@@ -7,11 +7,9 @@ from bisect import insort
 from collections.abc import Collection, Sequence
 from operator import attrgetter
 
-from vllm.adapters import Adapter
 from vllm.cache.manager import CacheManager
 from vllm.cache.spec import CacheLayout
 from vllm.config import SchedulerConfig
-from vllm.engine.messages import EngineOutput, EngineRequest, EngineStats
 from vllm.exceptions import NumericalError
 from vllm.scheduler.adapter_queue import AdapterQueue
 from vllm.scheduler.drafts import DraftPlanner
@@ -20,6 +18,8 @@ from vllm.scheduler.plan import Admission, StepPlan, StepResult
 from vllm.scheduler.policy import POLICIES, WaitingQueue
 from vllm.scheduler.request import Request
 from vllm.scheduler.rope import RopeTurns
+from vllm.types.adapters import Adapter
+from vllm.types.messages import EngineOutput, EngineRequest, EngineStats
 
 
 class Scheduler:

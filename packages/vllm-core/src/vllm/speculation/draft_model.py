@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vllm.config import ModelConfig
+from vllm.config.tokenizer import load_tokenizer
 from vllm.exceptions import CheckpointError
-from vllm.frontend.tokenizer import load_tokenizer
 from vllm.layers.model import CausalLM, build_model
 from vllm.ops.base import OpBinder
 from vllm.scheduler.plan import Admission, StepPlan

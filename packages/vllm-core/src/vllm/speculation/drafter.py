@@ -1,7 +1,6 @@
 """What proposers that run a model have in common."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from vllm.config import EngineConfig, ModelConfig
+from vllm.config.draft_errors import blaming_the_draft
 from vllm.exceptions import CheckpointError, VLLMValidationError
 from vllm.layers.batch import Batch
 from vllm.layers.model import CausalLM
@@ -198,12 +198,3 @@ def load_drafter(
 
 def is_recurrent(model: CausalLM) -> bool:
     return any(isinstance(each, Recurrent) for each in model.modules())
-
-
-@contextmanager
-def blaming_the_draft() -> Iterator[None]:
-    try:
-        yield
-    except (CheckpointError, VLLMValidationError) as error:
-        error.args = (f"The draft model of speculative_config can't be used. {error}",)
-        raise

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from vllm.config import EngineConfig
-from vllm.engine.messages import Sampling
 from vllm.platform import StepShape
 from vllm.runner.feature import RunnerFeature, Step
 from vllm.runner.runner import Runner
@@ -11,6 +10,7 @@ from vllm.runner.trial import EVERY_SAMPLING_OP, made_up_plan
 from vllm.scheduler.plan import Admission, Draft, StepPlan
 from vllm.speculation.drafter import Drafter
 from vllm.speculation.planner import MOST_GUESSES
+from vllm.types.messages import Sampling
 
 
 class Verifying(RunnerFeature):

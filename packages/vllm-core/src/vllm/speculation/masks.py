@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vllm.engine.constraint import TokenConstraint, fork
+from vllm.types.constraint import TokenConstraint, fork
 
 
 def draft_masks(

@@ -9,13 +9,13 @@ from itertools import compress
 from vllm.cache.manager import CacheManager
 from vllm.cache.spec import CacheLayout
 from vllm.config import EngineConfig
-from vllm.engine.messages import DraftStats
 from vllm.plugins.kinds import PROPOSERS
 from vllm.scheduler.drafts import DraftPlanner
 from vllm.scheduler.plan import Draft, StepPlan, StepResult
 from vllm.scheduler.request import Request
 from vllm.speculation.adaptive import AcceptanceRate, DraftCosts
 from vllm.speculation.proposer import Proposer
+from vllm.types.messages import DraftStats
 
 MOST_GUESSES = 512  # In one step. It bounds the logits' memory.
 

@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import json
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import TYPE_CHECKING, ClassVar, Literal
 
-from vllm import checks
-from vllm.plugins.kinds import GRAMMAR_BACKENDS
 from vllm.structured.schema import close_objects
 
 if TYPE_CHECKING:
-    from vllm.engine.constraint import TokenConstraint
     from vllm.structured.vocabulary import Vocabulary
-
-logger = logging.getLogger(__name__)
-
-DEFAULT_BACKEND = "guidance"
+    from vllm.types.constraint import TokenConstraint
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,20 +55,3 @@ class GrammarBackend(ABC):
         Both run on any thread. A constraint allows `vocabulary.eos_token_ids` wherever the text
         is complete. If the sequence goes on after one of those, it allows only them.
         """
-
-
-def backend_name(parameter: str, value: object) -> str:
-    """The installed backend that serves the name `value`, less any ":options"."""
-    name = checks.text(parameter, value).partition(":")[0].lower()
-    if name in GRAMMAR_BACKENDS:
-        return name
-    if name in ("xgrammar", "outlines"):
-        _warn_of_substitute(name)
-    elif name != "auto":
-        checks.choice(parameter, value, ["auto", *GRAMMAR_BACKENDS.names()])
-    return DEFAULT_BACKEND
-
-
-@cache
-def _warn_of_substitute(name: str) -> None:
-    logger.warning("No plugin provides the grammar backend %r. Using %r.", name, DEFAULT_BACKEND)

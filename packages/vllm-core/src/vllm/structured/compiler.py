@@ -5,10 +5,10 @@ from collections.abc import Collection
 from typing import Any, Protocol
 
 from vllm.config import EngineConfig
-from vllm.engine.constraint import TokenConstraint
 from vllm.exceptions import PluginError, VLLMValidationError
 from vllm.plugins.kinds import GRAMMAR_COMPILERS
 from vllm.structured.spec import ConstraintSpec
+from vllm.types.constraint import TokenConstraint
 
 
 class _Compiler(Protocol):

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm import checks
 from vllm.exceptions import VLLMValidationError
-from vllm.structured.params import (
+from vllm.types.structured_outputs import (
     KINDS,
     GuidedDecodingParams,
     StructuredOutputsParams,

@@ -11,11 +11,11 @@ from torch import Tensor
 from vllm.layers.model import construct_model
 from vllm.layers.recurrent import Recurrent
 from vllm.library.llm import LLM
-from vllm.lora.request import LoRARequest
 from vllm.platform import Platform
 from vllm.plugins.kinds import EXECUTORS, PLATFORMS, QUANTIZATION_METHODS
 from vllm.testing.adapters import random_adapter
 from vllm.testing.case import ModelCase, greedy
+from vllm.types.lora_request import LoRARequest
 
 _BLOCK = 16
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vllm.ops.base import Op, OpBinder
+from vllm.ops.hooks import offered_kernels
 from vllm.platform import Platform
-from vllm.plugins.hooks import offered_kernels
 from vllm.testing.op_cases import CASES, OpCase, Prepared
 from vllm.testing.platforms import OnPlatform
 from vllm.testing.tensors import TOLERANCE, assert_rows_close

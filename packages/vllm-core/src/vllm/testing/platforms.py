@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from vllm.config import CacheConfig
-from vllm.platform import Platform, choose_platform
+from vllm.platform import Platform
+from vllm.plugins.choice import choose_platform
 from vllm.plugins.kinds import PLATFORMS
 from vllm.testing.case import ModelCase, random_prompts
 

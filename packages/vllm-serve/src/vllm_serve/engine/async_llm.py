@@ -39,6 +39,7 @@ from vllm_serve.engine.lanes import Lanes, size_of
 from vllm_serve.engine.process import EngineProcess
 from vllm_serve.engine.replicas import Replicas
 from vllm_serve.engine.wire import Sequences, Step
+from vllm_serve.hookspecs import ServerHooks
 from vllm_serve.metrics.meter import Meter
 from vllm_serve.metrics.stats_log import StatsLog
 
@@ -67,7 +68,9 @@ class AsyncLLM:
         self.preparer = Preparer(config, self.tokenizer, self.info.max_model_len)
         self.lanes = Lanes()
         self.meter = Meter(replicas)
-        self.meter.sinks += chain.from_iterable(load_hooks().vllm_stats_sinks(engine=self))
+        self.meter.sinks += chain.from_iterable(
+            load_hooks(ServerHooks).vllm_stats_sinks(engine=self)
+        )
         self.log_requests = False
         self.max_log_len: int | None = None
         self._tracker = Tracker()

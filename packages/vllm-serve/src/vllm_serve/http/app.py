@@ -13,6 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from vllm.api import VERSION, EngineDeadError, VLLMValidationError, checks, load_hooks
 from vllm_serve.errors import APIError, schema_error
+from vllm_serve.hookspecs import ServerHooks
 from vllm_serve.http import demo, routes
 from vllm_serve.http.bodies import LimitBody, parse_off_loop
 from vllm_serve.http.clashes import check_routes
@@ -30,7 +31,7 @@ def build_app(service: Service, options: ServerOptions) -> FastAPI:
     )
     app.state.service = service
     built_in = (make(service, options) for make in (*routes.BUILT_IN, demo.generate_route))
-    for router in chain(built_in, *load_hooks().vllm_routes(service=service)):
+    for router in chain(built_in, *load_hooks(ServerHooks).vllm_routes(service=service)):
         app.include_router(parse_off_loop(router))
     check_routes(app)
     for kind in APIError, VLLMValidationError, EngineDeadError, Exception:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from vllm import checks
 from vllm.exceptions import VLLMValidationError
-from vllm.structured.backend import backend_name
+from vllm.plugins.choice import backend_name
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from vllm import checks
 from vllm.exceptions import VLLMValidationError
 from vllm.plugins.general import load_general_plugins
-from vllm.tracing import trace_functions
+from vllm.process.tracing import trace_functions
 
 logger = logging.getLogger(__name__)
 

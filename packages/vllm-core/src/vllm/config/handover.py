@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from vllm.config import EngineConfig
 from vllm.plugins import kinds
 from vllm.plugins.registry import Registry
-from vllm.startup import prepare_process
+from vllm.process.startup import prepare_process
 
 
 class Handover(NamedTuple):

@@ -1,0 +1,1 @@
+"""Starting a process: logging, general plugins, and children."""

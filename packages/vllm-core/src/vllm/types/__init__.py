@@ -1,0 +1,1 @@
+"""Plain data that the layers above pass to each other."""
