@@ -134,13 +134,13 @@ class TritonConvolution(TritonOp, ConvolutionOp):
 @triton.jit
 def _scan(
     x: tl.tensor,
-    steps: tl.tensor,
-    write: tl.tensor,
-    read: tl.tensor,
+    dt: tl.tensor,
+    B: tl.tensor,
+    C: tl.tensor,
     gate: tl.tensor,
-    rates: tl.tensor,
-    skip: tl.tensor,
-    step_bias: tl.tensor,
+    A: tl.tensor,
+    D: tl.tensor,
+    dt_bias: tl.tensor,
     state: tl.tensor,
     spans: tl.tensor,
     span_count: tl.tensor,
@@ -159,8 +159,8 @@ def _scan(
     modes, members = tl.arange(0, WIDTH)[None, :], tl.arange(0, TOKENS)[None, :]
     inside, cells = channels < CHANNELS, channels * SIZE + modes
     held = inside & (modes < SIZE)
-    rate = tl.load(rates + cells, held, other=0) * 1.4426950408889634  # In base 2.
-    passed, bias = tl.load(skip + channels, inside), tl.load(step_bias + channels, inside, other=0)
+    a = tl.load(A + cells, held, other=0) * 1.4426950408889634  # In base 2.
+    d, bias = tl.load(D + channels, inside), tl.load(dt_bias + channels, inside, other=0)
     pdl_wait(PDL)
     for number in range(tl.program_id(1), tl.load(span_count), tl.num_programs(1)):
         token, count, slot, source, snapshot, mark = _span(spans, number)
@@ -175,12 +175,12 @@ def _scan(
                 for member in tl.static_range(TOKENS):
                     time = token + tl.minimum(done + member, end - 1)
                     value = tl.load(x + time * STRIDES[0] + channels, inside, other=0)
-                    step = tl.load(steps + time * STRIDES[1] + channels, inside, other=0)
-                    into = tl.load(write + time * STRIDES[2] + modes, modes < SIZE, other=0)
-                    out_of = tl.load(read + time * STRIDES[3] + modes, modes < SIZE, other=0)
+                    step = tl.load(dt + time * STRIDES[1] + channels, inside, other=0)
+                    b = tl.load(B + time * STRIDES[2] + modes, modes < SIZE, other=0)
+                    c = tl.load(C + time * STRIDES[3] + modes, modes < SIZE, other=0)
                     delta = tl.where(done + member < end, _softplus(step + bias), 0)
-                    h = tl.exp2(delta * rate) * h + delta * value * into
-                    result = tl.sum(h * out_of, 1, keep_dims=True) + passed * value
+                    h = tl.exp2(delta * a) * h + delta * value * b
+                    result = tl.sum(h * c, 1, keep_dims=True) + d * value
                     results = tl.where(members == member, result, results)
                 tl.store(out + times * CHANNELS + channels, results * activate(gates, "silu"), mask)
             target = tl.where(part == 0, snapshot, slot)
@@ -204,15 +204,15 @@ class TritonScan(TritonOp, ScanOp):
     def __call__(
         self,
         x: Tensor,
-        steps: Tensor,
-        write: Tensor,
-        read: Tensor,
+        dt: Tensor,
+        B: Tensor,
+        C: Tensor,
         gate: Tensor,
         weights: ScanWeights,
         state: Tensor,
         layout: StateLayout,
     ) -> Tensor:
-        inputs, out = (x, steps, write, read, gate), x.new_empty(x.shape)
+        inputs, out = (x, dt, B, C, gate), x.new_empty(x.shape)
         width = triton.next_power_of_2(self.size)
         # A prompt's tokens go one after another, so it is spread over more and smaller programs.
         cells, tokens, warps = (2048, 1, 4) if layout.shape.decode_only else (256, 8, 1)
