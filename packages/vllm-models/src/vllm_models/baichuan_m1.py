@@ -40,6 +40,8 @@ class PairConvolution(Convolution):
         taps = (self.share.take(taps, 1) if self.share else taps).flatten(0, 1).t()
         self.weight.view(*taps.shape, -1).copy_(taps[:, :, None])
 
+    refresh = prepare
+
 
 class ConvolvingAttention(Attention):
     """The caller keeps `conv` as a submodule."""

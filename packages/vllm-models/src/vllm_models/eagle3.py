@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vllm.api import (
     AttentionStyle,
@@ -152,6 +152,7 @@ class Eagle3(Drafter):
         config = self.config.model_config.hf_config
         modules: Any = dict(target.named_modules())
         norms = [each for name, each in modules.items() if name.endswith(".input_layernorm")]
+        norms = [norm for norm in norms if isinstance(norm, RMSNorm)]
         embedding = next((x for name, x in modules.items() if name.endswith("embed_tokens")), None)
         layers = _tapped_layers(config, len(norms))
         if embedding is None or not all(0 <= layer < len(norms) for layer in layers):
@@ -159,9 +160,7 @@ class Eagle3(Drafter):
                 f"It reads the inputs of layers {layers}, and the target has {len(norms)} that are "
                 "laid out like Llama's."
             )
-        self._tap_shape = len(layers), embedding.size
-        for place, layer in enumerate(layers):
-            norms[layer].register_forward_hook(partial(self._tap, place))
+        self._tapped: list[RMSNorm] = [norms[layer] for layer in layers]
         head = Head(config, embedding, len(layers) * embedding.size)
         return load_model(head, self.config, self.platform, ops)
 
@@ -169,7 +168,9 @@ class Eagle3(Drafter):
         super().attach(table, most_tokens)
         config = self.config.model_config
         zeros = partial(torch.zeros, dtype=config.dtype, device=self.platform.device)
-        self._taps = zeros(most_tokens, *self._tap_shape)
+        self._taps = zeros(most_tokens, len(self._tapped), self._tapped[0].size)
+        for place, norm in enumerate(self._tapped):
+            norm.residual_taps = (*norm.residual_taps, self._taps[:, place])
         self.model.states = zeros(most_tokens, config.hf_config.hidden_size)
         # What it made of each of a row's latest draws, by the draw's slot.
         self._results = zeros(len(self.verifier.latest), config.hf_config.hidden_size)
@@ -203,9 +204,6 @@ class Eagle3(Drafter):
         self.model.states[: len(states)] = states
         pairs = zip(rows.tolist(), (starts + depth - 1).tolist(), strict=True)
         return self.run([(row, position, [self.pending(row, depth)]) for row, position in pairs])
-
-    def _tap(self, place: int, norm: nn.Module, inputs: Any, result: tuple[Tensor, Tensor]) -> None:
-        self._taps[: len(result[1]), place] = result[1]
 
 
 def _tapped_layers(config: Any, count: int) -> list[int]:

@@ -45,9 +45,12 @@ if TYPE_CHECKING:
     from vllm.sharding.split import Split as Split
     from vllm.types.adapters import AdapterTargets as AdapterTargets
     from vllm.weights.loader import WeightLoader as WeightLoader
+    from vllm.weights.packed import PackedWeights as PackedWeights
     from vllm.weights.quantization import QuantizationMethod as QuantizationMethod
     from vllm.weights.quantization import StoredModule as StoredModule
     from vllm.weights.quantization import StoredWeight as StoredWeight
+    from vllm.weights.reloading import Reloader as Reloader
+    from vllm.weights.sliced import Target as Target
     from vllm.weights.slots import Slots as Slots
 else:
     __all__, __getattr__ = export(__name__)

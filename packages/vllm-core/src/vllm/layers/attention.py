@@ -117,5 +117,8 @@ class Attention(Layer):
         scales = self._cache_scales.tensor()
         self.weights: Any = AttentionWeights(self._table, gains[0], gains[1], scales)
 
+    def refresh(self) -> None:
+        self._cache_scales.tensor()
+
     def forward(self, qkv: Tensor, batch: Batch) -> Tensor:
         return self.backend.forward(qkv, self.weights, self.cache, batch.plans[self.backend])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -18,7 +18,8 @@ from vllm.platform import Platform
 from vllm.plugins.kinds import ATTENTION_BACKENDS, QUANTIZATION_METHODS
 from vllm.sharding.group import Group
 from vllm.sharding.split import Part, Sharding, Share, Split
-from vllm.weights.sliced import sliced
+from vllm.weights.packed import PackedWeights, TargetGroups
+from vllm.weights.sliced import Adjusted, sliced
 from vllm.weights.slots import Slots
 
 T = TypeVar("T")
@@ -54,6 +55,12 @@ class Layer(nn.Module):
     def prepare(self) -> None:
         """Called once the weights are loaded."""
 
+    def refresh(self) -> None:
+        """Called after weights were loaded again: update in place what `prepare` derived from them.
+
+        A model can only be loaded again if each class that has a `prepare` has this too.
+        """
+
 
 def feature_split(size: int, group: Group, config: EngineConfig) -> Split:
     """For features that may be cut anywhere. All layers cut an axis of one size alike."""
@@ -76,6 +83,7 @@ class BuildContext:
         )
         self.backends: dict[AttentionSpec, AttentionBackend] = {}
         self.rope_tables = RopeTables(model.max_model_len)
+        self.packed_weights: list[PackedWeights] = []
         self.weight_bytes = 0
         self.free_bytes = platform.free_memory()
         self._shared: dict[Hashable, Any] = {}
@@ -91,14 +99,31 @@ class BuildContext:
         return torch.empty(shape, dtype=dtype, device=device)
 
     def expect(
-        self, name: str, target: Tensor, is_gain: bool = False, share: Share | None = None
+        self,
+        name: str,
+        target: Tensor,
+        is_gain: bool = False,
+        share: Share | None = None,
+        adjust: Callable[[Tensor], object] | None = None,
     ) -> Tensor:
         """Have the checkpoint's tensor `name` copied into `target`, which is returned.
 
-        With a `share`, only that much of its first axis is.
+        With a `share`, only that much of its first axis is. `adjust` then changes it in place.
         """
-        self.slots.add(name, sliced(target, share), is_gain)
+        self.slots.add(name, sliced(Adjusted(target, adjust) if adjust else target, share), is_gain)
         return target
+
+    def expect_packed(
+        self,
+        forms: Mapping[str, tuple[tuple[int, ...], torch.dtype]],
+        find_targets: Callable[[dict[str, Tensor]], TargetGroups],
+    ) -> PackedWeights:
+        """Allocate tensors that a kernel may repack. `find_targets` says how they are filled."""
+        tensors = {kind: self.allocate(*form) for kind, form in forms.items()}
+        self.packed_weights.append(packed := PackedWeights(tensors, find_targets))
+        for name, target in packed.targets.items():
+            self.slots.add(name, target)
+        return packed
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
         """One value for all of the model's layers that ask with `key`."""

@@ -40,7 +40,7 @@ class CacheScales:
     def __init__(self, context: BuildContext, layer: str) -> None:
         self._module = module = layer.rpartition(".")[0]
         dtype = cache_dtype(context)
-        self._ones = torch.ones(2, device=context.platform.device) if dtype else None
+        self._scales = torch.ones(2, device=context.platform.device) if dtype else None
         self._loaded: list[Tensor] = []
         if context.quantization:
             for kind in *_UNUSED, *(kind for place in _PLACES for kind in place):
@@ -55,8 +55,9 @@ class CacheScales:
                 break
 
     def tensor(self) -> Tensor | None:
-        if not self._loaded:
-            return self._ones
+        """The keys' scale and the values', brought up to date at the same address."""
+        if not self._loaded or self._scales is None:
+            return self._scales
         # Of scales for each head, the largest suits them all.
         scales = torch.stack([self._loaded[0].max(), self._loaded[-1].max()])
         if not ((scales > 0) & scales.isfinite()).all():
@@ -64,4 +65,4 @@ class CacheScales:
                 f"The cache scales of {self._module} are {scales.tolist()}, and must be positive. "
                 "Calibrate the model again, or use kv_cache_dtype='auto' or 'fp8_e5m2'."
             )
-        return scales
+        return self._scales.copy_(scales)

@@ -1,6 +1,7 @@
 """From ids to vectors, and back to logits."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -43,12 +44,10 @@ class Embedding(Layer):
         product = Product(context, [{name: self.count}], table, "embedding", self.packable)
         if self.rows:
             product.keep_outputs(self.rows)
-        self._loaded = {
-            kind: context.allocate(*form) for kind, form in product.op.tensors().items()
-        }
-        product.expect({name: self.count}, self._loaded)
+        find_targets = partial(product.targets, {name: self.count})
+        self.stored = context.expect_packed(product.op.tensors(), find_targets)
         self.packed = context.ops.bind(product.op) if product.scheme else None
-        self.weight = self._loaded["weight"]
+        self.weight = self.stored.tensors["weight"]
         if not self.packed:
             self.op = context.ops.bind(GatherOp(self.size, context.dtype))
         self._scale = None
@@ -59,11 +58,12 @@ class Embedding(Layer):
 
     def prepare(self) -> None:
         if self.packed:
-            self.weights = self.packed.prepare(self._loaded)
+            self.weights = self.stored.pack(self.packed.prepare)
             read = self.packed.row_reader(self.weights)
             assert read
             self.read_through(read)
-        del self._loaded
+
+    refresh = Layer.refresh  # Packing is repeated without it.
 
     def read_through(self, read: Callable[[Tensor], Tensor]) -> None:
         """Take rows from another layer's copy of the weight."""
@@ -148,12 +148,15 @@ class LMHead(Linear):
         self.op = embedding.packed or context.ops.bind(plain)
 
     def prepare(self) -> None:
-        if self._tied_to and self._tied_to[0].packed:
-            self.weights = self._tied_to[0].weights
+        if not (embedding := self.tied_to):
+            return super().prepare()
+        if embedding.packed:
+            self.weights = embedding.weights
             return
-        if self._tied_to:
-            self._loaded = {"weight": self._tied_to[0].weight}
-        super().prepare()
+        self.weights, _ = embedding.stored.pack(lambda table: (self._pack(table), table))
         assert isinstance(self.op, LinearOp)
-        if self._tied_to and (read := self.op.row_reader(self.weights)):
-            self._tied_to[0].read_through(read)
+        if read := self.op.row_reader(self.weights):
+            embedding.read_through(read)
+            embedding.stored.pack(lambda both: both[0])  # Drops the table.
+
+    refresh = Layer.refresh

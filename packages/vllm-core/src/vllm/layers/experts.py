@@ -1,5 +1,9 @@
 """The two halves of a mixture of experts."""
 
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
@@ -12,9 +16,15 @@ from vllm.layers.linear import activation_name
 from vllm.layers.products import Product
 from vllm.ops.dense import ActivatedLinearOp, ActivationOp, LinearOp
 from vllm.ops.experts import ExpertsOp, RouteOp, Routing
+from vllm.ops.scheme import Tensors
 from vllm.sharding.group import Group
 from vllm.sharding.split import Part, Partial, Sharding, Split, deal
+from vllm.weights.packed import TargetGroups
+from vllm.weights.sliced import Target
 
+T = TypeVar("T")
+
+_DOWN = "down."
 _ADDEND = 3  # Its place among the tensors that `Experts` takes.
 
 
@@ -87,7 +97,6 @@ class Experts(Layer):
         if self._group and (inner := self._inner_split(context, name, self._group)) is None:
             own = self._deal(context, name, self._group)
         gate, up, down = self.names
-        self._loaded: list[dict[str, Tensor]] = []
         widening = _by_expert(name, own, {gate: self.inner, up: self.inner})
         narrowing = _by_expert(name, own, {down: self.size})
         first = _product(context, widening, self.size)
@@ -95,16 +104,23 @@ class Experts(Layer):
         if inner:
             first.keep_outputs(inner.repeated(2).share())
             second.keep_inputs(inner.share())
-        widen = self._stack(context, first, widening)
-        narrow = self._stack(context, second, narrowing)
+        widen, narrow = context.ops.bind(first.op), context.ops.bind(second.op)
+        forms = _joined(widen.tensors(), narrow.tensors())
+        self.stored = context.expect_packed(
+            {kind: ((len(own), *shape), dtype) for kind, (shape, dtype) in forms.items()},
+            partial(_targets, (first, second), (widening, narrowing)),
+        )
         activation = context.ops.bind(ActivationOp(self.activation, True, context.dtype))
         gate_up = context.ops.bind(ActivatedLinearOp(widen, activation))
         most = context.config.step_tokens
         self.op = context.ops.bind(ExpertsOp(len(own), self.top_k, gate_up, narrow, most))
 
     def prepare(self) -> None:
-        self.weights = self.op.prepare(*self._loaded)
-        del self._loaded
+        self.weights = self.stored.pack(lambda stacks: self.op.prepare(*_halves(stacks)))
+        if unpack := self.op.unpacker(self.weights):
+            self.stored.unpack = lambda: _joined(*unpack())
+
+    refresh = Layer.refresh  # Packing is repeated without it.
 
     def forward(
         self, x: Tensor, ids: Tensor, shares: Tensor, addend: Tensor | None = None
@@ -137,17 +153,26 @@ class Experts(Layer):
             context.slots.ignore(f"{name}.{expert}")
         return own
 
-    def _stack(
-        self, context: BuildContext, product: Product, experts: list[dict[str, int]]
-    ) -> LinearOp:
-        """Declare one product of every expert."""
-        op = context.ops.bind(product.op)
-        self._loaded.append(stacks := {})
-        for kind, (shape, dtype) in op.tensors().items():
-            stacks[kind] = context.allocate((len(experts), *shape), dtype)
-        for expert, sources in enumerate(experts):
-            product.expect(sources, {kind: stack[expert] for kind, stack in stacks.items()})
-        return op
+
+def _joined(gate_up: Mapping[str, T], down: Mapping[str, T]) -> dict[str, T]:
+    """What belongs to each of the two matmuls, in one mapping."""
+    return {**gate_up, **{_DOWN + kind: each for kind, each in down.items()}}
+
+
+def _halves(joined: Tensors) -> tuple[Tensors, Tensors]:
+    gate_up = {kind: x for kind, x in joined.items() if not kind.startswith(_DOWN)}
+    down = {kind.removeprefix(_DOWN): x for kind, x in joined.items() if kind not in gate_up}
+    return gate_up, down
+
+
+def _targets(
+    products: Sequence[Product], sources: Sequence[list[dict[str, int]]], joined: Tensors
+) -> TargetGroups:
+    groups: list[Mapping[str, Target]] = []
+    for product, experts, stacks in zip(products, sources, _halves(joined), strict=True):
+        for expert, modules in enumerate(experts):
+            groups += product.targets(modules, {kind: x[expert] for kind, x in stacks.items()})
+    return groups
 
 
 def _by_expert(name: str, experts: range, parts: dict[str, int]) -> list[dict[str, int]]:

@@ -1,6 +1,9 @@
 """Multi-head latent attention."""
 
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from vllm.layers.attention import Attention
 from vllm.layers.base import BuildContext
@@ -51,11 +54,20 @@ class LatentAttention(Attention):
 
     def prepare(self) -> None:
         norm, expand = self._parts
-        # Its product with the identity is its weight, however that is stored.
-        matrix = expand(torch.eye(norm.size, dtype=norm.weight.dtype, device=norm.weight.device))
+        keys, values = expand.stored.pack(self._absorb)
         del expand.weights
-        keys, values = matrix.unflatten(1, (self.num_heads, -1)).split(self._sizes, dim=2)
-        keys, values = (part.permute(1, 2, 0).contiguous() for part in (keys, values))
         assert self._table is not None
         scales = self._cache_scales.tensor()
         self.weights = LatentWeights(self._table, norm.weight, keys, values, scales)
+
+    refresh = Attention.refresh
+
+    def _absorb(self, weights: Any) -> tuple[Tensor, Tensor]:
+        """From the weights of `expand` to those of the keys and values."""
+        norm, expand = self._parts
+        # Its matmul with the identity is its weight, however that is stored.
+        identity = torch.eye(norm.size, dtype=norm.weight.dtype, device=norm.weight.device)
+        matrix = expand.op(identity, weights)
+        keys, values = matrix.unflatten(1, (self.num_heads, -1)).split(self._sizes, dim=2)
+        keys, values = (part.permute(1, 2, 0).contiguous() for part in (keys, values))
+        return keys, values

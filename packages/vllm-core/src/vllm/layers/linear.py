@@ -1,7 +1,8 @@
 """Matrix products."""
 
 from collections.abc import Callable, Mapping
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -96,15 +97,21 @@ class Linear(Layer):
             self.op = ActivatedLinearOp(linear, activation)
             if context.config.lora_config is None:  # An adapter's delta goes between the two.
                 self.op = context.ops.bind(self.op)
-        self._loaded = {kind: context.allocate(*form) for kind, form in linear.tensors().items()}
-        product.expect(sources, self._loaded, self.transposed)
+        find_targets = partial(product.targets, sources, transposed=self.transposed)
+        self.stored = context.expect_packed(linear.tensors(), find_targets)
 
     def prepare(self) -> None:
-        if self.transform:
-            for kind in self._loaded.keys() - QuantScheme.SHARED:
-                self._loaded[kind] = self.transform(self._loaded[kind])
-        self.weights = self.op.prepare(self._loaded)
-        del self._loaded
+        self.weights = self.stored.pack(self._pack)
+        if not self.transform:
+            self.stored.unpack = self.op.unpacker(self.weights)
+
+    refresh = Layer.refresh  # Packing is repeated without it.
+
+    def _pack(self, tensors: dict[str, Tensor]) -> Any:
+        if transform := self.transform:
+            by_row = tensors.keys() - QuantScheme.SHARED
+            tensors = tensors | {kind: transform(tensors[kind]) for kind in by_row}
+        return self.op.prepare(tensors)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.adapter(x) if self.adapter else self.op(x, self.weights)

@@ -18,6 +18,7 @@ from vllm.layers.rope import RopeTables
 from vllm.ops.base import OpBinder
 from vllm.platform import Platform
 from vllm.plugins.kinds import MODELS, WEIGHT_LOADERS
+from vllm.weights.reloading import Reloader
 from vllm.weights.slots import Slots
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,9 @@ class CausalLM(nn.Module):
     is_encoder: ClassVar[bool] = False
 
     lm_head: nn.Module
-    _rope_tables: RopeTables  # Set by `load_model`.
+    # These are set by `load_model`.
+    _rope_tables: RopeTables
+    reloader: Reloader
 
     def __init__(self, config: Any) -> None:
         """`config` is the checkpoint's Transformers config."""
@@ -130,8 +133,21 @@ def load_model(model: M, config: EngineConfig, platform: Platform, ops: OpBinder
         )
     model._rope_tables = context.rope_tables
     loader.fill(slots)
-    slots.by_name.clear()  # So that a layer which repacks its weights frees the first copy.
+    for packed in context.packed_weights:  # So that one which repacks frees the first copy.
+        for name in packed.shapes:
+            del slots.by_name[name]
     for layer in layers.values():
         layer.prepare()
+    refreshes = [layer.refresh for layer in layers.values()]
+    model.reloader = Reloader(slots, context.packed_weights, refreshes, _reload_refusal(layers))
     logger.info("Loaded %s of weights in %.1f s.", size, time.monotonic() - started)
     return model
+
+
+def _reload_refusal(layers: Mapping[str, Layer]) -> str | None:
+    """A `prepare` may derive values from any layer's weights, and those would go stale."""
+    for name, layer in layers.items():
+        for kind in type(layer).__mro__:
+            if "prepare" in vars(kind) and "refresh" not in vars(kind):
+                return f"{kind.__name__}, at {name}, has a `prepare` and no `refresh`"
+    return None

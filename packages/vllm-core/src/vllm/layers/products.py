@@ -11,6 +11,7 @@ from vllm.ops.quantized import QuantizedLinearOp
 from vllm.ops.scheme import VECTOR, QuantScheme, Tensors, common_scheme
 from vllm.sharding.split import Share, Split
 from vllm.weights.conversion import Conversion, Destination, made_up
+from vllm.weights.packed import TargetGroups
 from vllm.weights.quantization import Role, StoredModule, StoredWeight
 from vllm.weights.sliced import Target, sliced
 
@@ -71,10 +72,12 @@ class Product:
         if packed or stored.convert:
             self._stored[name] = module, stored
 
-    def expect(
+    def targets(
         self, sources: Mapping[str, int], tensors: Tensors, transposed: bool = False
-    ) -> None:
-        """Have one layer's `tensors` filled. `transposed` is about plain weights."""
+    ) -> TargetGroups:
+        """How a checkpoint fills one layer's `tensors`. `transposed` is about plain weights."""
+        weights: list[dict[str, Target]] = []
+        biases: list[dict[str, Target]] = []
         destination, start, offset = Destination(self.scheme, tensors), 0, 0
         for part, (name, size) in enumerate(sources.items()):
             rows = self._rows and self._rows.within(offset, size)
@@ -87,11 +90,13 @@ class Product:
             else:
                 weight = tensors["weight"][kept]
                 targets["weight"] = sliced(weight.t() if transposed else weight, *shares)
+            weights.append({f"{name}.{kind}": target for kind, target in targets.items()})
             if "bias" in tensors:
-                targets["bias"] = sliced(tensors["bias"][kept], rows)
-            for kind, target in targets.items():
-                self._context.slots.add(f"{name}.{kind}", target)
+                biases.append({f"{name}.bias": sliced(tensors["bias"][kept], rows)})
             start, offset = kept.stop, offset + size
+        if not tensors.keys().isdisjoint(QuantScheme.SHARED):  # Each module has a say in those.
+            weights = [{name: target for each in weights for name, target in each.items()}]
+        return weights + biases
 
     def _inlets(
         self, conversion: Conversion, rows: Share | None, shares: Sequence[Share | None]
@@ -102,7 +107,7 @@ class Product:
         elif any(shares):  # A plain weight is cut first, and then rounded.
             outputs = rows.kept if rows else module.outputs
             conversion.module = replace(module, inputs=self.op.in_features, outputs=outputs)
-            if module.tensors is not None:
+            if not stored.convert:
                 return {kind: sliced(x, *shares) for kind, x in conversion.inlets().items()}
             conversion.stored = made_up(stored.scheme, conversion.module)
         return conversion.inlets()

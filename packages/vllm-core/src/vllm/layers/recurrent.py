@@ -107,16 +107,16 @@ class SelectiveScan(Recurrent):
         self.spec = StateSpec((self.channels, self.size), torch.float32)
         self.op = context.ops.bind(ScanOp(self.channels, self.size, context.dtype))
         parent, vector = name[: name.rfind(".") + 1], (self.channels,)
-        shapes = {"A_log": self.spec.shape, "D": vector, "dt_proj.bias": vector}
-        self.weights = ScanWeights._make(
-            context.expect(
-                parent + source, context.allocate(shape, torch.float32), share=self.share
-            )
-            for source, shape in shapes.items()
-        )
 
-    def prepare(self) -> None:
-        self.weights.A.exp_().neg_()
+        def expect(source: str, shape: tuple[int, ...], **options: Any) -> Tensor:
+            room = context.allocate(shape, torch.float32)
+            return context.expect(parent + source, room, share=self.share, **options)
+
+        self.weights = ScanWeights(
+            expect("A_log", self.spec.shape, adjust=lambda logs: logs.exp_().neg_()),
+            expect("D", vector),
+            expect("dt_proj.bias", vector),
+        )
 
     def forward(
         self, x: Tensor, dt: Tensor, B: Tensor, C: Tensor, gate: Tensor, batch: Batch

@@ -101,6 +101,13 @@ class LinearOp(Op):
         """
         return None
 
+    def unpacker(self, weights: Any) -> Callable[[], dict[str, Tensor]] | None:
+        """If `prepare` made a copy that loses nothing, a function that gives its input back.
+
+        One of a merged layer's modules can then be loaded again without the others.
+        """
+        return None
+
 
 @dataclass(eq=False)
 class ActivationOp(Op):
@@ -126,6 +133,9 @@ class ActivatedLinearOp(Op):
 
     def prepare(self, tensors: dict[str, Tensor]) -> Any:
         return self.linear.prepare(tensors)
+
+    def unpacker(self, weights: Any) -> Callable[[], dict[str, Tensor]] | None:
+        return self.linear.unpacker(weights)
 
     def __call__(self, x: Tensor, weights: Any) -> Tensor:
         return self.activation(self.linear(x, weights))

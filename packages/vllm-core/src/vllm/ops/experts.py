@@ -1,5 +1,6 @@
 """A mixture of experts: choosing each token's experts, and running them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
@@ -89,6 +90,10 @@ class ExpertsOp(Op):
             )
             for expert in range(self.experts)
         ]
+
+    def unpacker(self, weights: Any) -> Callable[[], list[dict[str, Tensor]]] | None:
+        """As `LinearOp.unpacker`, for both arguments of `prepare`."""
+        return None
 
     def __call__(
         self, x: Tensor, ids: Tensor, shares: Tensor, weights: Any, addend: Tensor | None = None

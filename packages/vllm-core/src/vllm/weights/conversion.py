@@ -23,7 +23,7 @@ class Destination:
         self.scheme, self.tensors = scheme, tensors
         self.device = tensors["weight"].device
         self.lock = threading.Lock()
-        self._first: str | None = None
+        self._modules: list[str] = []  # That have written the shared tensors, in this load.
 
     def write_rows(self, start: int, tensors: Tensors) -> None:
         for kind in tensors.keys() - QuantScheme.SHARED:
@@ -31,7 +31,10 @@ class Destination:
 
     def write_shared(self, module: str, part: int, tensors: Tensors) -> None:
         with self.lock:
-            first, self._first = self._first, module
+            if module in self._modules:
+                self._modules.clear()
+            first = self._modules[0] if self._modules else None
+            self._modules.append(module)
             if "codebooks" in tensors:
                 self.tensors["codebooks"][part] = tensors["codebooks"][0]
             if "input_scale" in tensors:

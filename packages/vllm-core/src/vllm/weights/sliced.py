@@ -1,6 +1,6 @@
 """Reading only one rank's part of a stored tensor."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, product
 from typing import Protocol
 
@@ -45,6 +45,20 @@ class Sliced:
 
     def normal_(self, *, std: float, generator: torch.Generator) -> None:
         self._target.normal_(std=std, generator=generator)
+
+
+class Adjusted:
+    """Changes its tensor in place each time that it is filled."""
+
+    def __init__(self, target: Tensor, adjust: Callable[[Tensor], object]) -> None:
+        self._target, self._adjust = target, adjust
+        self.shape, self.device = target.shape, target.device
+
+    def copy_(self, tensor: Tensor) -> None:
+        self._adjust(self._target.copy_(tensor))
+
+    def normal_(self, *, std: float, generator: torch.Generator) -> None:
+        self._adjust(self._target.normal_(std=std, generator=generator))
 
 
 def sliced(target: Target, *shares: Share | None) -> Target:

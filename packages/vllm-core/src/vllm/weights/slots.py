@@ -33,6 +33,7 @@ class Slots:
         peek: Callable[[Callable[[str], bool]], Mapping[str, Tensor]] = lambda wanted: {},
     ) -> None:
         self.by_name: dict[str, Slot] = {}
+        self.ties: dict[str, str] = {}  # From a name to that of the tensor which it shares.
         self._renames = renames
         self._ignored = list(ignored)
         self._passed: set[str] = set()  # Names of tensors and of whole modules.
@@ -78,10 +79,16 @@ class Slots:
             if own.dtype != other.dtype and not is_copy(other, own):
                 return False
         self.ignore(name)
+        self.ties[name] = original
         return True
 
-    def match(self, stored: Iterable[tuple[str, Sequence[int]]]) -> dict[str, Target]:
-        """From each stored tensor's name and shape to where it goes. All slots must be filled."""
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(slot.target.shape) for name, slot in self.by_name.items()}
+
+    def identify(
+        self, stored: Iterable[tuple[str, Sequence[int]]], shapes: Mapping[str, tuple[int, ...]]
+    ) -> tuple[dict[str, str], list[str]]:
+        """Which of the `stored` tensors fills each of `shapes`, and which ones are unexpected."""
         sources: dict[str, str] = {}
         unexpected = []
         for source, shape in stored:
@@ -91,8 +98,8 @@ class Slots:
                     f"The checkpoint holds {name} twice (as {sources[name]} and {source}). "
                     "Remove the stale file or tensor."
                 )
-            if name in self.by_name:
-                if tuple(shape) != (expected := tuple(self.by_name[name].target.shape)):
+            if name in shapes:
+                if tuple(shape) != (expected := shapes[name]):
                     raise CheckpointError(
                         f"{source} has the shape {tuple(shape)}, but config.json implies "
                         f"{expected}. Check that the config belongs to these weights."
@@ -100,10 +107,15 @@ class Slots:
                 sources[name] = source
             elif not self._is_ignored(name):
                 unexpected.append(source)
+        return sources, unexpected
+
+    def match(self, stored: Iterable[tuple[str, Sequence[int]]]) -> dict[str, Target]:
+        """From each stored tensor's name and shape to where it goes. All slots must be filled."""
+        sources, unexpected = self.identify(stored, self.shapes())
         missing = [name for name in self.by_name if name not in sources]
         if missing or unexpected:
-            problems = [f"lacks {_some(missing)}"] if missing else []
-            problems += [f"has the unexpected {_some(unexpected)}"] if unexpected else []
+            problems = [f"lacks {some_names(missing)}"] if missing else []
+            problems += [f"has the unexpected {some_names(unexpected)}"] if unexpected else []
             raise CheckpointError(
                 f"The checkpoint {' and '.join(problems)}. Check that config.json belongs to these "
                 "weights, or download the model again."
@@ -123,6 +135,6 @@ def is_copy(tensor: Tensor, original: Tensor) -> bool:
     return all(own.equal(other.to(own.dtype)) for own, other in zip(*parts, strict=True))
 
 
-def _some(names: Collection[str]) -> str:
+def some_names(names: Collection[str]) -> str:
     rest = len(names) - _NAMES_SHOWN
     return ", ".join(sorted(names)[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

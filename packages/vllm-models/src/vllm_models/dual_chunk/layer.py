@@ -61,6 +61,8 @@ class DualChunkAttention(Attention):
         if self._dual:
             self.weights = DualChunkWeights(self.weights, self._budgets)
 
+    refresh = Attention.refresh
+
 
 def _read_config(model: ModelConfig) -> tuple[DualChunk | None, Any]:
     """And every layer's budgets."""
