@@ -27,7 +27,7 @@ def _defaults(memory: float, serving: bool) -> PlatformDefaults:
         block_size=64,
         max_num_seqs=1024 if large else 256,
         max_num_batched_tokens=serving_tokens if serving else offline_tokens,
-        streaming_step_tokens=448,  # One of `_MIXED_SIZES`, and about two decode steps long.
+        streaming_step_tokens=384,  # Whole GEMM tiles, and about two decode steps long.
         async_scheduling=True,
     )
 
