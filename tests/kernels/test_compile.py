@@ -12,7 +12,7 @@ import pytest
 import vllm_kernels_triton
 
 # Bytes of shared memory that one program may have.
-LIMITS = {"cuda:86": 99 * 1024, "cuda:90": 227 * 1024}
+LIMITS = {f"cuda:{sm}": 1024 * (227 if sm in (90, 100) else 99) for sm in (86, 89, 90, 100, 120)}
 AMD = {"hip:gfx90a": 64 * 1024, "hip:gfx942": 64 * 1024, "hip:gfx950": 160 * 1024}
 
 
@@ -34,12 +34,18 @@ def every_kernel():
     [
         pytest.param(["--once", "cuda:86"], id="one shape each"),
         pytest.param(["cuda:86"], id="cuda:86", marks=pytest.mark.thorough),
-        pytest.param(["cuda:90"], id="cuda:90", marks=pytest.mark.slow),
+        *(
+            pytest.param(["--once", x], id=f"one shape each, {x}", marks=pytest.mark.thorough)
+            for x in ("cuda:89", "cuda:100", "cuda:120")
+        ),
+        *(pytest.param([x], id=x, marks=pytest.mark.slow) for x in list(LIMITS)[1:]),
     ],
 )
 def test_builds_and_fits_in_shared_memory(words):
     built = build(*words)
-    assert {"decode", "prefill", "_cutoff"} <= {kernel["name"] for kernel in built}
+    names = {kernel["name"] for kernel in built}
+    assert {"decode", "prefill", "_cutoff"} <= names
+    assert names == every_kernel() or words[-1] in ("cuda:86", "cuda:90")
     assert max(kernel["shared"] for kernel in built) <= LIMITS[words[-1]]
 
 
