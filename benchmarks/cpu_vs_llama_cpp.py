@@ -1,4 +1,4 @@
-"""Runs vLLM and llama.cpp by turns, on the same weights and threads. docs/cpu.md has the method.
+"""Runs this engine and llama.cpp by turns, on the same weights. docs/performance.md has the method.
 
 uv venv ../peer
 uv pip install --python ../peer --no-binary llama-cpp-python llama-cpp-python gguf safetensors
