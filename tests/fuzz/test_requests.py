@@ -14,8 +14,9 @@ from support import fuzzing
 from support.replies import tool
 from vllm.config import ImageConfig
 from vllm.exceptions import VLLMValidationError
+from vllm.frontend import multi_modal_data, read_messages
 from vllm.frontend.media import open_image, reading, to_rgb
-from vllm.frontend.messages import chat_images, normalize_messages
+from vllm.frontend.turns import as_turn, with_content_as
 from vllm.parsers import Parsers
 from vllm.structured import schema as schemas
 from vllm.structured.vocabulary import Vocabulary
@@ -129,8 +130,9 @@ def test_damaged_messages(runs):
     for rng in runs(1000):
         messages = fuzzing.damaged_value(rng, good)
         with suppress(VLLMValidationError):
-            chat_images(messages)
-            assert all(isinstance(x["content"], str) for x in normalize_messages(messages, False))
+            multi_modal_data(read := read_messages(messages))
+            turns = with_content_as([as_turn(message) for message in read], False, "")
+            assert all(isinstance(turn["content"], str) for turn in turns)
 
 
 def test_damaged_data_urls(runs):

@@ -9,7 +9,8 @@ import pytest
 from support.replies import tool
 from support.tokenizers import byte_level_tokenizer
 from vllm.exceptions import VLLMValidationError
-from vllm.frontend import render_chat
+from vllm.frontend import read_messages, render_chat
+from vllm.types.conversation import Conversation, read_tools
 
 ANY_ROLE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
 FOUR_ROLES = (
@@ -60,9 +61,17 @@ TEMPLATES = [
 @pytest.fixture(scope="module")
 def render():
     tokenizer = byte_level_tokenizer()
-    return lambda template, *messages, **options: render_chat(
-        tokenizer, messages, chat_template=template, **options
-    )
+
+    def render(template, *messages, tools=None, content_format="auto", **options):
+        conversation = Conversation(
+            messages=read_messages(messages),
+            tools=read_tools(tools),
+            chat_template=template,
+            **options,
+        )
+        return render_chat(tokenizer, conversation, content_format=content_format)
+
+    return render
 
 
 def said(role, content, **more):

@@ -16,7 +16,7 @@ from vllm.types.messages import (
     FirstOutput,
     Sampling,
 )
-from vllm_serve.engine.router import Router
+from vllm_serve.engine.router import ReplicaRouter
 
 LONG, OTHER = random_prompts(1024, 1024)
 
@@ -36,7 +36,7 @@ def visit(router, prompt, **values):
 
 
 def test_a_prefix_draws_prompts_until_its_replica_is_busy():
-    router, chosen = Router(2, 16, 1000), []
+    router, chosen = ReplicaRouter(2, 16, 1000), []
     for number in range(40):
         chosen.append(router.route(request(number, [*LONG, number])))
         router.see([started(number)])
@@ -44,13 +44,13 @@ def test_a_prefix_draws_prompts_until_its_replica_is_busy():
 
 
 def test_only_the_same_salt_and_adapter_share_a_prefix():
-    router = Router(3, 16, 1000)
+    router = ReplicaRouter(3, 16, 1000)
     kinds = [{}, {"cache_salt": "a"}, {"adapter": AdapterSource("a", 1, "a")}]
     assert [visit(router, LONG, **kind) for kind in kinds + kinds[::-1]] == [0, 1, 2, 2, 1, 0]
 
 
 def test_a_prefix_is_forgotten_when_a_cache_would_have_dropped_it():
-    router = Router(2, 16, len(LONG) // 16)
+    router = ReplicaRouter(2, 16, len(LONG) // 16)
     prompts = [LONG, LONG, OTHER, OTHER[::-1], LONG]
     assert [visit(router, prompt) for prompt in prompts] == [0, 0, 1, 0, 1]
 
@@ -58,7 +58,7 @@ def test_a_prefix_is_forgotten_when_a_cache_would_have_dropped_it():
 @settings(max_examples=50, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.tuples(st.integers(1, 900), st.sampled_from(["ends", "fails", "aborted"]))))
 def test_however_sequences_end_they_leave_no_load(fates):
-    router = Router(3, 16, 50)
+    router = ReplicaRouter(3, 16, 50)
     for number, (length, _) in enumerate(fates):
         router.route(request(number, LONG[:length]), [-1 - number])
     for number, (_, fate) in enumerate(fates):

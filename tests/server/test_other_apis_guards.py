@@ -112,6 +112,40 @@ def test_bad_fields_are_refused_by_name(server, path, subtests):
             assert phrase in refusal(server.post(path, BASES[path] | fields | {"stream": True}))
 
 
+@pytest.mark.parametrize(
+    ("path", "fields", "name"),
+    [
+        (RESPONSES, {"max_output_tokens": 2**20}, "max_output_tokens"),
+        (RESPONSES, {"text": {"verbosity": "low"}}, "text.verbosity"),
+        (RESPONSES, {"input": [{"role": "system", "content": []}]}, "input"),
+        (
+            RESPONSES,
+            {"tool_choice": {"type": "allowed_tools", "mode": "none", "tools": []}},
+            "tool_choice.mode",
+        ),
+        (MESSAGES, {"stop": ["a"] * 10_000}, "stop"),
+        (MESSAGES, {"stop_sequences": ["a"] * 10_000}, "stop_sequences"),
+        (MESSAGES, {"output_format": BROKEN}, "output_format"),
+        (MESSAGES, {"output_config": {"format": BROKEN}}, "output_config.format"),
+    ],
+)
+def test_an_error_starts_with_the_field_as_it_was_sent(server, path, fields, name):
+    assert refusal(server.post(path, BASES[path] | fields)).split()[0] == name
+
+
+@pytest.mark.parametrize("path", BASES)
+def test_a_part_is_named_by_its_place_in_the_request(server, path):
+    """The system message and a tool's result each shift its place in the conversation."""
+    if path == RESPONSES:
+        image = {"type": "input_image", "image_url": "data:,"}
+        body, place = {"instructions": "a", "input": HELLO + user(image)}, "input[1].content[0]"
+    else:
+        image = {"type": "image", "source": {"type": "url", "url": "data:,"}}
+        result = {"type": "tool_result", "tool_use_id": "1"}
+        body, place = {"system": "a", "messages": user(result, image)}, "messages[0].content[1]"
+    assert f"{place}.type" in refusal(server.post(path, BASES[path] | body))
+
+
 @pytest.mark.parametrize("path", BASES)
 def test_no_damage_to_a_body_is_a_server_error(server, path):
     rng, statuses, log = random.Random(0), set(), len(server.log)

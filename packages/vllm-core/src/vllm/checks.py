@@ -13,16 +13,19 @@ from vllm.exceptions import VLLMValidationError
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
 
+def reject(name: str, problem: str, value: object = None) -> NoReturn:
+    """`problem` goes on from the field's name, as in "has too many items."."""
+    raise VLLMValidationError(f"{name} {problem}", parameter=name, value=value, problem=problem)
+
+
 def refuse(name: str, value: object, expected: str) -> NoReturn:
     huge = isinstance(value, int) and value.bit_length() > 256  # Too long for `repr`.
     shown = "a huge number" if huge else reprlib.repr(value)
-    message = f"{name} must be {expected}, got {shown}."
-    raise VLLMValidationError(message, parameter=name, value=value)
+    reject(name, f"must be {expected}, got {shown}.", value)
 
 
 def unsupported(name: str, feature: str) -> NoReturn:
-    message = f"{name} is not supported: this release has no {feature}. Leave it unset."
-    raise VLLMValidationError(message, parameter=name)
+    reject(name, f"is not supported: this release has no {feature}. Leave it unset.")
 
 
 def integer(name: str, value: Any, low: int = INT64_MIN, high: int = INT64_MAX) -> int:

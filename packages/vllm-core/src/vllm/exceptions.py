@@ -2,12 +2,30 @@
 
 
 class VLLMValidationError(ValueError):
-    """A bad argument or request. `parameter` names the field at fault."""
+    """A bad argument or request. `parameter` names the field at fault.
 
-    def __init__(self, message: str, *, parameter: str | None = None, value: object = None) -> None:
+    With a `problem`, the message is the field's name and then that.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        parameter: str | None = None,
+        value: object = None,
+        problem: str | None = None,
+    ) -> None:
         super().__init__(message)
         self.parameter = parameter
         self.value = value
+        self.problem = problem
+
+    def renamed(self, parameter: str) -> "VLLMValidationError":
+        """The same error, for a caller who knows the field by another name."""
+        message = str(self) if self.problem is None else f"{parameter} {self.problem}"
+        return VLLMValidationError(
+            message, parameter=parameter, value=self.value, problem=self.problem
+        )
 
 
 class PluginError(ValueError):

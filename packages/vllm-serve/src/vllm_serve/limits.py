@@ -1,11 +1,11 @@
 """Limits on a body, checked before it is parsed, since parsing takes time and memory."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
-from vllm.api import SLICE, VLLMValidationError
+from vllm.api import SLICE, Message, VLLMValidationError, checks
 from vllm_serve.errors import APIError
 from vllm_serve.options import ServiceOptions
 
@@ -65,16 +65,10 @@ def _structure(body: bytes) -> Iterator[np.ndarray]:
             yield marks[~quoted]
 
 
-def check_arguments(messages: Iterable[dict[str, Any]], options: ServiceOptions) -> None:
+def check_arguments(messages: Iterable[Message], options: ServiceOptions) -> None:
     """Tool calls' arguments are JSON within a string, which the body's check passed over."""
-    texts = []
-    for message in messages:
-        calls = message.get("tool_calls")
-        older = {"function": message.get("function_call")}
-        for call in [*calls, older] if isinstance(calls, list) else [older]:
-            match call:
-                case {"function": {"arguments": str(text)}}:
-                    texts.append(text)
+    given = (call.arguments for message in messages for call in message.tool_calls)
+    texts = [arguments for arguments in given if isinstance(arguments, str)]
     size = sum(map(len, texts))
     if size <= options.max_json_values:
         brackets = [text.count("[") + text.count("{") for text in texts]
@@ -91,9 +85,8 @@ def check_text(name: str, texts: Iterable[str], options: ServiceOptions) -> None
 
 def check_text_size(name: str, size: int, options: ServiceOptions) -> None:
     if size > (most := options.max_prompt_chars):
-        message = f"{name} has {size} bytes of text in UTF-8, over the limit of {most}."
-        advice = "Shorten it, or raise --max-prompt-chars."
-        raise VLLMValidationError(f"{message} {advice}", parameter=name)
+        problem = f"has {size} bytes of text in UTF-8, over the limit of {most}."
+        checks.reject(name, f"{problem} Shorten it, or raise --max-prompt-chars.")
 
 
 def check_count(name: str, size: int, most: int, what: str, flag: str) -> None:

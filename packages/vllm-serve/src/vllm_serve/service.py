@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -12,32 +13,33 @@ from pydantic import BaseModel
 
 from vllm.api import (
     TOOL_PARSERS,
+    Conversation,
     EngineArgs,
     Parsers,
     ReasoningParser,
     RequestOutput,
     VLLMValidationError,
-    chat_images,
     checks,
     in_turn,
     load_chat_template,
     load_plugin_file,
+    multi_modal_data,
     render_chat,
     resolve_chat_template,
 )
 from vllm_serve import limits
 from vllm_serve.adapters import ServedAdapters, parse_modules
+from vllm_serve.dialects.fields import Json
 from vllm_serve.dialects.openai.chat import ChatReply
 from vllm_serve.dialects.openai.completions import CompletionReply
+from vllm_serve.dialects.openai.conversation import read_conversation
 from vllm_serve.dialects.openai.pooling import REPLIES, PoolingBody, PoolingReply
 from vllm_serve.dialects.openai.protocol import (
     ChatCompletionRequest,
-    Conversation,
     DetokenizeRequest,
     TokenizeRequest,
 )
-from vllm_serve.dialects.openai.reply import Json, Reply
-from vllm_serve.dialects.openai.tools import with_plain_tools
+from vllm_serve.dialects.reply import GenerationReply, client_names
 from vllm_serve.engine.async_llm import AsyncLLM
 from vllm_serve.engine.generation import Generation
 from vllm_serve.engine.lanes import VALUE_CHARS, Size, size_of
@@ -99,11 +101,12 @@ class Service:
         self,
         body: BaseModel,
         request_id: str | None = None,
-        kind: Callable[..., Reply] | None = None,
-    ) -> Reply | PoolingReply:
+        kind: Callable[..., GenerationReply] | None = None,
+    ) -> GenerationReply | PoolingReply:
         """Check, template and tokenize, off the event loop. Nothing is queued.
 
-        `kind` is a subclass of `ChatReply` or `CompletionReply` that answers in another API's form.
+        `kind` answers in another API's form. It is a subclass of `GenerationReply`, as `ChatReply`
+        and `CompletionReply` are.
         """
         self._check_room(1, self._preparing)
         usual: Any = ChatReply if isinstance(body, ChatCompletionRequest) else CompletionReply
@@ -124,12 +127,14 @@ class Service:
             size = size._replace(chars=size.chars + body.repeated_chars())
         return await self.engine.lanes.run(size, job)
 
-    def submit(self, reply: Reply | PoolingReply) -> AbstractAsyncContextManager[Generation]:
+    def submit(
+        self, reply: GenerationReply | PoolingReply
+    ) -> AbstractAsyncContextManager[Generation]:
         """Pass each item of the generation to `reply.chunks`. Leaving aborts what is left."""
         self._check_room(sum(len(request.engine_requests) for request in reply.requests))
         return self.engine.submit(reply.requests, self.options.stream_interval)
 
-    async def whole(self, reply: Reply | PoolingReply) -> Json:
+    async def whole(self, reply: GenerationReply | PoolingReply) -> Json:
         outputs: dict[int, RequestOutput] = {}
         async with self.submit(reply) as generation:
             async for news in generation:
@@ -165,51 +170,62 @@ class Service:
             {"id": name, **card, **adapted, "root": name} for name in list(self.adapters)
         ]
 
-    def render(self, chat: Conversation) -> str:
-        options, variables = self.options, chat.chat_template_kwargs or {}
-        if chat.chat_template is not None and not options.trust_request_chat_template:
+    def render(self, conversation: Conversation) -> str:
+        """The prompt's text, with the server's template and its options."""
+        options, own_template = self.options, conversation.chat_template
+        if own_template is not None and not options.trust_request_chat_template:
             raise VLLMValidationError(
                 "A request may set chat_template only if the server has "
                 "--trust-request-chat-template.",
                 parameter="chat_template",
             )
-        if chat.media_io_kwargs:
-            checks.unsupported("media_io_kwargs", "options for decoding media")
-        chat, template = with_plain_tools(chat), chat.chat_template or self.chat_template
-        if chat.reasoning_effort is not None or chat.verbosity is not None:
-            variables = self._style(chat, template) | variables
-        hidden = chat.tool_choice == "none" and options.exclude_tools_when_tool_choice_none
-        limits.check_arguments(chat.messages or (), options)
+        limits.check_arguments(conversation.messages, options)
+        template = own_template or self.chat_template
+        variables = self._style(conversation, template)
+        variables.update(conversation.chat_template_kwargs or {})
+        hides_tools = options.exclude_tools_when_tool_choice_none
+        hidden = hides_tools and conversation.tool_choice.mode == "none"
+        shown = replace(
+            conversation,
+            tools=[] if hidden else conversation.tools,
+            chat_template=template,
+            chat_template_kwargs=(options.default_chat_template_kwargs or {}) | variables,
+        )
         prompt = render_chat(
             self.engine.tokenizer,
-            chat.messages,
-            chat_template=template,
+            shown,
             content_format=options.chat_template_content_format,
-            add_generation_prompt=chat.add_generation_prompt,
-            continue_final_message=chat.continue_final_message,
-            tools=None if hidden else chat.tools,
-            documents=chat.documents,
-            chat_template_kwargs=(options.default_chat_template_kwargs or {}) | variables,
             image_placeholder=self.engine.preparer.image_placeholder,
         )
-        if chat.reasoning_effort == "none" and not variables["enable_thinking"]:
+        if conversation.reasoning.enabled is False and not variables["enable_thinking"]:
             tags = self.parsers.reasoning_parser or ReasoningParser
             if prompt.rstrip().endswith(tags.start):  # The template has no switch for it.
                 return f"{prompt.rstrip()}\n\n{tags.end}\n\n"
         return prompt
 
+    def conversation_tokens(
+        self, conversation: Conversation, add_special_tokens: bool = False
+    ) -> list[int]:
+        """Its prompt, which need not fit the context."""
+        text = self.render(conversation)
+        with client_names({}, conversation.field):
+            tokens = self._encode(text, add_special_tokens)
+            if images := multi_modal_data(conversation.messages):
+                options = conversation.mm_processor_kwargs
+                return self.engine.preparer.with_images(tokens, images, options)
+        return tokens
+
     def tokenize(self, body: TokenizeRequest) -> Json:
         self.resolve_model(body.model)
         if (body.prompt is None) == (body.messages is None):
             checks.refuse("prompt", body.prompt, "given if messages isn't, and only then")
-        text = checks.text("prompt", self.render(body) if body.prompt is None else body.prompt)
-        limits.check_text("prompt", [text], self.options)
-        special = body.add_special_tokens
-        special = body.messages is None if special is None else special
+        if body.prompt is None:
+            tokens = self.conversation_tokens(
+                read_conversation(body), bool(body.add_special_tokens)
+            )
+        else:
+            tokens = self._encode(body.prompt, body.add_special_tokens is not False)
         tokenizer = self.tokenizer()
-        tokens = in_turn(tokenizer.encode, text, add_special_tokens=special, verbose=False)
-        if body.messages is not None and (images := chat_images(body.messages)):
-            tokens = self.engine.preparer.with_images(tokens, images, body.mm_processor_kwargs)
         spellings = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
         return {
             "count": len(tokens),
@@ -230,20 +246,32 @@ class Service:
             raise VLLMValidationError("There is no tokenizer, because of --skip-tokenizer-init.")
         return self.engine.tokenizer
 
-    def _style(self, chat: Conversation, template: str | None) -> Json:
-        """The template's variables for `reasoning_effort` and `verbosity`."""
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        limits.check_text("prompt", [checks.text("prompt", text)], self.options)
+        encode = self.tokenizer().encode
+        return in_turn(encode, text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _style(self, conversation: Conversation, template: str | None) -> Json:
+        """The template's variables for reasoning and verbosity."""
+        reasoning, verbosity = conversation.reasoning, conversation.verbosity
         variables: Json = {}
-        text = resolve_chat_template(self.tokenizer(), template, chat.tools) or ""
-        if (effort := chat.reasoning_effort) is not None:
-            variables = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
-            # A template with a switch may raise for a level that it doesn't name.
-            if effort != "none" or "enable_thinking" not in text or re.search("[\"']none", text):
-                variables["reasoning_effort"] = effort
-        if chat.verbosity is not None:
-            if chat.verbosity != "medium" and "verbosity" not in text:
+        text = ""
+        if reasoning.enabled is False or verbosity is not None:
+            tools = [tool.definition for tool in conversation.tools] or None
+            text = resolve_chat_template(self.tokenizer(), template, tools) or ""
+        if reasoning.enabled is not None:
+            variables = dict.fromkeys(("enable_thinking", "thinking"), reasoning.enabled)
+        # A template with a switch may raise for a level that it doesn't name.
+        takes_none = "enable_thinking" not in text or re.search("[\"']none", text)
+        if reasoning.effort is not None:
+            variables["reasoning_effort"] = reasoning.effort
+        elif reasoning.enabled is False and takes_none:
+            variables["reasoning_effort"] = "none"
+        if verbosity is not None:
+            if verbosity != "medium" and "verbosity" not in text:
                 expected = '"medium", as the chat template has no such setting'
-                checks.refuse("verbosity", chat.verbosity, expected)
-            variables["verbosity"] = chat.verbosity
+                checks.refuse(conversation.verbosity_field, verbosity, expected)
+            variables["verbosity"] = verbosity
         return variables
 
     def _check_room(self, sequences: int, ahead: int = 0) -> None:

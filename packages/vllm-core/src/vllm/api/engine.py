@@ -26,21 +26,23 @@ if TYPE_CHECKING:
     from vllm.frontend.chat import render_chat as render_chat
     from vllm.frontend.chat import resolve_chat_template as resolve_chat_template
     from vllm.frontend.detokenizer import TokenBytes as TokenBytes
-    from vllm.frontend.messages import chat_images as chat_images
-    from vllm.frontend.messages import normalize_messages as normalize_messages
+    from vllm.frontend.front_end import EngineHandle as EngineHandle
+    from vllm.frontend.front_end import FrontEnd as FrontEnd
+    from vllm.frontend.loader import LoadedSequence as LoadedSequence
+    from vllm.frontend.loader import SequenceLoader as SequenceLoader
+    from vllm.frontend.messages import read_messages as read_messages
     from vllm.frontend.preparer import Preparer as Preparer
     from vllm.frontend.prompts import in_turn as in_turn
-    from vllm.frontend.request import Request as Request
+    from vllm.frontend.request import PreparedRequest as PreparedRequest
     from vllm.frontend.scoring import Scoring as Scoring
     from vllm.frontend.scoring import first_tokens as first_tokens
-    from vllm.frontend.sleep import check_level as check_level
-    from vllm.frontend.sleep import check_tags as check_tags
-    from vllm.frontend.tracker import Tracker as Tracker
+    from vllm.frontend.turns import multi_modal_data as multi_modal_data
     from vllm.inputs import PromptType as PromptType
     from vllm.layers.model import begin_binding as begin_binding
     from vllm.layers.model import construct_model as construct_model
     from vllm.library.llm import LLM as LLM
     from vllm.library.llm_engine import LLMEngine as LLMEngine
+    from vllm.library.llm_engine import LoadedRequest as LoadedRequest
     from vllm.library.profiler import Profiler as Profiler
     from vllm.lora.request import adapter_source as adapter_source
     from vllm.ops.hooks import offered_kernels as offered_kernels
@@ -60,6 +62,17 @@ if TYPE_CHECKING:
     from vllm.sampling_params import SamplingParams as SamplingParams
     from vllm.sliced_json import SLICE as SLICE
     from vllm.types.adapters import Adapter as Adapter
+    from vllm.types.conversation import Conversation as Conversation
+    from vllm.types.conversation import ImagePart as ImagePart
+    from vllm.types.conversation import Message as Message
+    from vllm.types.conversation import Part as Part
+    from vllm.types.conversation import ReasoningOptions as ReasoningOptions
+    from vllm.types.conversation import TextPart as TextPart
+    from vllm.types.conversation import Tool as Tool
+    from vllm.types.conversation import ToolCall as ToolCall
+    from vllm.types.conversation import ToolChoice as ToolChoice
+    from vllm.types.conversation import read_tool_choice as read_tool_choice
+    from vllm.types.conversation import read_tools as read_tools
     from vllm.types.lora_request import LoRARequest as LoRARequest
     from vllm.types.messages import AdapterSource as AdapterSource
     from vllm.types.messages import EngineInfo as EngineInfo

@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from vllm.parsers.json_calls import read_call as read_call
     from vllm.parsers.json_calls import read_call_list as read_call_list
     from vllm.parsers.plan import Parsers as Parsers
+    from vllm.parsers.plan import ReplyPlan as ReplyPlan
     from vllm.parsers.reply import Delta as Delta
     from vllm.parsers.reply import Reply as Reply
+    from vllm.parsers.reply import ReplyReader as ReplyReader
     from vllm.parsers.reply import ToolCallDelta as ToolCallDelta
     from vllm.plugins.general import load_plugin_file as load_plugin_file
     from vllm.plugins.kinds import GRAMMAR_BACKENDS as GRAMMAR_BACKENDS
@@ -33,5 +35,6 @@ if TYPE_CHECKING:
     from vllm.structured.vocabulary import allows as allows
     from vllm.types.constraint import TokenConstraint as TokenConstraint
     from vllm.types.constraint import fork as fork
+    from vllm.types.structured_outputs import StructuredOutputsParams as StructuredOutputsParams
 else:
     __all__, __getattr__ = export(__name__)

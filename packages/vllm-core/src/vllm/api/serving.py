@@ -7,11 +7,14 @@ from vllm.api._lazy import export
 if TYPE_CHECKING:
     from vllm.outputs import CompletionOutput as CompletionOutput
     from vllm.outputs import RequestOutput as RequestOutput
+    from vllm_serve.dialects.fields import SamplingFields as SamplingFields
+    from vllm_serve.dialects.fields import Setting as Setting
     from vllm_serve.dialects.openai.chat import ChatReply as ChatReply
     from vllm_serve.dialects.openai.completions import CompletionReply as CompletionReply
     from vllm_serve.dialects.openai.protocol import ChatCompletionRequest as ChatCompletionRequest
     from vllm_serve.dialects.openai.protocol import CompletionRequest as CompletionRequest
     from vllm_serve.dialects.openai.protocol import TokenizeRequest as TokenizeRequest
+    from vllm_serve.dialects.reply import GenerationReply as GenerationReply
     from vllm_serve.engine.async_llm import AsyncLLM as AsyncLLM
     from vllm_serve.errors import APIError as APIError
     from vllm_serve.errors import as_api_error as as_api_error

@@ -7,9 +7,10 @@ from typing import Any
 
 from vllm.config.args import EngineArgs
 from vllm.exceptions import VLLMValidationError
-from vllm.frontend import load_chat_template, render_chat, resolve_chat_template
+from vllm.frontend import load_chat_template, read_messages, render_chat, resolve_chat_template
 from vllm.inputs import PromptType
 from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.types.conversation import Conversation
 
 _SAMPLING_FLAGS = ("max_tokens", "temperature", "top_p", "top_k", "stop")
 
@@ -66,5 +67,6 @@ def _prompt(text: str, tokenizer: Any, args: argparse.Namespace) -> PromptType:
         return text
     messages = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
     messages.append({"role": "user", "content": text})
-    rendered = render_chat(tokenizer, messages, chat_template=args.chat_template)
+    conversation = Conversation(messages=read_messages(messages), chat_template=args.chat_template)
+    rendered = render_chat(tokenizer, conversation)
     return tokenizer.encode(rendered, add_special_tokens=False, verbose=False)

@@ -1,36 +1,27 @@
-"""Between users' text and the engine's token ids. The two halves here hold no engine.
+"""Between users' text and the engine's token ids.
 
-tokenizer = load_tokenizer(config.model_config)  # None with skip_tokenizer_init.
-preparer = Preparer(config, tokenizer, engine.info.max_model_len)
-tracker = Tracker()
+conversation -> chat.py -> prompt -> preparer.py -> loader.py -> engine -> tracker.py -> outputs
 
-prompt = render_chat(tokenizer, messages, tools=tools)  # Then add_special_tokens=False.
-request = preparer.prepare(request_id, prompt, params)  # Checks all. Safe in any thread.
-tracker.add(request)
-for sequence in request.engine_requests:
-    engine.add(sequence)
-
-outputs, unwanted = tracker.process(engine.step())  # At most one output for each request.
-engine.abort(unwanted)  # Sequences that met a stop string, say.
-
-outputs, unwanted = tracker.abort([request_id])
+`FrontEnd` joins the preparer and the tracker, under both `LLMEngine` and `AsyncLLM`.
 """
 
 from vllm.config.tokenizer import get_tokenizer, load_tokenizer
 from vllm.frontend.chat import load_chat_template, render_chat, resolve_chat_template
-from vllm.frontend.messages import chat_images
+from vllm.frontend.messages import read_messages
 from vllm.frontend.preparer import Preparer
-from vllm.frontend.request import Request
+from vllm.frontend.request import PreparedRequest
 from vllm.frontend.tracker import Tracker
+from vllm.frontend.turns import multi_modal_data
 
 __all__ = [
+    "PreparedRequest",
     "Preparer",
-    "Request",
     "Tracker",
-    "chat_images",
     "get_tokenizer",
     "load_chat_template",
     "load_tokenizer",
+    "multi_modal_data",
+    "read_messages",
     "render_chat",
     "resolve_chat_template",
 ]

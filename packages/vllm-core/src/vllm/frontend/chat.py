@@ -11,8 +11,9 @@ from typing import Any
 from vllm import checks
 from vllm.exceptions import VLLMValidationError
 from vllm.frontend.fitting import Template, fit
-from vllm.frontend.messages import chat_images, normalize_messages, with_content_as
 from vllm.frontend.rewrites import Chat
+from vllm.frontend.turns import as_turn, with_content_as
+from vllm.types.conversation import Conversation, image_parts
 
 CONTENT_FORMATS = ("auto", "string", "openai")
 
@@ -58,38 +59,36 @@ def resolve_chat_template(
 
 def render_chat(
     tokenizer: Any,
-    messages: Any,
+    conversation: Conversation,
     *,
-    chat_template: str | None = None,
     content_format: str | None = "auto",
-    add_generation_prompt: bool | None = True,
-    continue_final_message: bool | None = False,
-    tools: Any = None,
-    documents: Any = None,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
     image_placeholder: str | None = None,
 ) -> str:
     """The prompt's text. It holds its special tokens, so tokenize it without adding more.
 
-    With the preparer's `image_placeholder`, it also has one for each of `chat_images(messages)`.
+    With the preparer's `image_placeholder`, it also has one for each image.
     """
+    messages, field = conversation.messages, conversation.field
     if tokenizer is None:
         raise VLLMValidationError(
-            "Chat needs a tokenizer. Start without skip_tokenizer_init.", parameter="messages"
+            "Chat needs a tokenizer. Start without skip_tokenizer_init.", parameter=field
         )
+    if not messages:
+        checks.refuse(field, messages, "a list of at least one message")
+    opens_reply = conversation.add_generation_prompt
     variables = {
-        "add_generation_prompt": add_generation_prompt is None or add_generation_prompt,
-        "continue_final_message": continue_final_message or False,
-        "tools": tools,
-        "documents": documents,
-        **_variables(tokenizer, chat_template_kwargs),
+        "add_generation_prompt": opens_reply is None or opens_reply,
+        "continue_final_message": conversation.continue_final_message or False,
+        "tools": [tool.definition for tool in conversation.tools],
+        "documents": conversation.documents,
+        **_variables(tokenizer, conversation.chat_template_kwargs),
     }
     tools, documents = (_listed(name, variables.pop(name)) for name in ("tools", "documents"))
     documents = [checks.mapping("documents", document) for document in documents]
     flags = "add_generation_prompt", "continue_final_message"
     if all([checks.boolean(name, variables[name]) for name in flags]):  # noqa: C419
         checks.refuse("add_generation_prompt", True, "False with continue_final_message")
-    if chat_template is not None:
+    if (chat_template := conversation.chat_template) is not None:
         checks.text("chat_template", chat_template)
     template = resolve_chat_template(tokenizer, chat_template, tools or None)
     if template is None:
@@ -99,13 +98,20 @@ def render_chat(
             parameter="chat_template",
         )
     form = checks.choice("chat_template_content_format", content_format or "auto", CONTENT_FORMATS)
+    if (images := image_parts(messages)) and image_placeholder is None:
+        part = f"{images[0].field}.type"
+        raise VLLMValidationError(
+            f"A part of {field} is an image, and this model is not multimodal: {part} must be a "
+            "kind of text.",
+            parameter=part,
+        )
     as_parts = form == "openai"
     if form == "auto":
-        as_parts = _wants_parts(template, bool(image_placeholder and chat_images(messages)))
-    chat = Chat(normalize_messages(messages, True, image_placeholder), tools, documents)
+        as_parts = _wants_parts(template, bool(image_placeholder and images))
+    chat = Chat([as_turn(message) for message in messages], tools, documents)
     tokens = tuple((k, x) for k, x in tokenizer.special_tokens_map.items() if isinstance(x, str))
     try:
-        chat = fit(chat, Template(template, as_parts, tokens), variables)
+        chat = fit(chat, messages, Template(template, as_parts, tokens), variables)
         return tokenizer.apply_chat_template(
             with_content_as(chat.messages, as_parts, image_placeholder or ""),
             tools=chat.tools or None,
@@ -118,7 +124,7 @@ def render_chat(
         raise
     except Exception as error:  # A template is a program, and may raise anything.
         raise VLLMValidationError(
-            f"The chat template failed on these messages: {error}", parameter="messages"
+            f"The chat template failed on these messages: {error}", parameter=field
         ) from error
 
 

@@ -7,14 +7,16 @@ rewritten in the ways that this template is found to need.
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from vllm.exceptions import VLLMValidationError
 from vllm.frontend import rewrites
-from vllm.frontend.messages import Message, text_part, with_content_as
 from vllm.frontend.rewrites import Chat, Rewrite
+from vllm.frontend.turns import Turn, text_part, with_content_as
+from vllm.types.conversation import Message
 
 _MARK = "90817"  # Then seven more digits, which no filter of a template's changes.
 _MARKS = re.compile(_MARK + r"\d{7}")
@@ -85,11 +87,16 @@ class Template(NamedTuple):
         return [number for number in range(marks) if number not in shown]
 
 
-def fit(chat: Chat, template: Template, variables: Mapping[str, Any]) -> Chat:
-    """`chat`, in a form of which the template shows everything. Or an error names what is lost."""
+def fit(
+    chat: Chat, sources: Sequence[Message], template: Template, variables: Mapping[str, Any]
+) -> Chat:
+    """`chat`, in a form of which the template shows everything. Or an error names what is lost.
+
+    `sources` are the messages that its turns were made from.
+    """
     if any(x["role"] == "developer" for x in chat.messages) and not _knows_developer(template.text):
         chat = rewrites.developer_as_system(chat)
-    outline = _Outline(chat)
+    outline = _Outline(chat, sources)
     shape = json.dumps(
         [vars(outline.chat), len(outline.places), variables], default=str, skipkeys=True
     )
@@ -154,12 +161,12 @@ def _rewritten(chat: Chat, needed: Collection[Rewrite]) -> Chat:
 class _Outline:
     """A chat with marks for its texts, and only as much else as templates go by."""
 
-    def __init__(self, chat: Chat) -> None:
+    def __init__(self, chat: Chat, sources: Iterable[Message | None] = repeat(None)) -> None:
         self.places: list[tuple[str, str]] = []  # Of each mark: its field, and what that is.
         self._ids: dict[str, int] = {}
         self._named = rewrites.roles_with_several_names(chat.messages)
         self.chat = Chat(
-            [self._message(f"messages[{i}]", x) for i, x in enumerate(chat.messages)],
+            list(map(self._message, chat.messages, sources)),
             [self._tool() for _ in chat.tools[:2]],
             [self._document(document) for document in chat.documents],
         )
@@ -168,8 +175,8 @@ class _Outline:
         self.places.append((place, what))
         return f"{_MARK}{len(self.places) - 1:07}"
 
-    def _message(self, place: str, message: Message) -> Message:
-        role = message["role"]
+    def _message(self, message: Turn, source: Message | None) -> Turn:
+        role, place = message["role"], source.field if source else ""
         what = f"a message of the role {role!r:.50} there"
         content = [
             text_part(self._mark(place, what)) if part.get("text", "").strip() else part
@@ -181,29 +188,30 @@ class _Outline:
         if "reasoning" in message:  # A template decides which turns' reasoning its model sees.
             outline["reasoning"] = outline["reasoning_content"] = "reasoning"
         if calls := message.get("tool_calls"):
-            outline["tool_calls"] = [self._call(f"{place}.tool_calls", call) for call in calls]
+            places = [call.field for call in source.tool_calls] if source else repeat("")
+            outline["tool_calls"] = list(map(self._call, places, calls))
         return outline
 
-    def _call(self, place: str, call: Message) -> Message:
+    def _call(self, place: str, call: Turn) -> Turn:
         name, value = self._mark(place, "a call there"), self._mark(place, "a call's arguments")
         function = {"name": name, "arguments": {"key": value}}
         return {"type": "function", "function": function} | self._id(call, "id")
 
-    def _id(self, holder: Message, key: str) -> Message:
+    def _id(self, holder: Turn, key: str) -> Turn:
         """Templates match ids, and check their lengths."""
         if (given := holder.get(key)) is None:
             return {}
         number = self._ids.setdefault(given, len(self._ids))
         return {key: str(number).rjust(min(len(given), 16), "x")}
 
-    def _tool(self) -> Message:
+    def _tool(self) -> Turn:
         key = {"type": "string", "description": "A key."}
         parameters = {"type": "object", "properties": {"key": key}, "required": ["key"]}
         name = self._mark("tools", "tools")
         function = {"name": name, "description": "A tool.", "parameters": parameters}
         return {"type": "function", "function": function}
 
-    def _document(self, document: Mapping[str, Any]) -> Message:
+    def _document(self, document: Mapping[str, Any]) -> Turn:
         """Its longest field is its text, whatever that is called."""
         longest = max(document, key=lambda key: len(str(document[key])), default=None)
         return {
@@ -213,11 +221,11 @@ class _Outline:
 
 def _trial(letters: str) -> Chat:
     roles = {"s": "system", "d": "developer", "u": "user", "n": "user", "t": "tool"}
-    messages: list[Message] = []
+    messages: list[Turn] = []
     open_ids: list[str] = []
     for index, letter in enumerate(letters.rstrip("TD")):
         content = [] if letter in "cp" else [text_part("text")]
-        message: Message = {"role": roles.get(letter, "assistant"), "content": content}
+        message: Turn = {"role": roles.get(letter, "assistant"), "content": content}
         if letter in "cpb":
             open_ids = [f"call_of_a_trial_{x}" for x in range(1 + (letter == "p"))]
             message["tool_calls"] = [{"id": id} for id in open_ids]

@@ -8,7 +8,7 @@ from vllm import checks
 from vllm.config import EngineConfig, ImageConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.frontend.media import open_image, reading, refuse_image, to_rgb
-from vllm.frontend.messages import LowDetail
+from vllm.frontend.turns import LowDetail
 from vllm.layers.vision import ImageProcessor, load_image_processor
 from vllm.types.messages import Image
 

@@ -1,15 +1,12 @@
-"""OpenAI-style messages, checked and put in the form that chat templates expect."""
+"""Reads messages as Transformers and OpenAI's chat API write them."""
 
-import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from vllm import checks, sliced_json
+from vllm import checks
+from vllm.types.conversation import ImagePart, Message, Part, TextPart, ToolCall
 
-Message = dict[str, Any]
-
-# A part's type, and the key that holds its text.
+# A part's type, and the key that holds its text or its image.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _IMAGE_KEYS = {
     "image_url": "image_url",
@@ -19,142 +16,93 @@ _IMAGE_KEYS = {
 }
 
 
-@dataclass(frozen=True)
-class LowDetail:
-    """An image that the model is to see in a small size."""
-
-    source: Any
+def read_messages(messages: Any) -> list[Message]:
+    listed = enumerate(checks.items("messages", messages))
+    return [_message(f"messages[{index}]", given) for index, given in listed]
 
 
-def normalize_messages(
-    messages: Any, as_parts: bool, placeholder: str | None = ""
-) -> list[Message]:
-    """Copies, whose content is one string, or with `as_parts` a list of parts.
-
-    In a string, `placeholder` stands for each image. If it is None, images are refused.
-    """
-    if not (listed := checks.items("messages", messages)):
-        checks.refuse("messages", messages, "a list of at least one message")
-    images = placeholder is not None
-    checked = [_message(f"messages[{i}]", x, images) for i, x in enumerate(listed)]
-    return with_content_as(checked, as_parts, placeholder or "")
-
-
-def with_content_as(messages: list[Message], as_parts: bool, placeholder: str) -> list[Message]:
-    """Checked messages, with their parts as they are or joined."""
-    if as_parts:
-        return messages
-    return [
-        message | {"content": "\n".join(x.get("text", placeholder) for x in message["content"])}
-        for message in messages
-    ]
-
-
-def text_part(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text}
-
-
-def chat_images(messages: Any) -> dict[str, list[Any]]:
-    """The `multi_modal_data` of a conversation, which is empty if it has no images."""
-    images = []
-    for i, given in enumerate(checks.items("messages", messages)):
-        content = _fields(f"messages[{i}]", given).get("content")
-        for j, part in enumerate(content) if isinstance(content, list | tuple) else ():
-            name = f"messages[{i}].content[{j}]"
-            fields = {} if isinstance(part, str) else _fields(name, part)
-            if key := _IMAGE_KEYS.get(str(fields.get("type"))):
-                given = fields.get(key)
-                image = given if isinstance(given, Mapping) else {**fields, "url": given}
-                source = image.get("url")
-                images.append(LowDetail(source) if image.get("detail") == "low" else source)
-    return {"image": images} if images else {}
+def _message(field: str, given: Any) -> Message:
+    unread = _set_fields(field, given)
+    role = checks.text(f"{field}.role", unread.pop("role", None))
+    name = _pop_text(field, unread, "name")
+    tool_call_id = _pop_text(field, unread, "tool_call_id")
+    if "audio" in unread:
+        checks.unsupported(f"{field}.audio", "audio")
+    parts = _parts(f"{field}.content", unread.pop("content", []))
+    if refusal := unread.pop("refusal", None):
+        parts.append(TextPart(checks.text(f"{field}.refusal", refusal)))
+    listed = checks.items(f"{field}.tool_calls", unread.pop("tool_calls", []))
+    calls = [_call(f"{field}.tool_calls[{index}]", call) for index, call in enumerate(listed)]
+    if (function := unread.pop("function_call", None)) and not calls:
+        called, arguments = _function(f"{field}.function_call", function)
+        calls = [
+            ToolCall(id=None, name=called, arguments=arguments, field=f"{field}.function_call")
+        ]
+    reasoning = unread.get("reasoning") or unread.get("reasoning_content")
+    return Message(
+        role="tool" if role == "function" else role,  # The older API's word.
+        parts=parts,
+        name=name,
+        reasoning=checks.text(f"{field}.reasoning", reasoning) if reasoning else None,
+        tool_calls=calls,
+        tool_call_id=tool_call_id,
+        extra=unread,
+        field=field,
+    )
 
 
-def _message(name: str, given: Any, images: bool) -> Message:
-    message = _set_fields(name, given)
-    if checks.text(f"{name}.role", message.get("role")) == "function":  # The older API's.
-        message["role"] = "tool"
-    for key in "name", "tool_call_id":
-        checks.text(f"{name}.{key}", message.get(key, ""))
-    if "audio" in message:
-        checks.unsupported(f"{name}.audio", "audio")
-    message["content"] = _parts(f"{name}.content", message.get("content", []), images)
-    if refusal := message.pop("refusal", None):
-        message["content"].append(text_part(checks.text(f"{name}.refusal", refusal)))
-    listed = checks.items(f"{name}.tool_calls", message.pop("tool_calls", []))
-    calls = [_call(f"{name}.tool_calls[{i}]", call) for i, call in enumerate(listed)]
-    if (function := message.pop("function_call", None)) and not calls:
-        calls = [{"type": "function", "function": _function(f"{name}.function_call", function)}]
-    if calls:  # Templates take the key's presence to mean that there are calls.
-        message["tool_calls"] = calls
-    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
-        message["reasoning"] = checks.text(f"{name}.reasoning", reasoning)
-        message["reasoning_content"] = reasoning
-    return message
-
-
-def _parts(name: str, content: Any, images: bool) -> list[dict[str, str]]:
+def _parts(field: str, content: Any) -> list[Part]:
     if isinstance(content, str):
-        return [_part(name, content, images)]
+        return [_part(field, content)]
     if not isinstance(content, list | tuple):
-        checks.refuse(name, content, "a string or a list of parts")
-    return [_part(f"{name}[{i}]", part, images) for i, part in enumerate(content)]
+        checks.refuse(field, content, "a string or a list of parts")
+    return [_part(f"{field}[{index}]", part) for index, part in enumerate(content)]
 
 
-def _part(name: str, part: Any, images: bool) -> dict[str, str]:
-    if isinstance(part, str):
-        return text_part(checks.text(name, part))
-    part = _fields(name, part)
-    kind = checks.text(f"{name}.type", part.get("type", "text"))
-    if images and kind in _IMAGE_KEYS:
-        return {"type": "image"}
+def _part(field: str, given: Any) -> Part:
+    if isinstance(given, str):
+        return TextPart(checks.text(field, given))
+    part = _fields(field, given)
+    kind = checks.text(f"{field}.type", part.get("type", "text"))
+    if key := _IMAGE_KEYS.get(kind):
+        source = part.get(key)
+        image = source if isinstance(source, Mapping) else {**part, "url": source}
+        low_detail = image.get("detail") == "low"
+        return ImagePart(source=image.get("url"), low_detail=low_detail, field=field)
     if (key := _TEXT_KEYS.get(kind)) is None:
-        known = "'text' or 'image_url'" if images else "'text', as this model is not multimodal"
-        checks.refuse(f"{name}.type", kind, known)
-    return text_part(checks.text(f"{name}.{key}", part.get(key)))
+        checks.refuse(f"{field}.type", kind, "'text', or for a multimodal model 'image_url'")
+    return TextPart(checks.text(f"{field}.{key}", part.get(key)))
 
 
-def _call(name: str, given: Any) -> Message:
-    call = _set_fields(name, given)
-    checks.text(f"{name}.id", call.get("id", ""))
-    if "custom" in call:  # A tool whose one argument is free text.
-        custom = _fields(f"{name}.custom", call.pop("custom"))
-        arguments = {"input": checks.text(f"{name}.custom.input", custom.get("input"))}
-        call |= {
-            "type": "function",
-            "function": {"name": custom.get("name"), "arguments": arguments},
-        }
-    function = _function(f"{name}.function", call.get("function"))
-    return {"type": "function", **call, "function": function}
+def _call(field: str, given: Any) -> ToolCall:
+    unread = _set_fields(field, given)
+    call_id = _pop_text(field, unread, "id")
+    function = unread.pop("function", None)
+    if "custom" in unread:  # A tool whose one argument is free text.
+        custom = _fields(f"{field}.custom", unread.pop("custom"))
+        text = checks.text(f"{field}.custom.input", custom.get("input"))
+        function = {"name": custom.get("name"), "arguments": {"input": text}}
+        unread.pop("type", None)
+    name, arguments = _function(f"{field}.function", function)
+    return ToolCall(id=call_id, name=name, arguments=arguments, extra=unread, field=field)
 
 
-def _function(name: str, given: Any) -> Message:
-    function = _fields(name, given)
-    called = checks.text(f"{name}.name", function.get("name"))
-    name, arguments = f"{name}.arguments", function.get("arguments")
+def _function(field: str, given: Any) -> tuple[str, str | Mapping[str, Any]]:
+    function = _fields(field, given)
+    name, arguments = checks.text(f"{field}.name", function.get("name")), function.get("arguments")
     if isinstance(arguments, str):
-        arguments = _parsed(checks.text(name, arguments))
-    return {
-        "name": called,
-        "arguments": checks.mapping(name, {} if arguments is None else arguments),
-    }
+        return name, checks.text(f"{field}.arguments", arguments)
+    return name, checks.mapping(f"{field}.arguments", {} if arguments is None else arguments)
 
 
-def _parsed(arguments: str) -> Any:
-    """Templates need an object, but a model may have been cut off, or have written anything."""
-    try:
-        value = sliced_json.loads(arguments.strip() or "null")
-        if "\\ud" in arguments.lower():  # An escape may spell half of a character.
-            json.dumps(value, ensure_ascii=False).encode()
-    except (ValueError, RecursionError):
-        value = arguments
-    return value if isinstance(value, dict | None) else {"INVALID_JSON": arguments}
+def _pop_text(field: str, unread: dict[str, Any], key: str) -> str | None:
+    return checks.text(f"{field}.{key}", unread.pop(key)) if key in unread else None
 
 
-def _set_fields(name: str, value: Any) -> Message:
-    return {key: field for key, field in _fields(name, value).items() if field is not None}
+def _set_fields(field: str, given: Any) -> dict[str, Any]:
+    return {key: value for key, value in _fields(field, given).items() if value is not None}
 
 
-def _fields(name: str, value: Any) -> Mapping[str, Any]:
+def _fields(field: str, given: Any) -> Mapping[str, Any]:
     """The `openai` client's own objects are common in a history."""
-    return checks.mapping(name, value.model_dump() if hasattr(value, "model_dump") else value)
+    return checks.mapping(field, given.model_dump() if hasattr(given, "model_dump") else given)

@@ -13,7 +13,7 @@ from vllm.frontend.detokenizer import TokenBytes
 from vllm.frontend.pooling import PoolingReader, refuse_task
 from vllm.frontend.prompts import PromptReader
 from vllm.frontend.reasoning import ReasoningBudgets
-from vllm.frontend.request import Request
+from vllm.frontend.request import PreparedRequest
 from vllm.frontend.sampling import SamplingRules, adapt_processor
 from vllm.inputs import PromptType
 from vllm.lora.request import adapter_source
@@ -28,9 +28,17 @@ _NO_TEXT = SamplingParams(max_tokens=1, detokenize=False)  # What a request that
 class Preparer:
     """`max_model_len` is the engine's own, which may be less than the config's."""
 
-    def __init__(self, config: EngineConfig, tokenizer: Any, max_model_len: int) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        tokenizer: Any,
+        max_model_len: int,
+        *,
+        takes_functions: bool = True,
+    ) -> None:
         model = config.model_config
         self._config, self.tokenizer = config, tokenizer
+        self._takes_functions = takes_functions  # Whether `logits_processors` can be run.
         self.max_model_len = max_model_len
         self.vocab_size = model.vocab_size
         own_eos: Any = getattr(tokenizer, "eos_token_id", None)
@@ -85,8 +93,8 @@ class Preparer:
         arrival_time: float | None = None,
         lora_request: Any = None,
         add_special_tokens: bool = True,
-        like: Request | None = None,
-    ) -> Request:
+        like: PreparedRequest | None = None,
+    ) -> PreparedRequest:
         """Check and tokenize a request, or raise `VLLMValidationError`. Nothing is queued.
 
         `like` was made from the same `SamplingParams`, so their checks aren't repeated.
@@ -109,6 +117,8 @@ class Preparer:
             self.check_generates()
             params = params.clone()
             sampling = self._rules.translate(params)
+            if params.logits_processors and not self._takes_functions:
+                checks.unsupported("logits_processors", "way to send functions to another process")
         else:
             checks.refuse("sampling_params", params, "a SamplingParams")
         text, ids, salt, images = self._prompts.read(
@@ -152,7 +162,7 @@ class Preparer:
         ]
         as_text = params.detokenize and self.tokenizer is not None
         style = params.skip_special_tokens, params.spaces_between_special_tokens
-        return Request(
+        return PreparedRequest(
             request_id=request_id,
             prompt=text,
             prompt_token_ids=ids,

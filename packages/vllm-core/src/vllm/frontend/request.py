@@ -17,7 +17,7 @@ from vllm.types.messages import EngineOutput, EngineRequest, FirstOutput
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True, kw_only=True)
-class Request:
+class PreparedRequest:
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -73,7 +73,7 @@ class Sequence:
         "token_ids",
     )
 
-    def __init__(self, request: Request, index: int) -> None:
+    def __init__(self, request: PreparedRequest, index: int) -> None:
         params, source = request.params, request.engine_requests[index]
         self.request, self.index, self.id = request, index, source.id
         self.token_ids: list[int] = []

@@ -10,14 +10,14 @@ from hashlib import sha256
 from itertools import groupby, takewhile
 from typing import Any
 
-from vllm.frontend.messages import Message, text_part
+from vllm.frontend.turns import Turn, text_part
 
 _INSTRUCTING = "system", "developer"
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[Message]  # The content of each is a list of parts.
+    messages: list[Turn]  # The content of each is a list of parts.
     tools: Sequence[Any] = ()
     documents: Sequence[Any] = ()
 
@@ -32,7 +32,7 @@ def developer_as_system(chat: Chat) -> Chat:
 def names_as_text(chat: Chat) -> Chat:
     roles = roles_with_several_names(chat.messages)
 
-    def named(message: Message) -> Message:
+    def named(message: Turn) -> Turn:
         if message["role"] not in roles or "name" not in message:
             return message
         return _headed(message, f"{message['name']}:")
@@ -51,7 +51,7 @@ def tools_as_text(chat: Chat) -> Chat:
 def short_call_ids(chat: Chat) -> Chat:
     """Some templates insist on nine letters and digits."""
 
-    def short(holder: Message, key: str) -> Message:
+    def short(holder: Turn, key: str) -> Turn:
         given = str(holder.get(key, ""))
         digest = sha256(given.encode(errors="replace")).hexdigest()
         return holder | {key: given if len(given) == 9 else digest[:9]}
@@ -61,7 +61,7 @@ def short_call_ids(chat: Chat) -> Chat:
 
 
 def arguments_as_json(chat: Chat) -> Chat:
-    def encoded(call: Message) -> Message:
+    def encoded(call: Turn) -> Turn:
         function = call["function"]
         return call | {"function": function | {"arguments": _json(function["arguments"])}}
 
@@ -71,7 +71,7 @@ def arguments_as_json(chat: Chat) -> Chat:
 def text_before_calls(chat: Chat) -> Chat:
     """What is said along with calls gets a turn of its own."""
 
-    def split(message: Message) -> list[Message]:
+    def split(message: Turn) -> list[Turn]:
         if not _speaks_and_calls(message):
             return [message]
         calls = {"role": message["role"], "content": [], "tool_calls": message["tool_calls"]}
@@ -94,8 +94,8 @@ def text_after_calls(chat: Chat) -> Chat:
 
 def one_call_a_turn(chat: Chat) -> Chat:
     """Each call comes just before its result."""
-    messages: list[Message] = []
-    waiting: dict[Any, list[Message]] = {}  # Turns of one call each, by its id.
+    messages: list[Turn] = []
+    waiting: dict[Any, list[Turn]] = {}  # Turns of one call each, by its id.
     for message in chat.messages:
         if message["role"] == "tool" and waiting:
             id = message.get("tool_call_id")
@@ -118,7 +118,7 @@ def results_as_user(chat: Chat) -> Chat:
     calls = (call for message in chat.messages for call in message.get("tool_calls", ()))
     names = {call.get("id"): call["function"]["name"] for call in calls}
 
-    def told(message: Message) -> Message:
+    def told(message: Turn) -> Turn:
         name = message.get("name") or names.get(message.get("tool_call_id"), "the tool")
         return _headed({"role": "user", "content": message["content"]}, f"Result of {name}:")
 
@@ -126,7 +126,7 @@ def results_as_user(chat: Chat) -> Chat:
 
 
 def calls_as_text(chat: Chat) -> Chat:
-    def written(message: Message) -> Message:
+    def written(message: Turn) -> Turn:
         calls = [text_part(_json(call["function"])) for call in message["tool_calls"]]
         return _without(message, "tool_calls") | {"content": _spoken(message) + calls}
 
@@ -151,7 +151,7 @@ def system_as_user(chat: Chat) -> Chat:
 def merge_turns(chat: Chat) -> Chat:
     """Neighbours of one role become one message, calls and their results apart."""
 
-    def kind(message: Message) -> object:
+    def kind(message: Turn) -> object:
         return object() if message["role"] == "tool" or "tool_calls" in message else message["role"]
 
     runs = (list(run) for _, run in groupby(chat.messages, kind))
@@ -178,7 +178,7 @@ def answer_after_calls(chat: Chat) -> Chat:
 
 
 def join_texts(chat: Chat) -> Chat:
-    def joined(message: Message) -> Message:
+    def joined(message: Turn) -> Turn:
         parts: list[Any] = []
         for is_text, group in groupby(message["content"], lambda part: "text" in part):
             run = list(group)
@@ -210,7 +210,7 @@ ORDER: tuple[Rewrite, ...] = (
 )
 
 
-def roles_with_several_names(messages: list[Message]) -> set[str]:
+def roles_with_several_names(messages: list[Turn]) -> set[str]:
     """Only there does a name tell the model anything."""
     names: dict[str, set[str]] = {}
     for message in messages:
@@ -219,12 +219,12 @@ def roles_with_several_names(messages: list[Message]) -> set[str]:
     return {role for role, found in names.items() if len(found) > 1}
 
 
-def _each(chat: Chat, change: Callable[[Message], Iterable[Message]]) -> Chat:
+def _each(chat: Chat, change: Callable[[Turn], Iterable[Turn]]) -> Chat:
     return replace(chat, messages=[new for message in chat.messages for new in change(message)])
 
 
-def _each_call(chat: Chat, change: Callable[[Message], Message]) -> Chat:
-    def changed(message: Message) -> Message:
+def _each_call(chat: Chat, change: Callable[[Turn], Turn]) -> Chat:
+    def changed(message: Turn) -> Turn:
         return message | {"tool_calls": [change(call) for call in message["tool_calls"]]}
 
     return _each(chat, lambda x: [changed(x) if "tool_calls" in x else x])
@@ -239,29 +239,29 @@ def _instructed(chat: Chat, heading: str, items: Sequence[Any]) -> Chat:
     return replace(chat, messages=[*opening, last | {"content": [*_spoken(last), part]}, *rest])
 
 
-def _opening(chat: Chat) -> list[Message]:
+def _opening(chat: Chat) -> list[Turn]:
     return list(takewhile(lambda message: message["role"] in _INSTRUCTING, chat.messages))
 
 
-def _merged(run: list[Message]) -> list[Message]:
+def _merged(run: list[Turn]) -> list[Turn]:
     if len(run) < 2:
         return run
     return [run[-1] | {"content": [part for message in run for part in _spoken(message)]}]
 
 
-def _spoken(message: Message) -> list[Any]:
+def _spoken(message: Turn) -> list[Any]:
     return [part for part in message["content"] if part.get("text") != ""]
 
 
-def _speaks_and_calls(message: Message) -> bool:
+def _speaks_and_calls(message: Turn) -> bool:
     return "tool_calls" in message and bool(_spoken(message))
 
 
-def _headed(message: Message, heading: str) -> Message:
+def _headed(message: Turn, heading: str) -> Turn:
     return message | {"content": [text_part(heading), *message["content"]]}
 
 
-def _without(message: Message, key: str) -> Message:
+def _without(message: Turn, key: str) -> Turn:
     return {name: value for name, value in message.items() if name != key}
 
 

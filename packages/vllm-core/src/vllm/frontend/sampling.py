@@ -6,7 +6,6 @@ from typing import Any
 
 from vllm import checks
 from vllm.config import RequestLimits
-from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.types.messages import Sampling
 
@@ -81,10 +80,10 @@ class SamplingRules:
 
     def _within(self, name: str, size: int, limit: str, phrase: str) -> None:
         if size > (most := getattr(self._limits, limit)):
-            raise VLLMValidationError(
-                f"{name} {phrase.format(size)}, and the most allowed is {most}. Ask for less, or "
+            checks.reject(
+                name,
+                f"{phrase.format(size)}, and the most allowed is {most}. Ask for less, or "
                 f"start the engine with a higher {limit}.",
-                parameter=name,
                 value=size,
             )
 

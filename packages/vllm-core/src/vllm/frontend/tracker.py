@@ -1,13 +1,16 @@
 """From the engine's outputs to requests' outputs."""
 
+import logging
 import time
 from collections.abc import Iterable
 
 from vllm import checks
-from vllm.frontend.request import Request, Sequence
+from vllm.frontend.request import PreparedRequest, Sequence
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind
 from vllm.types.messages import EngineOutput
+
+logger = logging.getLogger(__name__)
 
 _DELTA, _FINAL_ONLY = RequestOutputKind.DELTA, RequestOutputKind.FINAL_ONLY
 
@@ -31,7 +34,7 @@ class Tracker:
     def request_ids(self) -> list[str]:
         return list(self._requests)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: PreparedRequest) -> None:
         if request.request_id in self._requests:
             checks.refuse("request_id", request.request_id, "unlike that of any unfinished request")
         sequences = [Sequence(request, index) for index in range(len(request.engine_requests))]
@@ -41,7 +44,7 @@ class Tracker:
     def process(self, outputs: Iterable[EngineOutput]) -> tuple[list[RequestOutput], list[int]]:
         """Take the outputs of one step or of several. Those of dropped sequences are ignored."""
         now, find = time.monotonic(), self._sequences.get
-        changed: dict[Request, dict[int, Sequence]] = {}
+        changed: dict[PreparedRequest, dict[int, Sequence]] = {}
         unwanted: list[int] = []
         for output in outputs:
             if (sequence := find(output.id)) is None:
@@ -60,6 +63,7 @@ class Tracker:
                     unwanted.append(output.id)
                 elif sequence.finish_reason == "error":
                     request.error = output.error
+                    _log_failure(request)
                     changed.setdefault(request, {}).update(self._end(request, "error", unwanted))
             if request.kind is not _FINAL_ONLY or not request.unfinished:
                 changed.setdefault(request, {})[sequence.index] = sequence
@@ -76,7 +80,9 @@ class Tracker:
                 outputs.append(self._report(request, ended, time.monotonic()))
         return outputs, unwanted
 
-    def _end(self, request: Request, reason: str, unwanted: list[int]) -> dict[int, Sequence]:
+    def _end(
+        self, request: PreparedRequest, reason: str, unwanted: list[int]
+    ) -> dict[int, Sequence]:
         ended = {}
         for sequence in self._requests[request.request_id]:
             if self._sequences.pop(sequence.id, None) is not None:
@@ -85,7 +91,9 @@ class Tracker:
                 ended[sequence.index] = sequence
         return ended
 
-    def _report(self, request: Request, changed: dict[int, Sequence], now: float) -> RequestOutput:
+    def _report(
+        self, request: PreparedRequest, changed: dict[int, Sequence], now: float
+    ) -> RequestOutput:
         prompt_logprobs = request.prompt_logprobs
         if request.kind is _DELTA:
             sequences: Iterable[Sequence] = changed.values()
@@ -114,3 +122,10 @@ class Tracker:
             request.lora_request,
             request.pooled,
         )
+
+
+def _log_failure(request: PreparedRequest) -> None:
+    """An error that comes from another process has no traceback."""
+    error = request.error
+    traced = error if error is not None and error.__traceback__ else None
+    logger.error("Request %r failed: %s", request.request_id, error, exc_info=traced)

@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any, Self
 from vllm import checks
 from vllm.config.args import EngineArgs
 from vllm.exceptions import VLLMValidationError
-from vllm.frontend import Request, chat_images, load_chat_template, render_chat
+from vllm.frontend import load_chat_template, multi_modal_data, read_messages, render_chat
 from vllm.inputs import PromptType
 from vllm.library import batch
 from vllm.library.beams import BeamSearchOutput, as_beams, as_sampling
-from vllm.library.interrupt import DeferredInterrupt
-from vllm.library.llm_engine import LLMEngine
+from vllm.library.llm_engine import LLMEngine, LoadedRequest
 from vllm.library.metrics import Metric, engine_metrics
 from vllm.library.pooling import PoolingMethods
 from vllm.library.profiler import Profiler
@@ -24,6 +23,7 @@ from vllm.library.progress import Progress, UseTqdm
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from vllm.structured.request import guided_options
+from vllm.types.conversation import Conversation, read_tools
 from vllm.types.structured_outputs import StructuredOutputsParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -56,7 +56,7 @@ class LLM(PoolingMethods):
         self.model_config = self.llm_engine.model_config
         self._ids = itertools.count()
         self._lock = threading.RLock()
-        self._enqueued: list[Request] = []
+        self._enqueued: list[LoadedRequest] = []
         self._profiler = Profiler()
 
     @classmethod
@@ -104,28 +104,31 @@ class LLM(PoolingMethods):
         mm_processor_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """A reply to one conversation, or to each of a list of them."""
-        self.llm_engine._preparer.check_generates()
+        self.llm_engine.preparer.check_generates()
         template = load_chat_template(chat_template) or self._chat_template
-        conversations = batch.list_conversations(messages)
-        texts = [
-            render_chat(
-                self.llm_engine.tokenizer,
-                conversation,
-                chat_template=template,
-                content_format=chat_template_content_format,
+        prompts = []
+        for given in batch.list_conversations(messages):
+            conversation = Conversation(
+                messages=read_messages(given),
+                tools=read_tools(tools),
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
-                tools=tools,
+                chat_template=template,
                 chat_template_kwargs=chat_template_kwargs,
-                image_placeholder=self.llm_engine._preparer.image_placeholder,
             )
-            for conversation in conversations
-        ]
-        shared = {"mm_processor_kwargs": mm_processor_kwargs}
-        prompts = [
-            {"prompt": text, "multi_modal_data": chat_images(conversation), **shared}
-            for text, conversation in zip(texts, conversations, strict=True)
-        ]
+            text = render_chat(
+                self.llm_engine.tokenizer,
+                conversation,
+                content_format=chat_template_content_format,
+                image_placeholder=self.llm_engine.preparer.image_placeholder,
+            )
+            prompts.append(
+                {
+                    "prompt": text,
+                    "multi_modal_data": multi_modal_data(conversation.messages),
+                    "mm_processor_kwargs": mm_processor_kwargs,
+                }
+            )
         how = batch.tokenization(tokenization_kwargs, add_special_tokens=False)
         requests = self._prepare(prompts, sampling_params, lora_request, priority, *how)
         return self._run(requests, use_tqdm)
@@ -159,7 +162,7 @@ class LLM(PoolingMethods):
         requests = self._prepare(listed, sampling_params, lora_request, priority, *how)
         with self._lock:
             self._enqueued += requests
-        return [request.request_id for request in requests]
+        return [loaded.request.request_id for loaded in requests]
 
     def wait_for_completion(self, *, use_tqdm: UseTqdm = True) -> list[RequestOutput]:
         """Run all that was enqueued, and return the outputs in that order."""
@@ -172,7 +175,7 @@ class LLM(PoolingMethods):
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call with no `sampling_params` uses: the model's generation config."""
-        return self.llm_engine._preparer.default_params()
+        return self.llm_engine.preparer.default_params()
 
     def get_metrics(self) -> list[Metric]:
         with self._lock:
@@ -226,9 +229,9 @@ class LLM(PoolingMethods):
         add_special_tokens: bool,
         keep: int | None,
         guide: StructuredOutputsParams | None = None,
-    ) -> list[Request]:
+    ) -> list[LoadedRequest]:
         count = len(prompts)
-        requests: list[Request] = []
+        requests: list[LoadedRequest] = []
         for prompt, params, adapter, rank in zip(
             prompts,
             batch.per_prompt("sampling_params", sampling_params, count),
@@ -246,7 +249,7 @@ class LLM(PoolingMethods):
                     checks.refuse("guided_options_request", guide, expected)
                 params.guided_decoding = guide or params.guided_decoding
             try:
-                request = self.llm_engine._prepare(
+                request = self.llm_engine.prepare(
                     self._new_id(),
                     prompt,
                     params,
@@ -263,31 +266,8 @@ class LLM(PoolingMethods):
 
     def _new_id(self) -> str:
         """The caller may have added requests of its own to `llm_engine`."""
-        return next(name for name in map(str, self._ids) if name not in self.llm_engine._tracker)
+        return next(name for name in map(str, self._ids) if not self.llm_engine.is_unfinished(name))
 
-    def _run(self, requests: list[Request], use_tqdm: UseTqdm) -> list[RequestOutput]:
-        engine = self.llm_engine
-        waiting: set[str] = set()
-        done: dict[str, RequestOutput] = {}
-        with (
-            self._lock,
-            closing(Progress(use_tqdm, len(requests))) as progress,
-            DeferredInterrupt() as interrupt,
-        ):
-            try:
-                for request in requests:
-                    waiting.add(request.request_id)
-                    engine._submit(request)
-                while waiting:
-                    interrupt.deliver()
-                    # No result is seen before the last, and a run should repeat exactly.
-                    for output in engine._step(wait_for_masks=True):
-                        if output.request_id in waiting:
-                            waiting.remove(output.request_id)
-                            done[output.request_id] = output
-                            progress.add(output)
-                        else:
-                            engine._ready.append(output)
-            finally:
-                engine.abort_request(waiting)
-        return [done[request.request_id] for request in requests]
+    def _run(self, requests: list[LoadedRequest], use_tqdm: UseTqdm) -> list[RequestOutput]:
+        with self._lock, closing(Progress(use_tqdm, len(requests))) as progress:
+            return self.llm_engine.run(requests, progress.add)

@@ -1,53 +1,46 @@
 """The engine for callers who drive it a step at a time."""
 
-import logging
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any, Self
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Self
 
 from vllm import checks
 from vllm.config import EngineConfig
 from vllm.config.args import EngineArgs
 from vllm.engine.core import Engine
-from vllm.exceptions import EngineAsleepError, EngineDeadError, VLLMValidationError
-from vllm.frontend import Preparer, Request, Tracker, load_tokenizer
-from vllm.frontend.sleep import check_level, check_tags
+from vllm.exceptions import EngineDeadError
+from vllm.frontend import PreparedRequest, load_tokenizer
+from vllm.frontend.front_end import FrontEnd
+from vllm.frontend.loader import LoadedSequence, SequenceLoader
 from vllm.inputs import PromptType
 from vllm.library.interrupt import DeferredInterrupt
 from vllm.lora.request import adapter_source
 from vllm.outputs import PoolingRequestOutput, RequestOutput
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
-from vllm.structured.compiler import GrammarCompiler
-from vllm.types.adapters import Adapter
-from vllm.types.constraint import TokenConstraint
 from vllm.types.lora_request import LoRARequest
 from vllm.types.messages import EngineStats
 
-logger = logging.getLogger(__name__)
+
+class LoadedRequest(NamedTuple):
+    """Checked, with its grammar compiled and its adapter read. It can be run once."""
+
+    request: PreparedRequest
+    sequences: list[LoadedSequence]
 
 
-class LLMEngine:
+class LLMEngine(FrontEnd):
     """Add requests at any time, and call `step` while any is unfinished. For one thread."""
 
     def __init__(self, config: EngineConfig) -> None:
         if (replicas := config.parallel_config.data_parallel_size) > 1:
             expected = "1 here, as replicas need `vllm serve`, `vllm run-batch` or AsyncLLM"
             checks.refuse("data_parallel_size", replicas, expected)
-        self.tokenizer = load_tokenizer(config.model_config)  # First, as it is quick to fail.
-        self._engine = Engine(config)
-        self.info = self._engine.info
-        self.model_config = replace(config.model_config, max_model_len=self.info.max_model_len)
-        self.cache_config = config.cache_config
-        self.scheduler_config = config.scheduler_config
-        self.vllm_config = replace(config, model_config=self.model_config)
-        self._preparer = Preparer(config, self.tokenizer, self.info.max_model_len)
-        self._grammars = GrammarCompiler(config, self.tokenizer)
-        # Compiled for requests that are prepared, but not yet submitted.
-        self._constraints: WeakKeyDictionary[Request, list[TokenConstraint]] = WeakKeyDictionary()
-        self._adapters: WeakKeyDictionary[Request, Adapter] = WeakKeyDictionary()
-        self._tracker = Tracker()
+        tokenizer = load_tokenizer(config.model_config)  # First, as it is quick to fail.
+        engine = self._engine = Engine(config)
+        super().__init__(
+            config, tokenizer, engine, engine.info, takes_functions=engine.takes_functions
+        )
+        self._loader = SequenceLoader(engine, lambda: tokenizer)
         self._ready: list[RequestOutput] = []  # Made, but not yet returned.
         self._closed = False
 
@@ -70,21 +63,60 @@ class LLMEngine:
         """Queue a request. Its id must differ from those of all unfinished ones."""
         if isinstance(arrival_time, list):  # The fourth argument was once the token ids.
             prompt_token_ids, arrival_time = arrival_time, None
-        given: Any = prompt
-        if prompt_token_ids is not None:
-            given = {"prompt": prompt, "prompt_token_ids": prompt_token_ids}
         params = sampling_params if params is None else params
-        request = self._prepare(
+        loaded = self.prepare(
             request_id,
-            given,
-            self._preparer.default_params() if params is None else params,
+            self._with_token_ids(prompt, prompt_token_ids),
+            self.preparer.default_params() if params is None else params,
             priority=priority,
             arrival_time=arrival_time,
             lora_request=lora_request,
         )
         with DeferredInterrupt():
-            self._submit(request)
+            self._submit(loaded)
         return request_id
+
+    def prepare(
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams | PoolingParams,
+        **options: Any,
+    ) -> LoadedRequest:
+        """For `run`, with the options of `Preparer.prepare`. Nothing is queued."""
+        self._check_open()
+        request = self.preparer.prepare(request_id, prompt, params, **options)
+        sequences = self._loader.load(request.engine_requests, request.constraint)
+        return LoadedRequest(request, sequences)
+
+    def run(
+        self, requests: Sequence[LoadedRequest], on_finish: Callable[[RequestOutput], None]
+    ) -> list[RequestOutput]:
+        """Step until these have finished, and return the last output of each, in order.
+
+        The outputs of other requests are kept for `step`. An interrupt aborts only these.
+        """
+        ids = [loaded.request.request_id for loaded in requests]
+        waiting: set[str] = set()
+        finished: dict[str, RequestOutput] = {}
+        with DeferredInterrupt() as interrupt:
+            try:
+                for loaded in requests:
+                    self._submit(loaded)
+                    waiting.add(loaded.request.request_id)
+                while waiting:
+                    interrupt.deliver()
+                    # No result is seen before the last, and a run should repeat exactly.
+                    for output in self._take_outputs(self._engine.step(wait_for_masks=True)):
+                        if output.request_id not in waiting:
+                            self._ready.append(output)
+                        elif output.finished:
+                            waiting.remove(output.request_id)
+                            finished[output.request_id] = output
+                            on_finish(output)
+            finally:
+                self.abort_request(waiting)
+        return [finished[request_id] for request_id in ids]
 
     def step(self) -> list[Any]:
         """Run one step, and return an output for each request that has something to report.
@@ -92,7 +124,7 @@ class LLMEngine:
         Each is a `RequestOutput`, or with a model that pools a `PoolingRequestOutput`.
         """
         with DeferredInterrupt():
-            self._ready += self._step()
+            self._ready += self._take_outputs(self._engine.step())
         outputs, self._ready = self._ready, []
         return list(map(PoolingRequestOutput.of, outputs)) if self.model_config.pooling else outputs
 
@@ -101,14 +133,15 @@ class LLMEngine:
         ids = [request_ids] if isinstance(request_ids, str) else request_ids
         dropped = set(checks.items("request_ids", ids))
         with DeferredInterrupt():
-            self._engine.abort(self._tracker.abort(dropped)[1])
+            self._abort(dropped)
             self._ready = [output for output in self._ready if output.request_id not in dropped]
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._tracker or self._ready)
 
     def get_num_unfinished_requests(self) -> int:
-        return len(self._tracker) + sum(output.finished for output in self._ready)
+        unreported = sum(output.finished for output in self._ready)
+        return super().get_num_unfinished_requests() + unreported
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read and check an adapter now. Otherwise its first request does."""
@@ -122,11 +155,6 @@ class LLMEngine:
 
     def list_loras(self) -> set[int]:
         return self._engine.adapter_ids()
-
-    def get_tokenizer(self) -> Any:
-        if self.tokenizer is None:
-            raise VLLMValidationError("There is no tokenizer, because of skip_tokenizer_init.")
-        return self.tokenizer
 
     def get_model_config(self) -> Any:
         return self.model_config
@@ -142,23 +170,26 @@ class LLMEngine:
 
     def sleep(self, level: int = 1) -> None:
         """Give back all of the device's memory, until `wake_up`. No request may be unfinished."""
-        check_level(level)
+        self._check_sleep_level(level)
         with DeferredInterrupt():
             self._engine.sleep()
+            self._asleep = True
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         """Load the model from its files again, and set a new cache aside."""
-        check_tags(tags)
+        self._check_wake_tags(tags)
         self._check_open()
         self._engine.wake_up()
+        self._asleep = False
 
     def is_sleeping(self) -> bool:
         return self._engine.asleep
 
     def close(self) -> None:
         """Drop every request, and give back the model's and the cache's memory."""
-        self._closed, self._tracker, self._ready = True, Tracker(), []
-        self._grammars.close()
+        self._closed, self._ready = True, []
+        self._forget_requests()
+        self._loader.close()
         self._engine.close()
 
     def __enter__(self) -> Self:
@@ -167,43 +198,18 @@ class LLMEngine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prepare(self, *args: Any, **kwargs: Any) -> Request:
-        """Compiles too, so that a bad grammar or adapter is refused before anything is queued."""
-        self._check_open()
-        request = self._preparer.prepare(*args, **kwargs)
-        if request.params.logits_processors and not self._engine.takes_functions:
-            checks.unsupported("logits_processors", "way to send functions to the ranks' processes")
-        if source := request.engine_requests[0].adapter:
-            self._adapters[request] = self._engine.read_adapter(source)
-        if request.constraint is not None:
-            self._constraints[request] = [
-                self._grammars.constraint(request.constraint, sequence.sampling.stop_token_ids)
-                for sequence in request.engine_requests
-            ]
-        return request
-
     def _check_open(self) -> None:
         if self._closed:
-            raise EngineDeadError("The engine is closed. Start a new one.")
+            raise EngineDeadError(self.CLOSED)
 
-    def _submit(self, request: Request) -> None:
+    def _submit(self, loaded: LoadedRequest) -> None:
         self._check_open()
-        if self._engine.asleep:
-            raise EngineAsleepError
-        self._tracker.add(request)
-        constraints = iter(self._constraints.pop(request, ()))
-        adapter = self._adapters.pop(request) if request.lora_request else None
-        for sequence in request.engine_requests:
-            self._engine.add(sequence, next(constraints, None), adapter)
-
-    def _step(self, wait_for_masks: bool = False) -> list[RequestOutput]:
-        outputs, unwanted = self._tracker.process(self._engine.step(wait_for_masks))
-        if unwanted:
-            self._engine.abort(unwanted)
-        for output in outputs:
-            if output.error is not None:
-                logger.error("Request %s failed.", output.request_id, exc_info=output.error)
-        return outputs
+        self._admit(loaded.request)
+        try:
+            self._loader.queue(loaded.sequences)
+        except BaseException:
+            self._abort([loaded.request.request_id])
+            raise
 
     def _settle(self) -> None:
         """With overlap, a step may be in flight for requests that have since ended."""

@@ -6,10 +6,10 @@ from typing import Any
 
 from vllm import checks
 from vllm.config import ModelConfig
-from vllm.frontend import Request
 from vllm.frontend.scoring import Scoring
 from vllm.inputs import PromptType
 from vllm.library import batch
+from vllm.library.llm_engine import LoadedRequest
 from vllm.library.progress import UseTqdm
 from vllm.outputs import (
     ClassificationRequestOutput,
@@ -102,7 +102,7 @@ class PoolingMethods(ABC):
         priority: object,
         add_special_tokens: bool,
         keep: int | None,
-    ) -> list[Request]: ...
+    ) -> list[LoadedRequest]: ...
 
     @abstractmethod
-    def _run(self, requests: list[Request], use_tqdm: UseTqdm) -> list[RequestOutput]: ...
+    def _run(self, requests: list[LoadedRequest], use_tqdm: UseTqdm) -> list[RequestOutput]: ...

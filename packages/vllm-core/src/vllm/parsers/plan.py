@@ -20,6 +20,7 @@ from vllm.parsers.reply import Reply, ReplyReader
 from vllm.plugins.kinds import REASONING_PARSERS, TOOL_PARSERS
 from vllm.plugins.registry import Registry
 from vllm.structured.request import requested_constraint
+from vllm.types.conversation import Tool, ToolChoice, read_tool_choice, read_tools
 from vllm.types.structured_outputs import StructuredOutputsParams
 
 
@@ -84,23 +85,36 @@ class Parsers:
         """Plan for a chat request's JSON body, in which None is the same as unset.
 
         It reads `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`,
-        `structured_outputs` and `guided_*`. A forced call wins over the other constraints.
+        `structured_outputs` and `guided_*`.
         """
-        constraint = requested_constraint(request)
-        tools, tool_choice = request.get("tools"), request.get("tool_choice")
-        functions = _functions(checks.items("tools", () if tools is None else tools))
+        constraint, tools = requested_constraint(request), read_tools(request.get("tools"))
         parallel = request.get("parallel_tool_calls") is not False
+        choice = read_tool_choice(request.get("tool_choice"), parallel)
+        return self.plan_reply(tools, choice, constraint, prompt)
+
+    def plan_reply(
+        self,
+        tools: Sequence[Tool],
+        choice: ToolChoice,
+        constraint: StructuredOutputsParams | None,
+        prompt: Sequence[int] | str,
+    ) -> ReplyPlan:
+        """A forced call wins over `constraint`."""
+        functions = _functions(tools)
         parser: type[ToolParser] | None = None
         schema = None
-        if tool_choice == "required" and functions:
-            parser, schema = RequiredCallsParser, calls_schema(functions, parallel)
-        elif tool_choice in (None, "auto") and functions:
-            parser = self._auto_parser()
-            constraint = constraint or _strict_calls(tools or (), parser)
-        elif tool_choice not in (None, "auto", "none"):
-            name = _chosen_name(tool_choice, functions)
+        if choice.mode == "required" and not functions:
+            checks.reject("tool_choice", "forces a call, but `tools` is empty.")
+        if (name := choice.name) is not None:
+            if name not in functions:
+                checks.reject("tool_choice", f"names {name!r:.100}, which is not in `tools`.")
             functions = {name: functions[name]}
             parser, schema = NamedCallParser, arguments_schema(functions[name])
+        elif choice.mode == "required":
+            parser, schema = RequiredCallsParser, calls_schema(functions, choice.parallel)
+        elif choice.mode == "auto" and functions:
+            parser = self._auto_parser()
+            constraint = constraint or _strict_calls(tools, parser)
         if schema is not None:
             constraint = StructuredOutputsParams(json=schema, _parameter="tools")
         markers = set(parser.markers if parser else ())
@@ -110,7 +124,7 @@ class Parsers:
             structured_outputs=constraint,
             keep_special_tokens=not markers.isdisjoint(self._special),
             tool_names=frozenset(functions),
-            parallel_tool_calls=parallel,
+            parallel_tool_calls=choice.parallel,
             tool_parser=parser,
             model_format=self.tool_parser or RequiredCallsParser,
             reasoning_parser=self.reasoning_parser,
@@ -150,52 +164,27 @@ def _choose(registry: Registry[Any], name: str | None, templates: str | dict | N
     return found.pop() if len(found) == 1 else None
 
 
-def _functions(tools: Sequence[Mapping[str, Any]]) -> dict[str, object]:
+def _functions(tools: Sequence[Tool]) -> dict[str, object]:
     """Each tool's parameters, by name."""
     functions: dict[str, object] = {}
-    for index, tool in enumerate(tools):
-        name = _function_name(tool)
-        if name is None or name in functions:
-            problem = f"repeats the name {name!r}" if name else "has no function.name"
+    for tool in tools:
+        if not tool.name or tool.name in functions:
+            problem = f"repeats the name {tool.name!r}" if tool.name else "has no function.name"
             raise VLLMValidationError(
-                f"tools[{index}] {problem}. Give each tool a name of its own.", parameter="tools"
+                f"{tool.field} {problem}. Give each tool a name of its own.", parameter="tools"
             )
-        functions[name] = tool["function"].get("parameters")
+        functions[tool.name] = tool.parameters
     return functions
 
 
 def _strict_calls(
-    tools: Sequence[Mapping[str, Any]], parser: type[ToolParser]
+    tools: Sequence[Tool], parser: type[ToolParser]
 ) -> StructuredOutputsParams | None:
     """Holds the model's own calls to the schemas of those tools that are `strict`."""
-    functions = [tool["function"] for tool in tools]
-    if parser.call_marker is None or not any(each.get("strict") for each in functions):
+    if parser.call_marker is None or not any(tool.strict for tool in tools):
         return None
     anything = {"additionalProperties": True}
-    schemas = {x["name"]: x.get("parameters") if x.get("strict") else anything for x in functions}
+    schemas = {tool.name: tool.parameters if tool.strict else anything for tool in tools}
     return StructuredOutputsParams(
         json=call_schema(schemas), _parameter="tools", _call_marker=parser.call_marker
     )
-
-
-def _chosen_name(tool_choice: object, functions: Mapping[str, object]) -> str:
-    name = _function_name(tool_choice)
-    if name is None and tool_choice != "required":
-        problem = (
-            'must be "none", "auto", "required" or {"type": "function", "function": {"name": ...}}'
-            f", got {tool_choice!r:.100}"
-        )
-    elif not functions:
-        problem = "forces a call, but `tools` is empty"
-    elif name is None or name not in functions:
-        problem = f"names {name!r:.100}, which is not in `tools`"
-    else:
-        return name
-    raise VLLMValidationError(f"tool_choice {problem}.", parameter="tool_choice")
-
-
-def _function_name(holder: object) -> str | None:
-    match holder:
-        case {"function": {"name": str(name)}} if name:
-            return name
-    return None

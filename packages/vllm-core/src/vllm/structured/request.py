@@ -13,10 +13,15 @@ from vllm.types.structured_outputs import (
 )
 
 
-def requested_constraint(body: Mapping[str, Any]) -> StructuredOutputsParams | None:
-    """Read `response_format`, `structured_outputs` and `guided_*`. None is the same as unset."""
+def requested_constraint(
+    body: Mapping[str, Any], output_format: StructuredOutputsParams | None = None
+) -> StructuredOutputsParams | None:
+    """Read `response_format`, `structured_outputs` and `guided_*`. None is the same as unset.
+
+    `output_format` is from an API that has a field of its own in place of `response_format`.
+    """
     asked = [
-        _response_format(body.get("response_format")),
+        output_format or _response_format(body.get("response_format")),
         as_params("structured_outputs", body.get("structured_outputs")),
         *(_guided(body, kind) for kind in KINDS),
     ]

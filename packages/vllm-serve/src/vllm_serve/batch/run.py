@@ -19,9 +19,9 @@ from vllm_serve import limits
 from vllm_serve.batch.files import Line, read_lines
 from vllm_serve.batch.results import Batch, Results
 from vllm_serve.batch.settings import Settings
+from vllm_serve.dialects.fields import Json
 from vllm_serve.dialects.openai.pooling import BODIES, PoolingBody
 from vllm_serve.dialects.openai.protocol import ChatCompletionRequest, CompletionRequest
-from vllm_serve.dialects.openai.reply import Json
 from vllm_serve.errors import APIError, as_api_error, schema_error
 from vllm_serve.options import ServiceOptions
 from vllm_serve.service import Service

@@ -1,1 +1,14 @@
-"""The wire formats that the server speaks, with a folder for each."""
+"""The wire formats that the server speaks, with a folder for each.
+
+A dialect reads its request into a `Conversation` and into `Settings`, both of which remember the
+client's name for each piece. It writes its reply from the events that come back.
+
+    request -> Conversation, Settings -> GenerationReply -> engine -> ReplyEvent -> response
+
+fields.py, reading.py    the fields that all requests share, and help in reading the others
+reply.py                 from a conversation or prompts to the engine's requests, and usage
+events.py, blocks.py     what the model wrote as events, and those grouped into content blocks
+openai/                  chat, completions and embeddings
+responses/               OpenAI's /v1/responses
+messages/                Anthropic's /v1/messages
+"""

@@ -1,4 +1,4 @@
-"""A chat's reply as a row of blocks, each opened, filled and closed by named events."""
+"""A reply as a row of content blocks, each opened, filled and closed by named events."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -7,10 +7,10 @@ from typing import Literal
 
 import msgspec
 
-from vllm.api import CompletionOutput, RequestOutput, ToolCallDelta
-from vllm_serve.dialects.openai.chat import ChatReply
-from vllm_serve.dialects.openai.protocol import ChatCompletionRequest
-from vllm_serve.dialects.requests import Json
+from vllm.api import CompletionOutput, Conversation, RequestOutput, ToolCallDelta
+from vllm_serve.dialects.events import Finish, ReasoningDelta, TextDelta
+from vllm_serve.dialects.fields import Json, SamplingFields, Settings
+from vllm_serve.dialects.reply import GenerationReply
 from vllm_serve.errors import APIError, as_api_error
 from vllm_serve.http.responses import Answer
 from vllm_serve.service import Service
@@ -31,14 +31,21 @@ class Block:
         return "".join(self.pieces)
 
 
-class BlockReply(ChatReply):
+class BlockReply(GenerationReply):
     """The blocks are the same whether the text comes whole or in pieces."""
 
-    def __init__(self, service: Service, chat: ChatCompletionRequest, id: str | None) -> None:
-        super().__init__(service, chat, id)
-        self.model = service.resolve_model(chat.model)
+    def __init__(
+        self,
+        service: Service,
+        body: SamplingFields,
+        request_id: str,
+        conversation: Conversation,
+        settings: Settings,
+    ) -> None:
+        super().__init__(service, body, request_id)
+        self._reader = self._prepare_conversation(conversation, settings)
         self.blocks: list[Block] = []
-        self.events: list[Json] = []  # Not yet sent.
+        self.unsent: list[Json] = []
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
@@ -59,61 +66,59 @@ class BlockReply(ChatReply):
 
     @abstractmethod
     def failure(self, error: APIError) -> list[Json]:
-        """The last events of a stream that has failed."""
+        """The last chunks of a stream that has failed."""
 
     def chunks(self, news: Mapping[int, RequestOutput]) -> list[Json]:
-        super().chunks(news)
-        return self.take_events()
+        for _, completion in self._completions(news):
+            self._take(completion)
+        return self.take_unsent()
 
     def whole(self, outputs: Mapping[int, RequestOutput]) -> Json:
         self.chunks(outputs)
         return self.result()
 
-    def take_events(self) -> list[Json]:
-        events, self.events = self.events, []
-        return events
+    def take_unsent(self) -> list[Json]:
+        chunks, self.unsent = self.unsent, []
+        return chunks
 
     def counts(self) -> tuple[int, int]:
         """The prompt's tokens, and of those the cached ones if the server may tell."""
-        usage = self._usage()
-        details = usage.get("prompt_tokens_details", {})
-        return usage["prompt_tokens"], details.get("cached_tokens", 0)
+        return self._prompt_tokens, self._reported_cached_tokens() or 0
 
-    def _choice(self, place: int, completion: CompletionOutput) -> None:
-        delta, reason = self.read(completion)
+    def _take(self, completion: CompletionOutput) -> None:
         self.token_ids += completion.token_ids
-        self._write("reasoning", delta.reasoning)
-        written = 0
-        for call in delta.tool_calls:
-            self._write("text", delta.content[written : call.place])
-            written = call.place
-            if call.id is not None:
-                self._open("call", call)
-            self._write("call", call.arguments)
-        self._write("text", delta.content[written:])
-        if reason is not None:
-            if not self.blocks:  # Clients read the first without looking.
-                self._open("text")
-            self.finish_reason, self.stop_reason = reason, completion.stop_reason
-            self.closed(self.blocks[-1])
+        for event in self._reader.events(completion):
+            match event:
+                case TextDelta():
+                    self._write("text", event.text)
+                case ReasoningDelta():
+                    self._write("reasoning", event.text)
+                case ToolCallDelta():
+                    if event.id is not None:
+                        self._open("call", event.id, event.name)
+                    if event.arguments:
+                        self._write("call", event.arguments)
+                case Finish():
+                    if not self.blocks:  # Clients read the first without looking.
+                        self._open("text")
+                    self.finish_reason, self.stop_reason = event.reason, event.stop_reason
+                    self.closed(self.blocks[-1])
 
-    def _open(self, kind: Kind, call: ToolCallDelta | None = None) -> None:
+    def _open(self, kind: Kind, call_id: str | None = None, name: str | None = None) -> None:
         if self.blocks:
             self.closed(self.blocks[-1])
-        named = (call.id, call.name) if call else (None, None)
-        self.blocks.append(Block(kind, len(self.blocks), *named))
+        self.blocks.append(Block(kind, len(self.blocks), call_id, name))
         self.opened(self.blocks[-1])
 
     def _write(self, kind: Kind, piece: str) -> None:
-        if piece:
-            if not self.blocks or self.blocks[-1].kind != kind:
-                self._open(kind)
-            self.blocks[-1].pieces.append(piece)
-            self.extended(self.blocks[-1], piece)
+        if not self.blocks or self.blocks[-1].kind != kind:
+            self._open(kind)
+        self.blocks[-1].pieces.append(piece)
+        self.extended(self.blocks[-1], piece)
 
 
 class NamedEvents(Answer):
-    """Each event is named for its type, and no marker ends the stream."""
+    """Each server-sent event is named for its type, and no marker ends the stream."""
 
     def events(self, chunks: list[Json]) -> bytes:
         return b"".join(

@@ -3,6 +3,6 @@
 AsyncLLM        -- async_llm.py: the front end, on an event loop
 Generation      -- generation.py: one caller's outputs, until it reads them
 EngineProcess   -- process.py: starts the child, and talks to it in the messages of wire.py
-Replicas        -- replicas.py: several of those, with the `Router` of router.py
+Replicas        -- replicas.py: several of those, with the `ReplicaRouter` of router.py
 child.py, loop.py: the child's life, and its work
 """

@@ -5,31 +5,25 @@ import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, Self
 
 from vllm.api import (
     EngineArgs,
-    EngineAsleepError,
     EngineConfig,
     EngineDeadError,
     EngineStats,
+    FrontEnd,
     LoRARequest,
     ModelConfig,
     PoolingParams,
     PoolingRequestOutput,
-    Preparer,
+    PreparedRequest,
     PromptType,
-    Request,
     RequestOutput,
     SamplingParams,
-    Tracker,
-    VLLMValidationError,
     adapter_source,
-    check_level,
-    check_tags,
     checks,
     load_hooks,
     load_tokenizer,
@@ -45,10 +39,8 @@ from vllm_serve.metrics.stats_log import StatsLog
 
 logger = logging.getLogger("vllm.serve")
 
-_CLOSED = "The engine is closed. Start a new one."
 
-
-class AsyncLLM:
+class AsyncLLM(FrontEnd):
     """Runs the engine in a child process. Use it from one event loop at a time."""
 
     def __init__(self, config: EngineConfig, process: EngineProcess | None = None) -> None:
@@ -57,15 +49,13 @@ class AsyncLLM:
         self._process = Replicas(process) if replicas > 1 else process
         try:
             self._process.load(config)
-            self.tokenizer = load_tokenizer(config.model_config)
+            tokenizer = load_tokenizer(config.model_config)
             seconds = checks.env_int("VLLM_ENGINE_READY_TIMEOUT_S", 0)
-            self.info = self._process.wait_until_ready(seconds or None)
+            info = self._process.wait_until_ready(seconds or None)
         except BaseException:
-            self._process.close(_CLOSED)
+            self._process.close(self.CLOSED)
             raise
-        self.model_config = replace(config.model_config, max_model_len=self.info.max_model_len)
-        self.vllm_config = replace(config, model_config=self.model_config)
-        self.preparer = Preparer(config, self.tokenizer, self.info.max_model_len)
+        super().__init__(config, tokenizer, self._process, info, takes_functions=False)
         self.lanes = Lanes()
         self.meter = Meter(replicas)
         self.meter.sinks += chain.from_iterable(
@@ -73,11 +63,9 @@ class AsyncLLM:
         )
         self.log_requests = False
         self.max_log_len: int | None = None
-        self._tracker = Tracker()
         self._places: dict[str, tuple[Generation, int]] = {}  # Of each unfinished request.
         self._preparing: dict[str, bool] = {}  # Whether each was aborted meanwhile.
         self._watchers: list[Callable[[EngineDeadError], None]] = []
-        self._asleep = False  # From the call to `sleep` on, until `wake_up` has succeeded.
         self._switching = asyncio.Lock()
 
     @classmethod
@@ -88,7 +76,7 @@ class AsyncLLM:
         try:
             config = engine_args.create_engine_config(serving=True)
         except BaseException:
-            process.close(_CLOSED)
+            process.close(cls.CLOSED)
             raise
         engine = cls(config, process)
         engine.log_requests = getattr(engine_args, "enable_log_requests", False)
@@ -111,9 +99,7 @@ class AsyncLLM:
         """Yield a request's outputs. Leaving the generator early aborts the request."""
         if isinstance(lora_request, list):  # The fourth argument was once the token ids.
             prompt_token_ids, lora_request = lora_request, None
-        given: Any = prompt
-        if prompt_token_ids is not None:
-            given = {"prompt": prompt, "prompt_token_ids": prompt_token_ids}
+        given = self._with_token_ids(prompt, prompt_token_ids)
         if checks.text("request_id", request_id) in self._preparing:
             checks.refuse("request_id", request_id, "unlike that of any unfinished request")
         self._preparing[request_id] = False
@@ -131,23 +117,21 @@ class AsyncLLM:
             aborted = self._preparing.pop(request_id)
         async with self.submit([request]) as generation:
             if aborted:
-                self._abort([request_id])
+                self._cancel([request_id])
             async for news in generation:
                 yield news[0]
 
     @asynccontextmanager
-    async def submit(self, requests: list[Request], interval: int = 1) -> AsyncIterator[Generation]:
+    async def submit(
+        self, requests: list[PreparedRequest], interval: int = 1
+    ) -> AsyncIterator[Generation]:
         """Entered once the engine has accepted all of `requests`. Leaving aborts what is left."""
         self._listen()
         self._process.check()
-        if self._asleep:
-            raise EngineAsleepError
-        if any(request.params.logits_processors for request in requests):
-            checks.unsupported("logits_processors", "way to send functions to the engine's process")
         generation = Generation(requests, interval)
         try:
             for place, request in enumerate(requests):
-                self._tracker.add(request)
+                self._admit(request)
                 self._places[request.request_id] = generation, place
                 self.meter.add(request)
                 if self.log_requests:
@@ -159,7 +143,7 @@ class AsyncLLM:
         finally:
             if generation.open:
                 ids = (request.request_id for request in requests)
-                self._abort([i for i in ids if self._places.get(i, [None])[0] is generation])
+                self._cancel([i for i in ids if self._places.get(i, [None])[0] is generation])
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests, each with a last output whose reason is "abort". Others are ignored."""
@@ -167,7 +151,7 @@ class AsyncLLM:
             [request_id] if isinstance(request_id, str) else checks.items("request_id", request_id)
         )
         self._preparing |= dict.fromkeys(self._preparing.keys() & ids, True)
-        self._abort(ids)
+        self._cancel(ids)
 
     async def check_health(self) -> None:
         """Raise EngineDeadError if the engine has ended."""
@@ -180,16 +164,16 @@ class AsyncLLM:
 
     async def sleep(self, level: int = 1) -> None:
         """Refuse new requests, wait for the open ones, and give back all of the device's memory."""
-        check_level(level)
+        self._check_sleep_level(level)
         self._listen()
         async with self._switching:
             self._asleep = True
-            while self._tracker:
+            while self.get_num_unfinished_requests():
                 await asyncio.sleep(0.02)
             await self._process.call("sleep")
 
     async def wake_up(self, tags: list[str] | None = None) -> None:
-        check_tags(tags)
+        self._check_wake_tags(tags)
         self._listen()
         async with self._switching:
             await self._process.call("wake_up")
@@ -245,15 +229,10 @@ class AsyncLLM:
 
     def get_tokenizer(self) -> Any:
         """The tokenizer. Inside a coroutine, the result may be awaited, as it once had to be."""
-        if self.tokenizer is None:
-            raise VLLMValidationError("There is no tokenizer, because of skip_tokenizer_init.")
-        return _awaitable(self.tokenizer)
+        return _awaitable(super().get_tokenizer())
 
     async def get_model_config(self) -> ModelConfig:
         return self.model_config
-
-    def get_num_unfinished_requests(self) -> int:
-        return len(self._tracker)
 
     def stats(self) -> EngineStats:
         """As of the engine's latest message. Replicas are added up."""
@@ -273,7 +252,7 @@ class AsyncLLM:
     def is_stopped(self) -> bool:
         return self.errored
 
-    def shutdown(self, *, reason: str = _CLOSED) -> None:
+    def shutdown(self, *, reason: str = FrontEnd.CLOSED) -> None:
         """Fail every open request, and end the engine's process."""
         self._process.close(reason)
         self.lanes.close()
@@ -292,25 +271,23 @@ class AsyncLLM:
     def _take_steps(self, steps: list[Step]) -> None:
         for step in steps:
             self.meter.step(step)
-        self._deliver(*self._tracker.process(chain.from_iterable(s.outputs for s in steps)))
+        self._deliver(self._take_outputs(chain.from_iterable(step.outputs for step in steps)))
         self.meter.flush()
 
-    def _abort(self, ids: list[str]) -> None:
-        self._deliver(*self._tracker.abort(ids))
+    def _cancel(self, ids: list[str]) -> None:
+        self._deliver(self._abort(ids))
 
-    def _deliver(self, outputs: list[RequestOutput], unwanted: list[int]) -> None:
-        self._process.abort(unwanted)
+    def _deliver(self, outputs: list[RequestOutput]) -> None:
         for output in outputs:
             generation, place = self._places[output.request_id]
             self.meter.output(generation.requests[place], output)
             if output.finished:
                 del self._places[output.request_id]
-                if output.error is not None:
-                    logger.error("Request %r failed: %s", output.request_id, output.error)
             generation.put(place, output)
 
     def _fail_all(self, error: EngineDeadError) -> None:
-        places, self._places, self._tracker = self._places, {}, Tracker()
+        places, self._places = self._places, {}
+        self._forget_requests()
         self.meter.clear()
         for generation, _ in places.values():
             own = EngineDeadError(*error.args)
@@ -319,7 +296,7 @@ class AsyncLLM:
         for callback in self._watchers:
             callback(error)
 
-    def _log(self, request: Request) -> None:
+    def _log(self, request: PreparedRequest) -> None:
         shown = ""
         if self.max_log_len:
             shown = f", prompt {(request.prompt or request.prompt_token_ids)[: self.max_log_len]!r}"

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Self
 
-from vllm.api import Request, RequestOutput, RequestOutputKind
+from vllm.api import PreparedRequest, RequestOutput, RequestOutputKind
 
 
 class Generation:
@@ -14,7 +14,7 @@ class Generation:
 
     __slots__ = ("_due", "_error", "_interval", "_news", "_skips", "_waiter", "open", "requests")
 
-    def __init__(self, requests: list[Request], interval: int = 1) -> None:
+    def __init__(self, requests: list[PreparedRequest], interval: int = 1) -> None:
         self.requests = requests
         self.open = len(requests)  # How many are unfinished.
         self._interval = interval  # After the first, outputs are passed on in groups of this many.

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import threading
 import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,14 +10,12 @@ from typing import Any
 import zmq
 
 from vllm.api import (
-    Adapter,
     Engine,
     EngineOutput,
-    EngineRequest,
     EngineStats,
-    GrammarCompiler,
+    LoadedSequence,
     Profiler,
-    TokenConstraint,
+    SequenceLoader,
     VLLMValidationError,
     load_tokenizer,
 )
@@ -28,7 +25,7 @@ logger = logging.getLogger("vllm.serve")
 
 _GRAMMAR_THREADS = 8
 
-_Compiled = list[tuple[EngineRequest, TokenConstraint | None, Adapter | None]]
+_Compiled = list[LoadedSequence]
 
 
 class EngineLoop:
@@ -36,8 +33,7 @@ class EngineLoop:
         self._engine, self._channel = engine, channel
         self._replica = engine.config.parallel_config.replica or 0
         self._workers = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
-        self._compiler: GrammarCompiler | None = None
-        self._compiler_lock = threading.Lock()
+        self._loader = SequenceLoader(engine, lambda: load_tokenizer(engine.config.model_config))
         self._compiling: dict[int, Future[_Compiled]] = {}  # By `Add.key`.
         self._compiled: deque[tuple[Add, Future[_Compiled]]] = deque()
         self._alarm, self._ring = os.pipe()  # A byte for each of `_compiled`.
@@ -110,24 +106,12 @@ class EngineLoop:
         self._channel.send(done)
 
     def _compile(self, message: Add) -> _Compiled:
-        sequences: _Compiled = []
-        read = self._engine.read_adapter
         if message.adapter is not None:
-            read(message.adapter)
+            self._engine.read_adapter(message.adapter)
+        sequences: _Compiled = []
         for prompt in message.prompts:
-            spec, stops = prompt.constraint, prompt.first.sampling.stop_token_ids
-            adapter = read(prompt.first.adapter) if prompt.first.adapter else None
-            for request in prompt.unpack():
-                constraint = None if spec is None else self._grammars().constraint(spec, stops)
-                sequences.append((request, constraint, adapter))
+            sequences += self._loader.load(prompt.unpack(), prompt.constraint)
         return sequences
-
-    def _grammars(self) -> GrammarCompiler:
-        with self._compiler_lock:
-            if self._compiler is None:
-                config = self._engine.config
-                self._compiler = GrammarCompiler(config, load_tokenizer(config.model_config))
-            return self._compiler
 
     def _take_compiled(self, message: Add, future: Future[_Compiled]) -> None:
         if self._compiling.pop(message.key, None) is None:  # Aborted meanwhile.
@@ -142,9 +126,7 @@ class EngineLoop:
 
     def _accept(self, call: int, sequences: _Compiled) -> None:
         try:
-            for sequence in sequences:
-                self._engine.add(*sequence)
+            self._loader.queue(sequences)
         except ValueError as error:
-            self._engine.abort(request.id for request, *_ in sequences)
             return self._channel.send(Done(call, error=error))
         self._channel.send(Done(call))

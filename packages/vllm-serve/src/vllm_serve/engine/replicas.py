@@ -10,7 +10,7 @@ from typing import Any
 from vllm.api import EngineConfig, EngineDeadError, EngineInfo
 from vllm_serve.engine import wire
 from vllm_serve.engine.process import EngineProcess
-from vllm_serve.engine.router import Router
+from vllm_serve.engine.router import ReplicaRouter
 
 _BLOCKS_IF_NONE = 4096  # A recurrent model's prefixes lie in slots.
 # The calls that go to every replica, and how their answers become one. The first gets the others.
@@ -41,7 +41,7 @@ class Replicas:
         infos = [process.wait_until_ready(seconds) for process in self._all]
         info = min(infos, key=lambda each: (each.max_model_len, each.num_blocks))
         blocks = (info.num_blocks or _BLOCKS_IF_NONE) if self._caching else 0
-        self._router = Router(len(infos), info.block_size, blocks)
+        self._router = ReplicaRouter(len(infos), info.block_size, blocks)
         return info
 
     def listen(

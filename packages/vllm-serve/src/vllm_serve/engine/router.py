@@ -9,7 +9,7 @@ from vllm.api import BlockNames, EngineOutput, EngineRequest
 _SEQUENCE_TOKENS = 256  # An open sequence weighs as much as a prompt this long.
 
 
-class Router:
+class ReplicaRouter:
     """A prompt goes where its load would be least: that there already, and what isn't cached.
 
     Replicas aren't asked what they have cached. Each is taken to hold the latest `blocks` blocks of

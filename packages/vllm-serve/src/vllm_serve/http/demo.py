@@ -7,9 +7,10 @@ import msgspec
 from fastapi import APIRouter, Response
 
 from vllm.api import RequestOutput
+from vllm_serve.dialects.fields import Json
 from vllm_serve.dialects.openai.completions import CompletionReply
 from vllm_serve.dialects.openai.protocol import CompletionRequest
-from vllm_serve.dialects.openai.reply import Json, Reply
+from vllm_serve.dialects.reply import GenerationReply
 from vllm_serve.errors import as_api_error
 from vllm_serve.http.responses import Answer
 from vllm_serve.options import ServerOptions
@@ -38,7 +39,7 @@ class _Lines(Answer):
     def events(self, chunks: list[Json]) -> bytes:
         return b"".join(msgspec.json.encode(chunk) + b"\n" for chunk in chunks)
 
-    def last_events(self, reply: Reply, error: Exception | None) -> bytes:
+    def last_events(self, reply: GenerationReply, error: Exception | None) -> bytes:
         return b"" if error is None else self.events([as_api_error(error).body()])
 
 

@@ -9,7 +9,8 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from vllm_serve.dialects.openai.reply import Json, Reply
+from vllm_serve.dialects.fields import Json
+from vllm_serve.dialects.reply import GenerationReply
 from vllm_serve.errors import as_api_error
 from vllm_serve.options import ServerOptions
 from vllm_serve.service import Service
@@ -62,7 +63,7 @@ class Answer(Response):
     def events(self, chunks: list[Json]) -> bytes:
         return b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks])
 
-    def last_events(self, reply: Reply, error: Exception | None) -> bytes:
+    def last_events(self, reply: GenerationReply, error: Exception | None) -> bytes:
         chunks = reply.closing() if error is None else [{"error": _error_fields(error)}]
         return self.events(chunks) + b"data: [DONE]\n\n"
 
@@ -92,7 +93,7 @@ class Answer(Response):
             await send(_body(self.last_events(reply, error), more=False))
         return None
 
-    async def _stream(self, reply: Reply, send: Send) -> None:
+    async def _stream(self, reply: GenerationReply, send: Send) -> None:
         async with self._service.submit(reply) as generation:
             headers = [(b"content-type", self.stream_type), *_STREAM_HEADERS]
             start = {"type": "http.response.start", "status": 200, "headers": headers}

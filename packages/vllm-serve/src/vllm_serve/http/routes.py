@@ -11,12 +11,12 @@ from pydantic import ValidationError
 
 from vllm.api import VERSION, CheckpointError, NotEnoughMemoryError, checks, resolve_chat_template
 from vllm_serve.adapters import LoadAdapterRequest, UnloadAdapterRequest
+from vllm_serve.dialects.fields import Object
 from vllm_serve.dialects.openai.pooling import BODIES, PoolingRequest
 from vllm_serve.dialects.openai.protocol import (
     ChatCompletionRequest,
     CompletionRequest,
     DetokenizeRequest,
-    Object,
     TokenizeRequest,
 )
 from vllm_serve.errors import APIError, schema_error

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 
-from vllm.api import AT_START, EngineStats, Request, RequestOutput, combined
+from vllm.api import AT_START, EngineStats, PreparedRequest, RequestOutput, combined
 from vllm_serve.engine.wire import Step
 from vllm_serve.metrics.stats import FinishedRequest, StatsReport, StatsSink
 
@@ -12,7 +12,7 @@ logger = logging.getLogger("vllm.serve")
 
 @dataclass(slots=True)
 class _Progress:
-    request: Request
+    request: PreparedRequest
     tokens: int = 0
     last_time: float = 0.0  # Of its latest token.
     reason: str | None = None
@@ -37,7 +37,7 @@ class Meter:
     def stats(self) -> EngineStats:
         return combined(self._stats)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: PreparedRequest) -> None:
         for sequence in request.engine_requests:
             self._sequences[sequence.id] = _Progress(request)
             self.backlog += len(sequence.prompt)
@@ -63,7 +63,7 @@ class Meter:
             progress.last_time = now
         report.inter_token_seconds += [(now - last, count) for last, count in previous.items()]
 
-    def output(self, request: Request, output: RequestOutput) -> None:
+    def output(self, request: PreparedRequest, output: RequestOutput) -> None:
         for completion in output.outputs:
             if completion.finish_reason is not None:
                 sequence = request.engine_requests[completion.index]

@@ -6,8 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from vllm_serve.dialects.blocks import NamedEvents
 from vllm_serve.dialects.messages.reply import MessageReply, error_body
-from vllm_serve.dialects.messages.request import NAMES, CountRequest, MessagesRequest
-from vllm_serve.dialects.requests import count_tokens, renaming
+from vllm_serve.dialects.messages.request import CountRequest, MessagesRequest
 from vllm_serve.service import Service
 
 PATH = "/v1/messages"
@@ -26,9 +25,7 @@ def routes(service: Service) -> APIRouter:
         return {"input_tokens": await service.offload(body, partial(count, body))}
 
     def count(body: CountRequest) -> int:
-        chat = body.translate()
-        with renaming(NAMES):
-            return count_tokens(service, chat)
+        return len(service.conversation_tokens(body.conversation()))
 
     service.error_bodies |= dict.fromkeys([PATH, f"{PATH}/count_tokens"], error_body)
     return router

@@ -5,8 +5,8 @@ import uuid
 from pydantic_core import from_json
 
 from vllm_serve.dialects.blocks import Block, BlockReply
-from vllm_serve.dialects.messages.request import NAMES, MessagesRequest
-from vllm_serve.dialects.requests import Json, renaming
+from vllm_serve.dialects.fields import Json, Setting
+from vllm_serve.dialects.messages.request import MessagesRequest
 from vllm_serve.errors import APIError
 from vllm_serve.service import Service
 
@@ -33,14 +33,11 @@ class MessageReply(BlockReply):
     id_prefix = "msg"
 
     def __init__(self, service: Service, body: MessagesRequest, request_id: str | None) -> None:
-        chat, suffix = body.translate(), uuid.uuid4().hex
+        conversation, settings, suffix = body.conversation(), body.settings(), uuid.uuid4().hex
         budget = (body.thinking or {}).get("budget_tokens")
-        if (
-            budget is not None and service.parsers.reasoning_parser is not None
-        ):  # Or it can't think.
-            chat.thinking_token_budget = budget
-        with renaming(NAMES):
-            super().__init__(service, chat, request_id or suffix)
+        if budget is not None and service.parsers.reasoning_parser:  # Or the model can't think.
+            settings["thinking_token_budget"] = Setting("thinking.budget_tokens", budget)
+        super().__init__(service, body, request_id or suffix, conversation, settings)
         self._id, self._max_tokens = f"msg_{suffix}", body.max_tokens
         self._omits_thinking = (body.thinking or {}).get("display") == "omitted"
 
@@ -79,7 +76,7 @@ class MessageReply(BlockReply):
         }
 
     def _emit(self, kind: str, block: Block, **fields: Json) -> None:
-        self.events.append({"type": kind, "index": block.index, **fields})
+        self.unsent.append({"type": kind, "index": block.index, **fields})
 
     def _ending(self) -> Json:
         if self.finish_reason != "repetition" and isinstance(self.stop_reason, str):

@@ -1,182 +1,187 @@
-"""From a request for a message to a chat."""
+"""From a request for a message to a conversation."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from vllm.api import checks
-from vllm_serve.dialects.openai.protocol import ChatCompletionRequest
-from vllm_serve.dialects.requests import (
-    ChatFields,
-    Json,
-    List,
-    function_call,
+from vllm.api import (
+    Conversation,
+    ImagePart,
+    Message,
+    Part,
+    ReasoningOptions,
+    StructuredOutputsParams,
+    TextPart,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    checks,
+    requested_constraint,
+)
+from vllm_serve.dialects.fields import ConversationRequest, Json, List, Object, Setting, Settings
+from vllm_serve.dialects.reading import (
     function_tool,
-    image_part,
     objects,
+    output_format,
     text_of,
-    text_part,
     with_one_system_message,
 )
 
-# This API's names for a chat's fields.
-NAMES = {
-    "messages": "messages",
-    "stop": "stop_sequences",
-    "response_format": "output_config",
-    "thinking_token_budget": "thinking.budget_tokens",
-}
-
 _BLOCKS = "text", "image", "document", "search_result", "tool_reference"
-_CHOICES = {"auto": "auto", "any": "required", "none": "none", "tool": None}
+_MODES: dict[str, Any] = {"auto": "auto", "any": "required", "none": "none", "tool": "required"}
+_UNBUILT = dict.fromkeys(("container", "mcp_servers"), "tools that the server runs")
 
 
-class CountRequest(ChatFields):
-    messages: List[Json]
-    system: str | List[Json] | None = None
+class CountRequest(ConversationRequest):
+    messages: List[Object]
+    system: str | List[Object] | None = None
     max_tokens: int | None = None
     stop_sequences: List[str] | None = None
-    tools: List[Json] | None = None
-    tool_choice: Json | None = None
-    thinking: Json | None = None
-    output_config: Json | None = None
-    output_format: Json | None = None  # The older name of output_config.format.
+    tools: List[Object] | None = None
+    tool_choice: Object | None = None
+    thinking: Object | None = None
+    output_config: Object | None = None
+    output_format: Object | None = None  # The older name of output_config.format.
     container: Any = None
     mcp_servers: Any = None
 
-    def translate(self) -> ChatCompletionRequest:
-        for name in "container", "mcp_servers":
-            if getattr(self, name):
-                checks.unsupported(name, "tools that the server runs")
+    def conversation(self) -> Conversation:
+        self.refuse_unbuilt(_UNBUILT)
         if not self.messages:
             checks.refuse("messages", self.messages, "a list of at least one message")
-        messages: list[Json] = [{"role": "system", "content": _parts("system", self.system or [])}]
-        for name, message in objects("messages", self.messages):
-            messages += _turns(name, message)
-        last, config = messages[-1], self.output_config or {}
-        prefilled = last["role"] == "assistant" and not last["tool_calls"]
-        if prefilled and not any(part.get("text") for part in last["content"]):
+        system = _parts("system", self.system or [])
+        messages = [Message(role="system", parts=system, field="system")]
+        for field, message in objects("messages", self.messages):
+            messages += _messages(field, message)
+        last = messages[-1]
+        prefilled = last.role == "assistant" and not last.tool_calls
+        if prefilled and not any(isinstance(part, TextPart) and part.text for part in last.parts):
             del messages[-1]
             prefilled = False
-        variables: Json = {}
-        if effort := config.get("effort"):  # Unlike a chat's, it doesn't turn thinking on.
-            variables["reasoning_effort"] = checks.text("output_config.effort", effort)
-        silent = (
-            self.thinking is not None and text_of("thinking", self.thinking, "type") == "disabled"
-        )
-        if self.thinking is not None:
-            variables |= dict.fromkeys(("enable_thinking", "thinking"), not silent)
-        return self.as_chat(
+        return Conversation(
             messages=with_one_system_message(messages),
+            tools=[_tool(*each) for each in objects("tools", self.tools or [])],
+            tool_choice=_choice(self.tool_choice),
+            output_format=requested_constraint(vars(self), self._format()),
             add_generation_prompt=not prefilled,
             continue_final_message=prefilled,
-            max_tokens=self.max_tokens,
-            stop=self.stop_sequences or self.stop,
-            tools=[_tool(*each) for each in objects("tools", self.tools or [])] or None,
-            response_format=_format(config.get("format") or self.output_format),
-            reasoning_effort="none" if silent else None,
-            chat_template_kwargs=variables | (self.chat_template_kwargs or {}),
-            **_choice(self.tool_choice),
+            reasoning=self._reasoning(),
+            **self.template_options(),
         )
+
+    def _format(self) -> StructuredOutputsParams | None:
+        if given := (self.output_config or {}).get("format"):
+            return output_format("output_config.format", given, ["json_schema"])
+        return output_format("output_format", self.output_format, ["json_schema"])
+
+    def _reasoning(self) -> ReasoningOptions:
+        """Unlike a chat's, the effort doesn't turn thinking on."""
+        enabled = effort = None
+        if self.thinking is not None:
+            enabled = text_of("thinking", self.thinking, "type") != "disabled"
+        if self.output_config and self.output_config.get("effort"):
+            effort = text_of("output_config", self.output_config, "effort")
+        return ReasoningOptions(enabled=enabled, effort=effort)
 
 
 class MessagesRequest(CountRequest):
     max_tokens: int
 
+    def settings(self) -> Settings:
+        settings = super().settings()
+        if self.stop_sequences:
+            settings["stop"] = Setting("stop_sequences", self.stop_sequences)
+        return settings
 
-def _turns(name: str, message: Mapping[str, Any]) -> list[Json]:
-    """One message. Each tool's result in it is a turn of its own in a chat."""
-    role = checks.choice(f"{name}.role", message.get("role"), ("user", "assistant", "system"))
-    name, content = f"{name}.content", message.get("content")
-    turns: list[Json] = []
-    parts, thoughts, calls = [], [], []
-    for place, block in objects(name, _listed(name, content)):
+
+def _messages(field: str, message: Mapping[str, Any]) -> list[Message]:
+    """Each tool's result in it is a message of its own."""
+    role = checks.choice(f"{field}.role", message.get("role"), ("user", "assistant", "system"))
+    own, results, thoughts = Message(role=role, field=field), [], []
+    for place, block in _blocks(f"{field}.content", message.get("content")):
         match role, block.get("type"):
             case "user", "tool_result":
-                result = _parts(f"{place}.content", block.get("content") or [])
-                if block.get("is_error") or block.get("status") == "failed":
-                    result.insert(0, text_part("Error:"))
-                elif block.get("status") == "running":
-                    result.insert(0, text_part("Still running:"))
-                id = text_of(place, block, "tool_use_id")
-                turns.append({"role": "tool", "tool_call_id": id, "content": result})
+                results.append(_result(place, block))
             case "assistant", "tool_use":
-                id, tool = text_of(place, block, "id"), text_of(place, block, "name")
-                arguments = checks.mapping(f"{place}.input", block.get("input"))
-                calls.append(function_call(id, tool, arguments))
+                call = ToolCall(
+                    id=text_of(place, block, "id"),
+                    name=text_of(place, block, "name"),
+                    arguments=checks.mapping(f"{place}.input", block.get("input")),
+                    field=place,
+                )
+                own.tool_calls.append(call)
             case "assistant", "thinking":
                 thoughts.append(text_of(place, block, "thinking"))
             case "assistant", "redacted_thinking":
                 pass  # Only its maker can read it.
             case _:
-                parts += _block_parts(place, block)
-    if parts or not turns:
-        own = {"reasoning": "\n".join(thoughts) or None, "tool_calls": calls}
-        turns.append({"role": role, "content": parts, **own})
-    return turns
+                own.parts += _block_parts(place, block)
+    own.reasoning = "\n".join(thoughts) or None
+    return [*results, own] if own.parts or not results else results
 
 
-def _listed(name: str, content: Any) -> Any:
-    return [text_part(checks.text(name, content))] if isinstance(content, str) else content
+def _result(field: str, block: Mapping[str, Any]) -> Message:
+    parts = _parts(f"{field}.content", block.get("content") or [])
+    if block.get("is_error") or block.get("status") == "failed":
+        parts.insert(0, TextPart("Error:"))
+    elif block.get("status") == "running":
+        parts.insert(0, TextPart("Still running:"))
+    call_id = text_of(field, block, "tool_use_id")
+    return Message(role="tool", parts=parts, tool_call_id=call_id, field=field)
 
 
-def _parts(name: str, content: Any) -> list[Json]:
-    return [x for each in objects(name, _listed(name, content)) for x in _block_parts(*each)]
+def _blocks(field: str, content: Any) -> list[tuple[str, Mapping[str, Any]]]:
+    if isinstance(content, str):
+        return [(field, {"type": "text", "text": checks.text(field, content)})]
+    return list(objects(field, content))
 
 
-def _block_parts(name: str, block: Mapping[str, Any]) -> list[Json]:
-    kind = checks.choice(f"{name}.type", block.get("type"), _BLOCKS)
+def _parts(field: str, content: Any) -> list[Part]:
+    return [part for each in _blocks(field, content) for part in _block_parts(*each)]
+
+
+def _block_parts(field: str, block: Mapping[str, Any]) -> list[Part]:
+    kind = checks.choice(f"{field}.type", block.get("type"), _BLOCKS)
     if kind == "text":
-        return [text_part(text_of(name, block, "text"))]
+        return [TextPart(text_of(field, block, "text"))]
     if kind == "tool_reference":
-        return [text_part(f"Tool: {text_of(name, block, 'tool_name')}")]
+        return [TextPart(f"Tool: {text_of(field, block, 'tool_name')}")]
     if kind == "image":
-        return [_image(name, block)]
-    if checks.mapping(f"{name}.citations", block.get("citations") or {}).get("enabled"):
-        checks.unsupported(f"{name}.citations", "citations")
+        return [ImagePart(source=_image_url(field, block), field=field)]
+    if checks.mapping(f"{field}.citations", block.get("citations") or {}).get("enabled"):
+        checks.unsupported(f"{field}.citations", "citations")
     keys = ("title", "context") if kind == "document" else ("title", "source")
-    head = [text_part(f"{k.title()}: {text_of(name, block, k)}") for k in keys if block.get(k)]
+    head = [TextPart(f"{k.title()}: {text_of(field, block, k)}") for k in keys if block.get(k)]
     if kind == "document":
-        name, block = f"{name}.source", checks.mapping(f"{name}.source", block.get("source"))
-        if checks.choice(f"{name}.type", block.get("type"), ("text", "content")) == "text":
-            return [*head, text_part(text_of(name, block, "data"))]
-    return head + _parts(f"{name}.content", block.get("content"))
+        field, block = f"{field}.source", checks.mapping(f"{field}.source", block.get("source"))
+        if checks.choice(f"{field}.type", block.get("type"), ("text", "content")) == "text":
+            return [*head, TextPart(text_of(field, block, "data"))]
+    return [*head, *_parts(f"{field}.content", block.get("content"))]
 
 
-def _image(name: str, block: Mapping[str, Any]) -> Json:
-    changes = checks.mapping(f"{name}.transformations", block.get("transformations") or {})
-    if changes.get("oversized_image") not in (None, "downsize"):
+def _image_url(field: str, block: Mapping[str, Any]) -> str:
+    changes = checks.mapping(f"{field}.transformations", block.get("transformations") or {})
+    if (oversized := changes.get("oversized_image")) not in (None, "downsize"):
         expected = '"downsize", as each image is fitted to the model'
-        checks.refuse(
-            f"{name}.transformations.oversized_image", changes["oversized_image"], expected
-        )
-    name = f"{name}.source"
-    source = checks.mapping(name, block.get("source"))
-    if checks.choice(f"{name}.type", source.get("type"), ("base64", "url")) == "url":
-        return image_part(text_of(name, source, "url"))
-    data = text_of(name, source, "data")
-    return image_part(f"data:{text_of(name, source, 'media_type')};base64,{data}")
+        checks.refuse(f"{field}.transformations.oversized_image", oversized, expected)
+    field = f"{field}.source"
+    source = checks.mapping(field, block.get("source"))
+    if checks.choice(f"{field}.type", source.get("type"), ("base64", "url")) == "url":
+        return text_of(field, source, "url")
+    data = text_of(field, source, "data")
+    return f"data:{text_of(field, source, 'media_type')};base64,{data}"
 
 
-def _tool(name: str, tool: Mapping[str, Any]) -> Json:
+def _tool(field: str, tool: Mapping[str, Any]) -> Tool:
     if tool.get("type") not in (None, "custom"):
-        checks.refuse(f"{name}.type", tool["type"], '"custom", as the server runs no tools itself')
-    return function_tool(name, tool, "input_schema")
+        checks.refuse(f"{field}.type", tool["type"], '"custom", as the server runs no tools itself')
+    return function_tool(field, tool, "input_schema")
 
 
-def _choice(choice: Json | None) -> Json:
+def _choice(choice: Json | None) -> ToolChoice:
     if choice is None:
-        return {}
-    kind = checks.choice("tool_choice.type", choice.get("type"), _CHOICES)
-    chosen = _CHOICES[kind] or {"function": {"name": text_of("tool_choice", choice, "name")}}
+        return ToolChoice()
+    kind = checks.choice("tool_choice.type", choice.get("type"), _MODES)
+    name = text_of("tool_choice", choice, "name") if kind == "tool" else None
     single = choice.get("disable_parallel_tool_use") or False
     single = checks.boolean("tool_choice.disable_parallel_tool_use", single)
-    return {"tool_choice": chosen, "parallel_tool_calls": not single}
-
-
-def _format(format: Any) -> Json | None:
-    if format is None:
-        return None
-    name = "output_config.format"
-    checks.choice(f"{name}.type", checks.mapping(name, format).get("type"), ("json_schema",))
-    schema = checks.mapping(f"{name}.schema", format.get("schema"))
-    return {"type": "json_schema", "json_schema": {"schema": schema}}
+    return ToolChoice(mode=_MODES[kind], name=name, parallel=not single)

@@ -9,25 +9,26 @@ from vllm.api import (
     CompletionOutput,
     Delta,
     RequestOutput,
+    TextPart,
     ToolCallDelta,
-    VLLMValidationError,
-    chat_images,
     checks,
-    normalize_messages,
+    requested_constraint,
 )
 from vllm_serve import limits
-from vllm_serve.dialects.openai import logprobs
+from vllm_serve.dialects import logprobs
+from vllm_serve.dialects.events import Finish, ReasoningDelta, ReplyEvent, TextDelta
+from vllm_serve.dialects.fields import Json, Setting, Settings
+from vllm_serve.dialects.openai.conversation import read_conversation
 from vllm_serve.dialects.openai.protocol import ChatCompletionRequest
-from vllm_serve.dialects.openai.reply import Json, Reply
-from vllm_serve.dialects.openai.tools import with_plain_tools
+from vllm_serve.dialects.openai.reply import ChoicesReply
 
 if TYPE_CHECKING:
     from vllm_serve.service import Service
 
-_UNBUILT = {"audio": "audio", "moderation": "moderation", "web_search_options": "web search"}
+_UNBUILT = {"audio": "audio", "web_search_options": "web search"}
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -45,33 +46,18 @@ class ChatReply(Reply):
         for modality in body.modalities or ():
             checks.choice("modalities", modality, ("text",))
         self._older_calls = bool(body.functions)  # Then a call comes back as `function_call`.
-        body = with_plain_tools(body)
-        prompt = service.render(body)
-        plan = service.parsers.plan(vars(body), prompt)
-        try:
-            params = self._params(
-                max_tokens=getattr(body, self._name_of("max_tokens")),
-                logprobs=body.top_logprobs or 0 if body.logprobs else None,
-                structured_outputs=plan.structured_outputs,
-            )
-            params.skip_special_tokens &= not plan.keep_special_tokens
-            self._prepare(
-                *([prompt], params, bool(body.add_special_tokens)),
-                multi_modal_data=chat_images(body.messages),
-                mm_processor_kwargs=body.mm_processor_kwargs,
-            )
-        except VLLMValidationError as error:
-            old = error.parameter or ""
-            message, new = str(error), self._name_of(old)
-            message = new + message[len(old) :] if message.startswith(f"{old} ") else message
-            raise VLLMValidationError(message, parameter=new or None) from None
+        conversation = read_conversation(body, body.parallel_tool_calls is not False)
+        conversation.output_format = requested_constraint(vars(body))
+        add_special_tokens = bool(body.add_special_tokens)
+        self._reader = self._prepare_conversation(conversation, _settings(body), add_special_tokens)
+        params = self.requests[0].params
         self._n = params.n
-        self._readers = None if plan.is_plain else [plan.reader() for _ in range(params.n)]
         self._logprobs = self._writer(params.logprobs)
-        [last] = normalize_messages(body.messages[-1:], as_parts=False)
-        continued = body.add_generation_prompt is False
-        self._role = last["role"] if continued else service.options.response_role
-        self._echo = last["content"] if body.echo and last["role"] == self._role else ""
+        last, continued = conversation.messages[-1], body.add_generation_prompt is False
+        self._role = last.role if continued else service.options.response_role
+        self._echo = ""
+        if body.echo and last.role == self._role:
+            self._echo = "\n".join(x.text if isinstance(x, TextPart) else "" for x in last.parts)
         limits.check_count(  # A truncated prompt doesn't bound these.
             "n",
             (len(self._role) + len(self._echo)) * params.n // limits.TOKEN_CHARS,
@@ -100,23 +86,15 @@ class ChatReply(Reply):
         return super().whole(outputs) | self._prompt() | self._prompt_scores()
 
     def read(self, completion: CompletionOutput) -> tuple[Delta, str | None]:
-        """What is new in a completion, and its finish reason. Each is to be read once."""
-        reason = completion.finish_reason
-        if self._readers is None:
-            return Delta(completion.text), reason
-        reader = self._readers[completion.index]
-        delta = (reader.finish if reason else reader.feed)(completion.text)
-        return delta, reason and reader.finish_reason(reason)
+        """For a subclass: what is new in a completion, and its finish reason. Read each once."""
+        return self._reader.delta(completion)
 
     def _choice(self, place: int, completion: CompletionOutput) -> Json | None:
-        reason = completion.finish_reason
-        if self._readers is None:
+        if self._reader.is_plain:
             fields: Json = {"content": completion.text}
+            reason = completion.finish_reason
         else:
-            delta, reason = self.read(completion)
-            fields = self._fields(delta)
-            if self._older_calls and reason == "tool_calls":
-                reason = "function_call"
+            fields, reason = self._fields(self._reader.events(completion))
         choice: Json = {"index": completion.index, "logprobs": None, "finish_reason": reason}
         if reason is not None:
             choice["stop_reason"] = completion.stop_reason
@@ -132,17 +110,24 @@ class ChatReply(Reply):
             return None
         return choice
 
-    def _fields(self, delta: Delta) -> Json:
+    def _fields(self, events: list[ReplyEvent]) -> tuple[Json, str | None]:
+        """Those of a message or of its delta, and the finish reason."""
         fields: Json = {}
-        if delta.content:
-            fields["content"] = delta.content
-        if delta.reasoning and self._body.include_reasoning is not False:
-            fields["reasoning"] = fields["reasoning_content"] = delta.reasoning
-        if delta.tool_calls and self._older_calls:
-            fields["function_call"] = self._call(delta.tool_calls[0])["function"]
-        elif delta.tool_calls:
-            fields["tool_calls"] = [self._call(call) for call in delta.tool_calls]
-        return fields
+        reason = None
+        for event in events:
+            match event:
+                case TextDelta():
+                    fields["content"] = fields.get("content", "") + event.text
+                case ReasoningDelta() if self._body.include_reasoning is not False:
+                    fields["reasoning"] = fields["reasoning_content"] = event.text
+                case ToolCallDelta() if self._older_calls:
+                    fields["function_call"] = self._call(event)["function"]
+                case ToolCallDelta():
+                    fields.setdefault("tool_calls", []).append(self._call(event))
+                case Finish():
+                    older = self._older_calls and event.reason == "tool_calls"
+                    reason = "function_call" if older else event.reason
+        return fields, reason
 
     def _call(self, call: ToolCallDelta) -> Json:
         fields: Json = {"index": call.index} if self.stream else {}
@@ -169,9 +154,11 @@ class ChatReply(Reply):
         self._scores_due = False
         return {"prompt_logprobs": logprobs.for_prompt(self._prompt_logprobs[0], count)}
 
-    def _name_of(self, parameter: str) -> str:
-        """The body's field for one of the front end's."""
-        if parameter == "max_tokens" and self._body.max_completion_tokens is not None:
-            return "max_completion_tokens"
-        names = {"logprobs": "top_logprobs", "prompt": "messages", "multi_modal_data": "messages"}
-        return names.get(parameter, parameter)
+
+def _settings(body: ChatCompletionRequest) -> Settings:
+    settings = body.settings()
+    count = body.top_logprobs or 0 if body.logprobs else None
+    settings["logprobs"] = Setting("top_logprobs", count)
+    if body.max_completion_tokens is not None:
+        settings["max_tokens"] = Setting("max_completion_tokens", body.max_completion_tokens)
+    return settings

@@ -4,35 +4,36 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from vllm.api import CompletionOutput, VLLMValidationError, checks, requested_constraint
-from vllm_serve.dialects.openai import logprobs
+from vllm.api import CompletionOutput, VLLMValidationError, requested_constraint
+from vllm_serve.dialects import logprobs
+from vllm_serve.dialects.fields import Json, Setting
 from vllm_serve.dialects.openai.protocol import CompletionRequest
-from vllm_serve.dialects.openai.reply import Json, Reply
+from vllm_serve.dialects.openai.reply import ChoicesReply
 
 if TYPE_CHECKING:
     from vllm_serve.service import Service
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
     _body: CompletionRequest
 
     def __init__(self, service: Service, body: CompletionRequest, request_id: str | None) -> None:
         super().__init__(service, body, request_id)
-        for name, feature in ("suffix", "infilling"), ("prompt_embeds", "prompt embeddings"):
-            if getattr(body, name):
-                checks.unsupported(name, feature)
+        body.refuse_unbuilt({"suffix": "infilling", "prompt_embeds": "prompt embeddings"})
         prompts = _prompts(body.prompt, service.max_completion_prompts)
         self._only_prompt = body.echo and body.max_tokens == 0
         counts = [body.prompt_logprobs, body.logprobs if body.echo else None]
         asked = [count for count in counts if count is not None]
-        params = self._params(
-            max_tokens=1 if self._only_prompt else body.max_tokens,  # That token is dropped.
-            logprobs=body.logprobs,
-            prompt_logprobs=min(asked) if min(asked, default=0) < 0 else max(asked, default=None),
-            structured_outputs=requested_constraint(vars(body)),
-        )
+        scored = min(asked) if min(asked, default=0) < 0 else max(asked, default=None)
+        settled = {
+            "max_tokens": 1 if self._only_prompt else body.max_tokens,  # That token is dropped.
+            "prompt_logprobs": scored,
+            "structured_outputs": requested_constraint(vars(body)),
+        }
+        settings = body.settings() | {name: Setting(name, value) for name, value in settled.items()}
+        params = self._params(settings)
         self._prepare(prompts, params, body.add_special_tokens is not False)
         self._n = params.n
         self._logprobs = self._writer(body.logprobs)

@@ -12,17 +12,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 from pydantic import AliasChoices, Field
 
-from vllm.api import PoolingParams, Request, RequestOutput, Scoring, checks, first_tokens
+from vllm.api import PoolingParams, PreparedRequest, RequestOutput, Scoring, checks, first_tokens
 from vllm_serve import limits
-from vllm_serve.dialects.openai.protocol import (
-    Body,
-    CacheSalt,
-    Conversation,
-    List,
-    Object,
-    TokenIds,
-)
-from vllm_serve.dialects.openai.reply import Json
+from vllm_serve.dialects.fields import Body, CacheSalt, Json, List, Object, TokenIds
+from vllm_serve.dialects.openai.conversation import read_conversation
+from vllm_serve.dialects.openai.protocol import ChatFields
 from vllm_serve.errors import APIError
 
 if TYPE_CHECKING:
@@ -64,7 +58,7 @@ class PoolingBody(Body):
         return 0
 
 
-class ClassificationRequest(PoolingBody, Conversation):
+class ClassificationRequest(PoolingBody, ChatFields):
     input: Texts | TokenIds | List[TokenIds] | None = Field(None, union_mode="left_to_right")
 
 
@@ -108,7 +102,7 @@ class RerankRequest(PairsBody):
 
 
 class PoolingReply:
-    """Like `Reply`, it is made on a worker thread, and checks the body to fill `requests`."""
+    """Made on a worker thread, where it checks the body and fills `requests`."""
 
     stream = False
     id_prefix: ClassVar[str] = "pool"
@@ -136,7 +130,7 @@ class PoolingReply:
             texts = (x for each in prompts for x in each.values() if isinstance(x, str))
             limits.check_text(name, texts, options)
         templated, special = getattr(body, "messages", None), body.add_special_tokens
-        self.requests: list[Request] = []
+        self.requests: list[PreparedRequest] = []
         self._tokens = 0
         for prompt in prompts:
             request = service.engine.preparer.prepare(
@@ -166,8 +160,9 @@ class PoolingReply:
         if (body.input is None) == (body.messages is None):
             checks.refuse("input", body.input, "given if messages isn't, and only then")
         if body.messages is not None:
-            update = {"add_generation_prompt": bool(body.add_generation_prompt)}
-            text = self._service.render(body.model_copy(update=update))
+            conversation = read_conversation(body)
+            conversation.add_generation_prompt = bool(body.add_generation_prompt)
+            text = self._service.render(conversation)
             return [{"prompt": text, "templated": True}]
         if body.input == []:
             checks.refuse("input", body.input, "a text, or a list of at least one")
@@ -209,9 +204,7 @@ class ScoreReply(PoolingReply):
 
     def _prompts(self) -> list[dict[str, Any]]:
         body = self._body
-        for name, feature in _UNBUILT_FOR_PAIRS.items():
-            if getattr(body, name):
-                checks.unsupported(name, feature)
+        body.refuse_unbuilt(_UNBUILT_FOR_PAIRS)
         first, second = map(self._cut, body.names, _CUTS)
         self._scoring = Scoring(self._service.engine.model_config, first, second, body.names)
         return self._scoring.prompts

@@ -1,27 +1,18 @@
-"""The bodies of requests. These fix only the types: the front end checks the values.
+"""The bodies of OpenAI's requests, with upstream's additions."""
 
-Null is the same as unset, and unknown fields are ignored. So a field that would change a result is
-declared here even if it isn't built, and is then refused.
-"""
+from typing import Annotated, Any
 
-from hashlib import sha512
-from typing import Annotated, Any, TypeVar
+from pydantic import BaseModel, Field, WithJsonSchema
 
-from pydantic import AfterValidator, BaseModel, Field, InstanceOf, StrictInt, WithJsonSchema
-
-T = TypeVar("T")
-
-List = Annotated[list[T], Field(fail_fast=True)]  # One error, however many items are wrong.
-TokenIds = List[StrictInt]
-Object = InstanceOf[dict[str, Any]]  # To copy a large one would hold up the event loop.
-
-
-def _shortened(salt: str) -> str:
-    """Each of a request's prompts gets a copy, and each sequence hashes it."""
-    return salt if len(salt) < 128 else sha512(salt.encode(errors="surrogatepass")).hexdigest()
-
-
-CacheSalt = Annotated[str, AfterValidator(_shortened)]
+from vllm_serve.dialects.fields import (
+    Body,
+    ConversationRequest,
+    List,
+    Object,
+    SamplingFields,
+    TemplateFields,
+    TokenIds,
+)
 
 
 def _described(required: list[str], **properties: Any) -> WithJsonSchema:
@@ -35,7 +26,7 @@ _PART = _described(
     ["type"], type={"enum": ["text", "image_url"]}, text=_TEXT, image_url=_URL
 ).json_schema
 
-Message = Annotated[
+ChatMessage = Annotated[
     Object,
     _described(
         ["role"],
@@ -44,7 +35,9 @@ Message = Annotated[
         tool_calls={"type": "array", "items": _OBJECT},
     ),
 ]
-Tool = Annotated[Object, _described(["function"], type={"enum": ["function"]}, function=_FUNCTION)]
+ChatTool = Annotated[
+    Object, _described(["function"], type={"enum": ["function"]}, function=_FUNCTION)
+]
 ResponseFormat = Annotated[
     Object,
     _described(
@@ -60,33 +53,12 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
-class Body(BaseModel):
-    model: str | None = None
-
-
-class GenerationRequest(Body):
+class GenerationRequest(SamplingFields):
     """What completions and chat share. A field that `SamplingParams` has too is passed to it."""
 
     max_tokens: int | None = None
-    min_tokens: int | None = None
     n: int | None = None
     best_of: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: Object | None = None
-    allowed_token_ids: TokenIds | None = None
-    bad_words: List[str] | None = None
-    stop: str | List[str] | None = None
-    stop_token_ids: TokenIds | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: str | None = None
@@ -95,11 +67,8 @@ class GenerationRequest(Body):
     use_beam_search: bool | None = None
     length_penalty: float | None = None
     early_stopping: bool | str | None = None
-    thinking_token_budget: int | None = None
-    repetition_detection: Object | None = None
 
     response_format: ResponseFormat | None = None
-    structured_outputs: Object | None = None
     guided_json: Object | str | None = None
     guided_regex: str | None = None
     guided_choice: List[str] | None = None
@@ -107,21 +76,14 @@ class GenerationRequest(Body):
     guided_decoding_backend: str | None = None
     guided_whitespace_pattern: str | None = None
 
-    stream: bool | None = None
     stream_options: StreamOptions | None = None
     echo: bool | None = None
     add_special_tokens: bool | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
-    priority: int | None = None
     request_id: str | None = None
-    cache_salt: CacheSalt | None = None
     user: str | None = None
-    vllm_xargs: Object | None = None
-    kv_transfer_params: Object | None = None
-    ec_transfer_params: Object | None = None
     logits_processors: List[Any] | None = None
-    watermarking: bool | None = None
     prompt_logprob_token_ids: Any = None
     prompt_logprob_start: int | None = None
     trace_decode_token_ids: Any = None
@@ -135,11 +97,11 @@ class CompletionRequest(GenerationRequest):
     prompt_embeds: Any = None
 
 
-class Conversation(BaseModel):
-    """What the chat template is given."""
+class ChatFields(TemplateFields):
+    """A conversation, as chat, /tokenize and the pooling routes take it."""
 
-    messages: List[Message] | None = None
-    tools: List[Tool] | None = None
+    messages: List[ChatMessage] | None = None
+    tools: List[ChatTool] | None = None
     tool_choice: str | Object | None = None
     functions: List[Object] | None = None  # These two are the older form of those two.
     function_call: str | Object | None = None
@@ -147,15 +109,12 @@ class Conversation(BaseModel):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template: str | None = None
-    chat_template_kwargs: Object | None = None
     reasoning_effort: str | None = None
     verbosity: str | None = None
-    mm_processor_kwargs: Object | None = None
-    media_io_kwargs: Object | None = None
 
 
-class ChatCompletionRequest(GenerationRequest, Conversation):
-    messages: List[Message]
+class ChatCompletionRequest(GenerationRequest, ChatFields, ConversationRequest):
+    messages: List[ChatMessage]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
@@ -164,11 +123,10 @@ class ChatCompletionRequest(GenerationRequest, Conversation):
     return_prompt_text: bool | None = None
     modalities: List[str] | None = None
     audio: Object | None = None
-    moderation: Object | None = None
     web_search_options: Object | None = None
 
 
-class TokenizeRequest(Body, Conversation):
+class TokenizeRequest(Body, ChatFields):
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None

@@ -6,9 +6,9 @@ from fastapi import APIRouter, Request, Response
 
 from vllm.api import checks
 from vllm_serve.dialects.blocks import NamedEvents
-from vllm_serve.dialects.requests import Json, count_tokens, renaming
+from vllm_serve.dialects.fields import Json
 from vllm_serve.dialects.responses.reply import ResponseReply
-from vllm_serve.dialects.responses.request import NAMES, ResponsesRequest
+from vllm_serve.dialects.responses.request import ResponsesRequest
 from vllm_serve.dialects.responses.store import Store
 from vllm_serve.service import Service
 
@@ -30,9 +30,9 @@ def routes(service: Service) -> APIRouter:
         return await service.offload(body, partial(count, body))
 
     def count(body: ResponsesRequest) -> Json:
-        chat = body.translate(store.history(body.previous_response_id) + body.turns())
-        with renaming(NAMES):
-            return {"object": "response.input_tokens", "input_tokens": count_tokens(service, chat)}
+        messages = store.history(body.previous_response_id) + body.input_messages()
+        tokens = service.conversation_tokens(body.conversation_of(messages))
+        return {"object": "response.input_tokens", "input_tokens": len(tokens)}
 
     @router.get(PATH + "/{response_id}")
     def retrieve_response(response_id: str) -> Response:

@@ -10,8 +10,9 @@ import msgspec
 
 from vllm.api import CompletionOutput, checks
 from vllm_serve.dialects.blocks import Block, BlockReply
-from vllm_serve.dialects.requests import Json, renaming
-from vllm_serve.dialects.responses.request import NAMES, ResponsesRequest, as_turns
+from vllm_serve.dialects.fields import Json
+from vllm_serve.dialects.logprobs import LogprobWriter
+from vllm_serve.dialects.responses.request import ResponsesRequest, read_items
 from vllm_serve.dialects.responses.store import Store
 from vllm_serve.errors import APIError
 from vllm_serve.service import Service
@@ -36,12 +37,16 @@ class ResponseReply(BlockReply):
         self, store: Store, service: Service, body: ResponsesRequest, request_id: str | None
     ) -> None:
         self._suffix = uuid.uuid4().hex  # Never the client's, since the id alone reads it back.
-        self._turns, self._previous = body.turns(), body.previous_response_id
-        chat = body.translate(store.history(self._previous) + self._turns)
-        with renaming(NAMES):
-            super().__init__(service, chat, request_id or self._suffix)
+        self._input, self._previous = body.input_messages(), body.previous_response_id
+        conversation = body.conversation_of(store.history(self._previous) + self._input)
+        super().__init__(service, body, request_id or self._suffix, conversation, body.settings())
         self._store = store if store.capacity and body.store is not False else None
         params = self.requests[0].params
+        self._logprobs = LogprobWriter(
+            self.requests[0].token_bytes,
+            as_ids=service.options.return_tokens_as_token_ids,
+            count=None if params.logprobs == -1 else params.logprobs,
+        )
         self._head = {
             "id": f"resp_{self._suffix}",
             "object": "response",
@@ -59,7 +64,7 @@ class ResponseReply(BlockReply):
     def opening(self) -> list[Json]:
         for stage in "created", "in_progress":
             self._emit(stage, response=self._response("in_progress"))
-        return self.take_events()
+        return self.take_unsent()
 
     def opened(self, block: Block) -> None:
         item = self._item(block, "in_progress")
@@ -91,18 +96,18 @@ class ResponseReply(BlockReply):
 
     def closing(self) -> list[Json]:
         self._emit(self._status(), response=self.result())
-        return self.take_events()
+        return self.take_unsent()
 
     def failure(self, error: APIError) -> list[Json]:
         fields = {"code": "server_error", "message": error.message, "param": error.param}
         if error.status < 500:
             fields["code"] = "invalid_prompt"
         # The API states the flat fields, but its client raises only for the nested ones.
-        self.events.append(
+        self.unsent.append(
             {"type": "error", "sequence_number": next(self._numbers), **fields, "error": fields}
         )
         self._emit("failed", response=self._response("failed") | {"error": fields})
-        return self.take_events()
+        return self.take_unsent()
 
     def result(self) -> Json:
         (prompt, cached), output = self.counts(), len(self.token_ids)
@@ -115,15 +120,15 @@ class ResponseReply(BlockReply):
             "total_tokens": prompt + output,
         }
         if self._store is not None:
-            turns = self._turns + as_turns(self._items)
-            response["store"] = self._store.add(response, turns, self._previous)
+            messages = self._input + read_items(self._items)
+            response["store"] = self._store.add(response, messages, self._previous)
         return response
 
-    def _choice(self, place: int, completion: CompletionOutput) -> None:
+    def _take(self, completion: CompletionOutput) -> None:
         if completion.logprobs is not None:
             scores = self._logprobs.for_chat(completion.token_ids, completion.logprobs)
             self._scores += scores["content"]
-        super()._choice(place, completion)
+        super()._take(completion)
 
     def _status(self) -> str:
         return "incomplete" if self.finish_reason in ("length", "repetition") else "completed"
@@ -149,7 +154,7 @@ class ResponseReply(BlockReply):
 
     def _emit(self, kind: str, **fields: Any) -> None:
         number = next(self._numbers)
-        self.events.append({"type": f"response.{kind}", "sequence_number": number, **fields})
+        self.unsent.append({"type": f"response.{kind}", "sequence_number": number, **fields})
 
     def _emit_in(self, block: Block, kind: str, **fields: Any) -> None:
         if block.kind != "call":

@@ -1,30 +1,32 @@
-"""From a request for a response to a chat."""
+"""From a request for a response to a conversation."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from vllm.api import checks
-from vllm_serve.dialects.openai.protocol import ChatCompletionRequest
-from vllm_serve.dialects.requests import (
-    ChatFields,
-    Json,
-    List,
-    function_call,
+from vllm.api import (
+    Conversation,
+    ImagePart,
+    Message,
+    Part,
+    ReasoningOptions,
+    TextPart,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    checks,
+    requested_constraint,
+)
+from vllm_serve.dialects.fields import ConversationRequest, Json, List, Object, Setting, Settings
+from vllm_serve.dialects.reading import (
     function_tool,
-    image_part,
     objects,
+    only_allowed,
+    optional_text,
+    output_format,
     text_of,
-    text_part,
     with_one_system_message,
 )
-
-# This API's names for a chat's fields.
-NAMES = {
-    "messages": "input",
-    "max_tokens": "max_output_tokens",
-    "response_format": "text.format",
-    "verbosity": "text.verbosity",
-}
 
 _LOGPROBS = "message.output_text.logprobs"
 _ITEMS = (
@@ -36,6 +38,7 @@ _ITEMS = (
     "custom_tool_call_output",
 )
 _ROLES = "user", "assistant", "system", "developer"
+_FORMATS = "text", "json_object", "json_schema"
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 _UNBUILT = {
     "background": "background responses",
@@ -47,21 +50,21 @@ _UNBUILT = {
 }
 
 
-class ResponsesRequest(ChatFields):
-    input: str | List[Json] | None = None
+class ResponsesRequest(ConversationRequest):
+    input: str | List[Object] | None = None
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: List[Json] | None = None
-    tool_choice: str | Json | None = None
+    tools: List[Object] | None = None
+    tool_choice: str | Object | None = None
     parallel_tool_calls: bool | None = None
-    text: Json | None = None
-    reasoning: Json | None = None
+    text: Object | None = None
+    reasoning: Object | None = None
     include: List[str] | None = None
     top_logprobs: int | None = None
     truncation: str | None = None
     store: bool | None = None
     previous_response_id: str | None = None
-    metadata: Json | None = None
+    metadata: Object | None = None
     user: str | None = None
     background: bool | None = None
     conversation: Any = None
@@ -69,29 +72,55 @@ class ResponsesRequest(ChatFields):
     context_management: Any = None
     personality: Any = None
     previous_input_messages: Any = None
-    prompt_cache_options: Json | None = None
+    prompt_cache_options: Object | None = None
 
-    def turns(self) -> list[Json]:
-        """`input`, as a chat's messages."""
+    def input_messages(self) -> list[Message]:
         if isinstance(self.input, str):
-            return [{"role": "user", "content": _parts("input", self.input)}]
-        return as_turns(self.input or [])
+            return [Message(role="user", parts=_parts("input", self.input), field="input")]
+        return read_items(self.input or [])
 
-    def translate(self, turns: list[Json]) -> ChatCompletionRequest:
-        for name, feature in _UNBUILT.items():
-            if getattr(self, name):
-                checks.unsupported(name, feature)
+    def conversation_of(self, messages: list[Message]) -> Conversation:
+        """`messages` are those of the previous responses, and then `input_messages`."""
+        self._check_supported()
+        if not messages:
+            checks.refuse("input", self.input, "a text, or a list of at least one item")
+        context = (self.reasoning or {}).get("context") or "auto"
+        if checks.choice("reasoning.context", context, ("auto", "current_turn")) != "auto":
+            last = max((i for i, each in enumerate(messages) if each.role == "user"), default=0)
+            messages = [replace(each, reasoning=None) for each in messages[:last]] + messages[last:]
+        instructions = _parts("instructions", self.instructions or [])
+        system = Message(role="system", parts=instructions, field="instructions")
+        tools, choice = self._tools()
+        format = output_format("text.format", (self.text or {}).get("format"), _FORMATS)
+        return Conversation(
+            messages=with_one_system_message([system, *messages]),
+            field="input",
+            tools=tools,
+            tool_choice=choice,
+            output_format=requested_constraint(vars(self), format),
+            reasoning=ReasoningOptions.from_effort(
+                optional_text("reasoning", self.reasoning, "effort")
+            ),
+            verbosity=optional_text("text", self.text, "verbosity"),
+            verbosity_field="text.verbosity",
+            **self.template_options(),
+        )
+
+    def settings(self) -> Settings:
+        settings = super().settings()
+        settings["max_tokens"] = Setting("max_output_tokens", self.max_output_tokens)
+        if self.top_logprobs or _LOGPROBS in (self.include or ()):
+            if self.tools and self.tool_choice != "none":
+                name = "top_logprobs" if self.top_logprobs else "include"
+                checks.refuse(name, getattr(self, name), "without logprobs if a tool may be called")
+            settings["logprobs"] = Setting("top_logprobs", self.top_logprobs or 0)
+        return settings
+
+    def _check_supported(self) -> None:
+        self.refuse_unbuilt(_UNBUILT)
         if self.truncation not in (None, "disabled"):
             checks.refuse("truncation", self.truncation, '"disabled", as no input is ever dropped')
-        if not turns:
-            checks.refuse("input", self.input, "a text, or a list of at least one item")
-        scored = _LOGPROBS in (self.include or ()) or bool(self.top_logprobs)
-        if scored and self.tools and self.tool_choice != "none":
-            name = "top_logprobs" if self.top_logprobs else "include"
-            checks.refuse(name, getattr(self, name), "without logprobs if a tool may be called")
-        system = {"role": "system", "content": _parts("instructions", self.instructions or [])}
-        reasoning, verbosity = self.reasoning or {}, (self.text or {}).get("verbosity")
-        effort = reasoning.get("effort")
+        reasoning = self.reasoning or {}
         checks.choice("reasoning.mode", reasoning.get("mode") or "standard", ("standard",))
         if reasoning.get("experimental"):
             checks.unsupported("reasoning.experimental", "persistent reasoning")
@@ -99,97 +128,96 @@ class ResponsesRequest(ChatFields):
             checks.unsupported(
                 "prompt_cache_options.prewarm", "way to fill the cache with no output"
             )
-        context = reasoning.get("context") or "auto"
-        if checks.choice("reasoning.context", context, ("auto", "current_turn")) != "auto":
-            last = max((i for i, turn in enumerate(turns) if turn["role"] == "user"), default=0)
-            turns = [turn | {"reasoning": None} for turn in turns[:last]] + turns[last:]
-        return self.as_chat(
-            messages=with_one_system_message([system, *turns]),
-            max_tokens=self.max_output_tokens,
-            tools=[_tool(*each) for each in objects("tools", self.tools or [])] or None,
-            tool_choice=_choice(self.tool_choice),
-            parallel_tool_calls=self.parallel_tool_calls,
-            response_format=_format((self.text or {}).get("format")),
-            reasoning_effort=effort and checks.text("reasoning.effort", effort),
-            verbosity=verbosity and checks.text("text.verbosity", verbosity),
-            logprobs=scored,
-            top_logprobs=self.top_logprobs,
-        )
+
+    def _tools(self) -> tuple[list[Tool], ToolChoice]:
+        """The tools that may be called, and the choice among them."""
+        tools, choice = _read_tools("tools", self.tools or []), self.tool_choice
+        mode: Any = "auto"
+        name = None
+        if isinstance(choice, str):
+            mode = checks.choice("tool_choice", choice, ("none", "auto", "required"))
+        elif choice is not None:
+            kinds = "function", "allowed_tools"
+            if checks.choice("tool_choice.type", choice.get("type"), kinds) == "function":
+                mode, name = "required", text_of("tool_choice", choice, "name")
+            else:
+                mode = checks.choice("tool_choice.mode", choice.get("mode"), ("auto", "required"))
+                allowed = _read_tools("tool_choice.tools", choice.get("tools"))
+                tools = only_allowed("tool_choice.tools", allowed, tools)
+        parallel = self.parallel_tool_calls is not False
+        return tools, ToolChoice(mode=mode, name=name, parallel=parallel)
 
 
-def as_turns(items: list[Json]) -> list[Json]:
-    """The reasoning, text and calls that make up one reply are one turn in a chat."""
-    turns: list[Json] = []
-    for name, item in objects("input", items):
-        match checks.choice(f"{name}.type", item.get("type") or "message", _ITEMS):
+def read_items(items: list[Json]) -> list[Message]:
+    """The reasoning, text and calls that make up one reply are one message."""
+    messages: list[Message] = []
+    thoughts: dict[int, list[str]] = {}  # By the index of their message.
+
+    def reply(field: str) -> Message:
+        if not messages or messages[-1].role != "assistant":
+            messages.append(Message(role="assistant", field=field))
+        return messages[-1]
+
+    for field, item in objects("input", items):
+        match kind := checks.choice(f"{field}.type", item.get("type") or "message", _ITEMS):
             case "message":
-                role = checks.choice(f"{name}.role", item.get("role"), _ROLES)
-                parts = _parts(f"{name}.content", item.get("content"))
+                role = checks.choice(f"{field}.role", item.get("role"), _ROLES)
+                parts = _parts(f"{field}.content", item.get("content"))
                 if role == "assistant":
-                    _reply(turns)["content"] += parts
+                    reply(field).parts += parts
                 else:
-                    turns.append({"role": role, "content": parts})
-            case "function_call":
-                fields = (text_of(name, item, key) for key in ("call_id", "name", "arguments"))
-                _reply(turns)["tool_calls"].append(function_call(*fields))
-            case "custom_tool_call":
-                id, tool, text = (text_of(name, item, key) for key in ("call_id", "name", "input"))
-                _reply(turns)["tool_calls"].append(function_call(id, tool, {"input": text}))
+                    messages.append(Message(role=role, parts=parts, field=field))
+            case "function_call" | "custom_tool_call":
+                reply(field).tool_calls.append(_call(field, item, kind == "custom_tool_call"))
             case "function_call_output" | "custom_tool_call_output":
-                keys = {"tool_call_id": "call_id", "name": "name"}
-                call = {new: text_of(name, item, old) for new, old in keys.items() if item.get(old)}
-                content = _parts(f"{name}.output", item.get("output"))
-                turns.append({"role": "tool", **call, "content": content})
+                messages.append(_result(field, item))
             case "reasoning":
                 key = "content" if item.get("content") else "summary"
-                thoughts = objects(f"{name}.{key}", item.get(key) or [])
-                _reply(turns)["reasoning"] += [text_of(*each, "text") for each in thoughts]
-    return [x | {"reasoning": "\n".join(x.get("reasoning", ())) or None} for x in turns]
+                pieces = objects(f"{field}.{key}", item.get(key) or [])
+                reply(field)
+                texts = thoughts.setdefault(len(messages) - 1, [])
+                texts += [text_of(place, piece, "text") for place, piece in pieces]
+    for index, texts in thoughts.items():
+        messages[index].reasoning = "\n".join(texts) or None
+    return messages
 
 
-def _reply(turns: list[Json]) -> Json:
-    if not turns or turns[-1]["role"] != "assistant":
-        turns.append({"role": "assistant", "content": [], "tool_calls": [], "reasoning": []})
-    return turns[-1]
+def _call(field: str, item: Mapping[str, Any], custom: bool) -> ToolCall:
+    """A custom tool's one argument is free text."""
+    call_id, name = text_of(field, item, "call_id"), text_of(field, item, "name")
+    text = text_of(field, item, "input" if custom else "arguments")
+    arguments = {"input": text} if custom else text
+    return ToolCall(id=call_id, name=name, arguments=arguments, field=field)
 
 
-def _parts(name: str, content: Any) -> list[Json]:
+def _result(field: str, item: Mapping[str, Any]) -> Message:
+    return Message(
+        role="tool",
+        tool_call_id=text_of(field, item, "call_id") if item.get("call_id") else None,
+        name=text_of(field, item, "name") if item.get("name") else None,
+        parts=_parts(f"{field}.output", item.get("output")),
+        field=field,
+    )
+
+
+def _parts(field: str, content: Any) -> list[Part]:
     if isinstance(content, str):
-        return [text_part(checks.text(name, content))]
-    return [_part(*each) for each in objects(name, content)]
+        return [TextPart(checks.text(field, content))]
+    return [_part(*each) for each in objects(field, content)]
 
 
-def _part(name: str, part: Mapping[str, Any]) -> Json:
-    kind = checks.choice(f"{name}.type", part.get("type"), (*_TEXT_KEYS, "input_image"))
+def _part(field: str, part: Mapping[str, Any]) -> Part:
+    kind = checks.choice(f"{field}.type", part.get("type"), (*_TEXT_KEYS, "input_image"))
     if kind == "input_image":
-        return image_part(text_of(name, part, "image_url"), part.get("detail"))
-    return text_part(text_of(name, part, _TEXT_KEYS[kind]))
+        url = text_of(field, part, "image_url")
+        return ImagePart(source=url, low_detail=part.get("detail") == "low", field=field)
+    return TextPart(text_of(field, part, _TEXT_KEYS[kind]))
 
 
-def _tool(name: str, tool: Mapping[str, Any]) -> Json:
-    if (kind := tool.get("type")) != "function":
-        checks.refuse(f"{name}.type", kind, '"function", as the server runs no tools itself')
-    return function_tool(name, tool, "parameters")
-
-
-def _choice(choice: str | Json | None) -> str | Json | None:
-    if isinstance(choice, dict):
-        kind = checks.choice("tool_choice.type", choice.get("type"), ("function", "allowed_tools"))
-        if kind == "function":
-            return {"function": {"name": text_of("tool_choice", choice, "name")}}
-        tools = [_tool(*each) for each in objects("tool_choice.tools", choice.get("tools"))]
-        return {"type": kind, kind: {"mode": choice.get("mode"), "tools": tools}}
-    if choice is not None:
-        checks.choice("tool_choice", choice, ("none", "auto", "required"))
-    return choice
-
-
-def _format(format: Any) -> Json | None:
-    if format is None:
-        return None
-    name, kinds = "text.format", ("text", "json_object", "json_schema")
-    kind = checks.choice(f"{name}.type", checks.mapping(name, format).get("type"), kinds)
-    if kind != "json_schema":
-        return {"type": kind}
-    schema = checks.mapping(f"{name}.schema", format.get("schema"))
-    return {"type": kind, "json_schema": {"schema": schema}}
+def _read_tools(field: str, given: Any) -> list[Tool]:
+    tools = []
+    for place, tool in objects(field, given):
+        if (kind := tool.get("type")) != "function":
+            checks.refuse(f"{place}.type", kind, '"function", as the server runs no tools itself')
+        tools.append(function_tool(place, tool, "parameters"))
+    return tools

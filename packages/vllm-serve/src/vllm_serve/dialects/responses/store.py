@@ -1,23 +1,26 @@
 """Responses that a later request may continue."""
 
+import pickle
 import threading
 from collections import OrderedDict
+from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
 
-from vllm_serve.dialects.requests import Json
+from vllm.api import Message
+from vllm_serve.dialects.fields import Json
 from vllm_serve.errors import APIError
 
 
 class _Entry(NamedTuple):
     response: bytes
-    turns: bytes  # Only those that it added, so that a conversation takes linear space.
+    messages: bytes  # Only those that it added, so that a conversation takes linear space.
     previous: str | None
 
     @property
     def size(self) -> int:
-        return len(self.response) + len(self.turns)
+        return len(self.response) + len(self.messages)
 
 
 class Store:
@@ -28,9 +31,10 @@ class Store:
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
         self._lock = threading.Lock()  # Requests are prepared on threads.
 
-    def add(self, response: Json, turns: list[Json], previous: str | None) -> bool:
+    def add(self, response: Json, messages: list[Message], previous: str | None) -> bool:
         """Returns whether it fitted."""
-        entry = _Entry(msgspec.json.encode(response), msgspec.json.encode(turns), previous)
+        pickled = pickle.dumps([_as_history(message) for message in messages])
+        entry = _Entry(msgspec.json.encode(response), pickled, previous)
         if entry.size > self.capacity:
             return False
         with self._lock:
@@ -49,14 +53,14 @@ class Store:
             self._size -= self._find(id, "response_id").size
             del self._entries[id]
 
-    def history(self, id: str | None) -> list[Json]:
+    def history(self, id: str | None) -> list[Message]:
         """The conversation up to the end of response `id`."""
         chain = []
         with self._lock:
             while id:
                 chain.append(self._find(id, "previous_response_id"))
                 id = chain[-1].previous
-        return [turn for entry in reversed(chain) for turn in msgspec.json.decode(entry.turns)]
+        return [message for entry in reversed(chain) for message in pickle.loads(entry.messages)]
 
     def _find(self, id: str, parameter: str) -> _Entry:
         if id in self._entries:
@@ -67,3 +71,10 @@ class Store:
             cause = "The server stores none without VLLM_ENABLE_RESPONSES_API_STORE=1"
         advice = "Send the whole conversation as input."
         raise APIError(404, f"There is no response `{id:.100}`. {cause}. {advice}", parameter)
+
+
+def _as_history(message: Message) -> Message:
+    """A later request's errors name the field that brings it in, not a place in this request."""
+    field = "previous_response_id"
+    calls = [replace(call, field=field) for call in message.tool_calls]
+    return replace(message, field=field, tool_calls=calls)
