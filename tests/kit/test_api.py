@@ -1,4 +1,4 @@
-"""`vllm.api` is as its snapshot says, and the snapshot only grows."""
+"""`vllm.api` is as its snapshot says, and exports every type that its signatures use."""
 
 import subprocess
 import sys
@@ -29,6 +29,10 @@ def test_the_snapshot():
     old, new = SNAPSHOT.read_text(), str(Description())
     assert not breaks(old, new), "These could break plugins. docs/plugins.md has the rule."
     assert new == old, f"vllm.api has grown. Run `{COMMAND}`."
+
+
+def test_every_type_in_a_signature_is_exported():
+    assert Description().unexported == {}, "Add each to its audience's module in vllm/api."
 
 
 @pytest.fixture

@@ -10,10 +10,18 @@ if TYPE_CHECKING:
     from vllm.config import CacheConfig as CacheConfig
     from vllm.config import DeviceConfig as DeviceConfig
     from vllm.config import EngineConfig as EngineConfig
+    from vllm.config import ImageConfig as ImageConfig
+    from vllm.config import LoRAConfig as LoRAConfig
     from vllm.config import ModelConfig as ModelConfig
+    from vllm.config import ParallelConfig as ParallelConfig
+    from vllm.config import PoolingConfig as PoolingConfig
+    from vllm.config import RequestLimits as RequestLimits
     from vllm.config import SchedulerConfig as SchedulerConfig
+    from vllm.config import SpeculativeConfig as SpeculativeConfig
+    from vllm.config import StructuredOutputsConfig as StructuredOutputsConfig
     from vllm.config.handover import Handover as Handover
     from vllm.config.hub import ModelFiles as ModelFiles
+    from vllm.config.sentence_transformers import SavedSettings as SavedSettings
     from vllm.exceptions import CheckpointError as CheckpointError
     from vllm.exceptions import EngineAsleepError as EngineAsleepError
     from vllm.exceptions import EngineDeadError as EngineDeadError
@@ -22,6 +30,7 @@ if TYPE_CHECKING:
     from vllm.exceptions import PluginError as PluginError
     from vllm.exceptions import VLLMValidationError as VLLMValidationError
     from vllm.plugins.hooks import hookimpl as hookimpl
+    from vllm.plugins.registry import Claim as Claim
     from vllm.process.children import how_it_ended as how_it_ended
     from vllm.process.children import start_child as start_child
     from vllm.process.startup import importing as importing

@@ -38,17 +38,28 @@ if TYPE_CHECKING:
     from vllm.frontend.scoring import first_tokens as first_tokens
     from vllm.frontend.turns import multi_modal_data as multi_modal_data
     from vllm.inputs import PromptType as PromptType
+    from vllm.inputs import TextPrompt as TextPrompt
+    from vllm.inputs import TokensPrompt as TokensPrompt
     from vllm.layers.model import begin_binding as begin_binding
     from vllm.layers.model import construct_model as construct_model
+    from vllm.library.beams import BeamSearchOutput as BeamSearchOutput
+    from vllm.library.beams import BeamSearchSequence as BeamSearchSequence
     from vllm.library.llm import LLM as LLM
     from vllm.library.llm_engine import LLMEngine as LLMEngine
     from vllm.library.llm_engine import LoadedRequest as LoadedRequest
+    from vllm.library.metrics import Metric as Metric
     from vllm.library.profiler import Profiler as Profiler
     from vllm.lora.request import adapter_source as adapter_source
     from vllm.ops.hooks import offered_kernels as offered_kernels
+    from vllm.outputs import ClassificationOutput as ClassificationOutput
+    from vllm.outputs import ClassificationRequestOutput as ClassificationRequestOutput
+    from vllm.outputs import EmbeddingOutput as EmbeddingOutput
+    from vllm.outputs import EmbeddingRequestOutput as EmbeddingRequestOutput
     from vllm.outputs import Logprob as Logprob
     from vllm.outputs import PoolingRequestOutput as PoolingRequestOutput
     from vllm.outputs import RequestMetrics as RequestMetrics
+    from vllm.outputs import ScoringOutput as ScoringOutput
+    from vllm.outputs import ScoringRequestOutput as ScoringRequestOutput
     from vllm.parallel.division import keep_first_rank as keep_first_rank
     from vllm.plugins.choice import choose_platform as choose_platform
     from vllm.plugins.commands import Command as Command
@@ -58,10 +69,14 @@ if TYPE_CHECKING:
     from vllm.plugins.registry import Registry as Registry
     from vllm.pooling_params import PoolingParams as PoolingParams
     from vllm.runner.cache import DeviceCache as DeviceCache
+    from vllm.sampling_params import BeamSearchParams as BeamSearchParams
+    from vllm.sampling_params import RepetitionDetectionParams as RepetitionDetectionParams
     from vllm.sampling_params import RequestOutputKind as RequestOutputKind
     from vllm.sampling_params import SamplingParams as SamplingParams
     from vllm.sliced_json import SLICE as SLICE
     from vllm.types.adapters import Adapter as Adapter
+    from vllm.types.adapters import AdapterUse as AdapterUse
+    from vllm.types.adapters import Replacement as Replacement
     from vllm.types.conversation import Conversation as Conversation
     from vllm.types.conversation import ImagePart as ImagePart
     from vllm.types.conversation import Message as Message
@@ -75,9 +90,15 @@ if TYPE_CHECKING:
     from vllm.types.conversation import read_tools as read_tools
     from vllm.types.lora_request import LoRARequest as LoRARequest
     from vllm.types.messages import AdapterSource as AdapterSource
+    from vllm.types.messages import BeamSearch as BeamSearch
+    from vllm.types.messages import DraftStats as DraftStats
     from vllm.types.messages import EngineInfo as EngineInfo
     from vllm.types.messages import EngineOutput as EngineOutput
     from vllm.types.messages import EngineRequest as EngineRequest
     from vllm.types.messages import EngineStats as EngineStats
+    from vllm.types.messages import FirstOutput as FirstOutput
+    from vllm.types.messages import Image as Image
+    from vllm.types.messages import ReasoningBudget as ReasoningBudget
+    from vllm.types.messages import Sampling as Sampling
 else:
     __all__, __getattr__ = export(__name__)

@@ -21,11 +21,24 @@ if TYPE_CHECKING:
     from vllm.parallel.links import Links as Links
     from vllm.parallel.runner import rank_runner as rank_runner
     from vllm.plugins.kinds import PLATFORMS as PLATFORMS
+    from vllm.runner.cache import BlockTable as BlockTable
+    from vllm.runner.feature import RunnerFeature as RunnerFeature
+    from vllm.runner.feature import Step as Step
+    from vllm.runner.peers import Peers as Peers
     from vllm.runner.runner import Runner as Runner
+    from vllm.sampler.editor import Targets as Targets
+    from vllm.sampler.penalties import Penalties as Penalties
+    from vllm.sampler.sampler import Draws as Draws
+    from vllm.sampler.sampler import Sampler as Sampler
+    from vllm.scheduler.plan import Admission as Admission
+    from vllm.scheduler.plan import Draft as Draft
+    from vllm.scheduler.plan import Spans as Spans
     from vllm.scheduler.plan import StepPlan as StepPlan
     from vllm.scheduler.plan import StepResult as StepResult
     from vllm.scheduler.plan import TokenMasks as TokenMasks
     from vllm.speculation.drafter import Drafter as Drafter
     from vllm.speculation.proposer import Proposer as Proposer
+    from vllm.speculation.verifier import Verifier as Verifier
+    from vllm.types.messages import TokenLogprobs as TokenLogprobs
 else:
     __all__, __getattr__ = export(__name__)

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from vllm.layers.norm import RMSNorm as RMSNorm
     from vllm.layers.parallel import ColumnParallelLinear as ColumnParallelLinear
     from vllm.layers.parallel import RowParallelLinear as RowParallelLinear
+    from vllm.layers.products import Product as Product
     from vllm.layers.recurrent import Convolution as Convolution
     from vllm.layers.recurrent import Recurrent as Recurrent
     from vllm.layers.recurrent import SelectiveScan as SelectiveScan
