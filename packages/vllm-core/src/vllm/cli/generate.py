@@ -19,14 +19,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL PROMPT [flags]"
     add = parser.add_argument
     add("model_name", metavar="MODEL", help="A hub name or a folder.")
-    add("prompt", metavar="PROMPT", help="The text, or - to read standard input.")
-    add("--max-tokens", type=int, default=512, metavar="N", help="Default: 512.")
-    add("--temperature", type=float, metavar="X", help="Default: the model's, or else 0.")
-    add("--top-p", type=float, metavar="X")
-    add("--top-k", type=int, metavar="N")
+    add("prompt", metavar="PROMPT", help="The prompt, or - to read standard input.")
+    add(
+        "--max-tokens",
+        type=int,
+        default=512,
+        metavar="N",
+        help="The most tokens to generate. Default: 512.",
+    )
+    add(
+        "--temperature",
+        type=float,
+        metavar="X",
+        help="The sampling temperature. Default: the model's, or else 0.",
+    )
+    add(
+        "--top-p",
+        type=float,
+        metavar="X",
+        help="Sample from the likeliest tokens whose probabilities add up to this.",
+    )
+    add("--top-k", type=int, metavar="N", help="Sample from this many of the likeliest tokens.")
     add("--stop", action="append", metavar="TEXT", help="End at this text. May be repeated.")
     add("--system-prompt", metavar="TEXT", help="A system message to go first.")
-    add("--chat-template", metavar="FILE", help="A template to use in place of the model's.")
+    add("--chat-template", metavar="FILE", help="A chat template, in place of the model's.")
     add("--raw", action="store_true", help="Continue the text, with no chat template.")
     EngineArgs.add_cli_args(parser)
     parser.set_defaults(max_num_seqs=1)  # Larger batches would only lengthen the start.
