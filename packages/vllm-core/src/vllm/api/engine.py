@@ -77,10 +77,10 @@ if TYPE_CHECKING:
     from vllm.types.adapters import Adapter as Adapter
     from vllm.types.adapters import AdapterUse as AdapterUse
     from vllm.types.adapters import Replacement as Replacement
+    from vllm.types.conversation import ContentPart as ContentPart
     from vllm.types.conversation import Conversation as Conversation
     from vllm.types.conversation import ImagePart as ImagePart
     from vllm.types.conversation import Message as Message
-    from vllm.types.conversation import Part as Part
     from vllm.types.conversation import ReasoningOptions as ReasoningOptions
     from vllm.types.conversation import TextPart as TextPart
     from vllm.types.conversation import Tool as Tool

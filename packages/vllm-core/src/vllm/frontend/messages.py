@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm import checks
-from vllm.types.conversation import ImagePart, Message, Part, TextPart, ToolCall
+from vllm.types.conversation import ContentPart, ImagePart, Message, TextPart, ToolCall
 
 # A part's type, and the key that holds its text or its image.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -51,7 +51,7 @@ def _message(field: str, given: Any) -> Message:
     )
 
 
-def _parts(field: str, content: Any) -> list[Part]:
+def _parts(field: str, content: Any) -> list[ContentPart]:
     if isinstance(content, str):
         return [_part(field, content)]
     if not isinstance(content, list | tuple):
@@ -59,7 +59,7 @@ def _parts(field: str, content: Any) -> list[Part]:
     return [_part(f"{field}[{index}]", part) for index, part in enumerate(content)]
 
 
-def _part(field: str, given: Any) -> Part:
+def _part(field: str, given: Any) -> ContentPart:
     if isinstance(given, str):
         return TextPart(checks.text(field, given))
     part = _fields(field, given)

@@ -26,7 +26,7 @@ class ImagePart:
     field: str
 
 
-Part = TextPart | ImagePart
+ContentPart = TextPart | ImagePart
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,7 +41,7 @@ class ToolCall:
 @dataclass(slots=True, kw_only=True)
 class Message:
     role: str
-    parts: list[Part] = dataclasses.field(default_factory=list)
+    parts: list[ContentPart] = dataclasses.field(default_factory=list)
     name: str | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm.api import (
+    ContentPart,
     Conversation,
     ImagePart,
     Message,
-    Part,
     ReasoningOptions,
     StructuredOutputsParams,
     TextPart,
@@ -135,11 +135,11 @@ def _blocks(field: str, content: Any) -> list[tuple[str, Mapping[str, Any]]]:
     return list(objects(field, content))
 
 
-def _parts(field: str, content: Any) -> list[Part]:
+def _parts(field: str, content: Any) -> list[ContentPart]:
     return [part for each in _blocks(field, content) for part in _block_parts(*each)]
 
 
-def _block_parts(field: str, block: Mapping[str, Any]) -> list[Part]:
+def _block_parts(field: str, block: Mapping[str, Any]) -> list[ContentPart]:
     kind = checks.choice(f"{field}.type", block.get("type"), _BLOCKS)
     if kind == "text":
         return [TextPart(text_of(field, block, "text"))]

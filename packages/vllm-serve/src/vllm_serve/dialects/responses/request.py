@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from vllm.api import (
+    ContentPart,
     Conversation,
     ImagePart,
     Message,
-    Part,
     ReasoningOptions,
     TextPart,
     Tool,
@@ -200,13 +200,13 @@ def _result(field: str, item: Mapping[str, Any]) -> Message:
     )
 
 
-def _parts(field: str, content: Any) -> list[Part]:
+def _parts(field: str, content: Any) -> list[ContentPart]:
     if isinstance(content, str):
         return [TextPart(checks.text(field, content))]
     return [_part(*each) for each in objects(field, content)]
 
 
-def _part(field: str, part: Mapping[str, Any]) -> Part:
+def _part(field: str, part: Mapping[str, Any]) -> ContentPart:
     kind = checks.choice(f"{field}.type", part.get("type"), (*_TEXT_KEYS, "input_image"))
     if kind == "input_image":
         url = text_of(field, part, "image_url")
