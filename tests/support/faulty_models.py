@@ -46,10 +46,8 @@ class FeedsAShardToAWholeLayer(Faulty):
 class Doubled(Linear):
     """It takes what was loaded for float weights, and for all that the layer will apply."""
 
-    def prepare(self):
-        for tensor in self._loaded.values():
-            tensor.mul_(2)
-        super().prepare()
+    def _pack(self, tensors):
+        return super()._pack({kind: tensor * 2 for kind, tensor in tensors.items()})
 
 
 class FoldsAScaleIntoWeights(Faulty):
