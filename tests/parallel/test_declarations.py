@@ -19,6 +19,7 @@ from vllm.api import (
     Convolution,
     DecoderLM,
     Linear,
+    LMHead,
     Part,
     Rope,
     RowParallelLinear,
@@ -192,6 +193,21 @@ def test_half_a_declaration_is_none(plant):
     assert left_whole()[0] == MLP
     plant(lambda: ChunkedMLP(Linear(SIZE, APART)))
     assert left_whole()[0] == MLP
+
+
+def test_a_head_with_a_forward_of_its_own_stays_whole(monkeypatch, caplog):
+    class OwnHead(LMHead):
+        def forward(self, x):
+            return self.op(x, self.weights)
+
+    class Planted(DecoderLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.lm_head = OwnHead(self.model.embed_tokens, config.tie_word_embeddings)
+
+    monkeypatch.setitem(MODELS._claims, "LlamaForCausalLM", [])
+    MODELS.register("LlamaForCausalLM", Planted)
+    assert "model.embed_tokens" in warnings_of_a_right_run(caplog)
 
 
 def test_a_model_that_reads_a_layers_weight_is_refused(plant):

@@ -33,11 +33,13 @@ class TensorPlan:
         }
         # What no step calls, such as an image encoder, can't be checked and stays whole.
         self.called = {call.name for call in self._calls}
-        self.divided = {
-            name: layer
-            for name, layer in self.layers.items()
-            if layer.parallel and (name in self.called or isinstance(layer, Embedding | LMHead))
-        }
+        declared = {name: layer for name, layer in self.layers.items() if layer.parallel}
+        tables = {name for name, layer in declared.items() if isinstance(layer, Embedding | LMHead)}
+        checked = self.called - tables
+        # Their collectives are in `forward`, where no rehearsal looks. They may share one weight.
+        if all(type(declared[x]).forward in (Embedding.forward, LMHead.forward) for x in tables):
+            checked |= tables
+        self.divided = {name: layer for name, layer in declared.items() if name in checked}
 
     def refusal(self, ranks: int) -> str | None:
         """Why the model can't be divided among that many, if it can't."""
