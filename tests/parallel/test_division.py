@@ -162,7 +162,7 @@ def test_one_rank_imports_none_of_this():
     script = f"""
 import sys, vllm
 vllm.LLM({checkpoint()!r}, device="cpu").generate("a")
-print(*sorted(x for x in sys.modules if x.startswith(("vllm.parallel.", "ray"))))
+print(*sorted(x for x in sys.modules if x.startswith(("vllm.parallel.", "vllm_distributed", "ray"))))
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert output.split() == []

@@ -19,9 +19,16 @@ def declared_environment(package, folder):
     """The Python of a new environment, with links to only what `package[test]` requires."""
     project = tomllib.loads((package / "pyproject.toml").read_text())["project"]
     lines = [*project["dependencies"], *project["optional-dependencies"]["test"]]
+    return environment(lines, folder)
+
+
+def environment(lines, folder, without=()):
+    """The same, for the requirements in `lines`, less the packages in `without` and their needs."""
     waiting, seen, entries = list(map(Requirement, lines)), set(), set()
     while waiting:
         requirement = waiting.pop()
+        if requirement.name in without:
+            continue
         distribution = metadata.distribution(requirement.name)
         assert requirement.specifier.contains(distribution.version, prereleases=True)
         for extra in "", *requirement.extras:
