@@ -139,6 +139,9 @@ class Parsers:
         return self.reasoning_parser.state_after(prompt, self._added)
 
     def _auto_parser(self) -> type[ToolParser]:
+        if self.tool_parser is None and not TOOL_PARSERS.names():
+            message = 'tool_choice "auto" needs the package vllm-structured. Install it.'
+            raise VLLMValidationError(message, parameter="tool_choice")
         if self.tool_parser is None:
             raise VLLMValidationError(
                 'tool_choice "auto" needs a tool parser, and the chat template shows no known '
