@@ -162,7 +162,8 @@ def test_one_rank_imports_none_of_this():
     script = f"""
 import sys, vllm
 vllm.LLM({checkpoint()!r}, device="cpu").generate("a")
-print(*sorted(x for x in sys.modules if x.startswith(("vllm.parallel.", "vllm_distributed", "ray"))))
+unwanted = "vllm.parallel.", "vllm_distributed", "ray"
+print(*sorted(x for x in sys.modules if x.startswith(unwanted)))
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert output.split() == []

@@ -212,8 +212,10 @@ class ServerOptions(ServiceOptions):
 
     @property
     def api_keys(self) -> list[str]:
-        keys = self.api_key or [os.environ.get("VLLM_API_KEY")]
-        return [key.strip() for key in keys if key is not None]
+        if self.api_key:
+            return [key.strip() for key in self.api_key]
+        key = os.environ.get("VLLM_API_KEY")
+        return [] if key is None else [key.strip()]
 
     @property
     def listen_host(self) -> str:

@@ -31,6 +31,7 @@ def read_config(parser: argparse.ArgumentParser, path: str) -> argparse.Namespac
         parser.error(f"--config {path} can't be read as YAML: {_cause(error)}")
     if not isinstance(typed, dict | None) or not data.strip():  # As a failed copy leaves it.
         parser.error(f"--config {path} must hold lines of the form `flag: value`")
+    typed = typed or {}
     namespace, seen = argparse.ArgumentParser.parse_known_args(parser, [])[0], {"config"}
     for key_node, node in tree.value if typed else ():
         key, flag = key_node.value, _flag(key_node.value)

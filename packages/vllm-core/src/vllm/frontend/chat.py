@@ -15,7 +15,7 @@ from vllm.frontend.rewrites import Chat
 from vllm.frontend.turns import as_turn, with_content_as
 from vllm.types.conversation import Conversation, image_parts
 
-CONTENT_FORMATS = ("auto", "string", "openai")
+CONTENT_FORMATS: tuple[str, ...] = ("auto", "string", "openai")
 
 # The arguments of the renderer that `chat_template_kwargs` may set.
 _SETTABLE = {"add_generation_prompt", "continue_final_message", "tools", "documents"}

@@ -74,7 +74,9 @@ class RouteSuite:
     def test_a_bad_body_is_the_clients_error(self, client: RouteClient) -> None:
         for route, body in self.requests.items():
             if isinstance(body, dict):
-                for bad in b"{", [], {name: {"of": ["another type"]} for name in body}:
+                mistyped = {name: {"of": ["another type"]} for name in body}
+                bad_bodies: list[Any] = [b"{", [], mistyped]
+                for bad in bad_bodies:
                     status, text = client.send(route, bad)
                     assert 400 <= status < 500, (route, bad, text)
         assert client.send("GET /health")[0] == 200
