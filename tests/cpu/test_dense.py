@@ -58,7 +58,7 @@ def test_activated_linear(native, dtype, assert_close, gated):
         assert_close(kernel(x, kernel.prepare(tensors)), expected)
 
 
-def test_a_product_has_the_same_bits_in_any_batch(native, dtype):
+def test_a_matmul_has_the_same_bits_in_any_batch(native, dtype):
     op, tensors = random_linear(1101, 150, True, dtype)
     kernel, x = native(op), torch.randn(200, 1101).to(dtype)
     weights = kernel.prepare(tensors)

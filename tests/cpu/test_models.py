@@ -19,7 +19,7 @@ def generate(llm, prompts, params, adapters=None):
 
 
 def calls_from_python(monkeypatch, llm, adapters=None):
-    """How many kernels Python starts for each token, once steps are recorded."""
+    """How many kernels Python starts for each token, once steps are captured."""
     calls, run = [], Runtime.run
     monkeypatch.setattr(Runtime, "run", lambda *arguments: calls.append(run(*arguments)))
     totals = []
@@ -122,7 +122,7 @@ class Model(Llama):
 
 
 @pytest.mark.parametrize(
-    ("expression", "recorded"),
+    ("expression", "captured"),
     [
         ("x.view(len(x), 4, -1).flatten(1)[:, :].to(x.dtype).contiguous()", True),
         ("x * 2 / 2", False),
@@ -132,14 +132,14 @@ class Model(Llama):
         ("x if min(batch.token_ids.tolist()) >= 0 else None", False),
     ],
 )
-def test_a_model_with_pytorch_ops_stays_right(tmp_path, monkeypatch, expression, recorded):
+def test_a_model_with_pytorch_ops_stays_right(tmp_path, monkeypatch, expression, captured):
     with site(tmp_path) as install:
         entry = {"vllm.plugins.v1.models": "Custom = custom_model:Model"}
         install("custom_model", PLUGIN.format(expression), entry)
         with start(hf_overrides={"architectures": ["Custom"]}) as llm:
             for output in generate(llm, random_prompts(5, 9), greedy(logprobs=1)):
                 oracle(checkpoint()).check(output)
-            assert (calls_from_python(monkeypatch, llm) == 2) == recorded
+            assert (calls_from_python(monkeypatch, llm) == 2) == captured
 
 
 def test_a_padded_step_and_sizes_that_fit_no_tile(tmp_path):

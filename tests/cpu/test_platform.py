@@ -30,8 +30,8 @@ def isa():
 
 
 @pytest.fixture
-def product(native):
-    """Runs a product of many tasks, and says if it is right."""
+def matmul(native):
+    """Runs a matmul of many tasks, and says if it is right."""
     kernel = native(LinearOp(8, 1000, False, torch.float32))
     weights, x = kernel.prepare({"weight": torch.ones(1000, 8)}), torch.ones(1, 8)
     return lambda scale=1: kernel(x * scale, weights).tolist() == [[8 * scale] * 1000]
@@ -49,37 +49,37 @@ def eventually(condition):
 
 
 @linux
-def test_workers_sleep_when_idle_and_end_on_close(platform, product):
+def test_workers_sleep_when_idle_and_end_on_close(platform, matmul):
     platform.runtime.machine.stop()
     before = thread_ids()
-    assert product()
+    assert matmul()
     workers = thread_ids() - before
     assert len(workers) == 2
     states = [Path(f"/proc/self/task/{worker}/status") for worker in workers]
     assert eventually(lambda: all("S (sleeping)" in state.read_text() for state in states))
-    assert product()
+    assert matmul()
     platform.close()
     assert eventually(lambda: not workers & thread_ids())
 
 
-def test_callers_in_many_threads_take_turns(product):
+def test_callers_in_many_threads_take_turns(matmul):
     with ThreadPoolExecutor(4) as callers:
-        assert all(callers.map(product, range(2000)))
+        assert all(callers.map(matmul, range(2000)))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_gets_workers_of_its_own(platform, product):
+def test_a_forked_child_gets_workers_of_its_own(platform, matmul):
     def work():
-        right = product() and torch.ones(2**20).sum() == 2**20
+        right = matmul() and torch.ones(2**20).sum() == 2**20
         platform.close()
         sys.exit(not right)
 
-    assert product() and torch.ones(2**20).sum() == 2**20
+    assert matmul() and torch.ones(2**20).sum() == 2**20
     child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
     child.start()
     child.join(60)
     assert child.exitcode == 0
-    assert product()
+    assert matmul()
 
 
 @pytest.mark.parametrize(

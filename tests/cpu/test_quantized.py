@@ -1,4 +1,4 @@
-"""Products on packed weights, against the reference op, which expands them to float32."""
+"""Matmuls on packed weights, against the reference op, which dequantizes them to float32."""
 
 import random
 from dataclasses import replace
@@ -50,7 +50,7 @@ def as_rounded(x, order, dtype):
     return rounded.flatten(1)[:, order.argsort()]
 
 
-def test_products_are_right_and_the_same_in_any_batch(native, dtype):
+def test_matmuls_are_right_and_the_same_in_any_batch(native, dtype):
     rng = random.Random(0)
     tolerance = max(torch.finfo(dtype).eps, 2e-4)
     for bits in BITS * 6:

@@ -9,12 +9,12 @@ namespace {
 
 constexpr Size kTaskQueries = 48;  // They pass over a chunk of keys while it is in cache.
 
-Size end_chunk(const Run& run) { return ceil_div(run.end, kKeyChunk); }
+Size end_chunk(const QueryTile& q_tile) { return ceil_div(q_tile.end, kKeyChunk); }
 
 struct Step {
   std::vector<std::int32_t> blocks;
-  std::deque<Run> runs;
-  std::vector<Piece> tasks;  // Each run and key head, with the first chunk that it sees.
+  std::deque<QueryTile> q_tiles;
+  std::vector<Split> tasks;  // Each query tile and KV head, with the first chunk that it sees.
   Size tokens = 0;
 
   Step(const Attention& job, const Array& requests, const Array& table, Size positions,
@@ -29,16 +29,16 @@ struct Step {
       check_index("A request's row", row, 0, table.shape[0]);
       check_index("A token's place in the batch", tokens + count - 1, 0, job.tokens);
       check_index("A position", end - 1, 0, positions);
-      const Size column = first_key(start) / job.block_size, first_run = runs.size();
+      const Size column = first_key(start) / job.block_size, first_q_tile = q_tiles.size();
       for (Size done = 0; done < count; done += most) {
         const Size size = std::min(most, count - done);
         const Size seen = job.bidirectional ? end : start + done + size;
-        runs.push_back({tokens + done, start + done, size, seen, {}, column});
+        q_tiles.push_back({tokens + done, start + done, size, seen, {}, column});
         offsets.push_back(blocks.size());
       }
       for (Size kv_head = 0; kv_head < job.kv_heads; kv_head++) {
-        for (auto run = runs.begin() + first_run; run != runs.end(); ++run) {
-          tasks.push_back({&*run, kv_head, first_key(run->position) / kKeyChunk});
+        for (auto q_tile = q_tiles.begin() + first_q_tile; q_tile != q_tiles.end(); ++q_tile) {
+          tasks.push_back({&*q_tile, kv_head, first_key(q_tile->position) / kKeyChunk});
         }
       }
       const std::int32_t* columns = table.as<std::int32_t>() + row * table.columns();
@@ -46,12 +46,12 @@ struct Step {
       tokens += count;
     }
     for (Size block : blocks) check_index("A block number", block, 0, cache_blocks);
-    for (std::size_t i = 0; i < runs.size(); i++) runs[i].blocks = blocks.data() + offsets[i];
+    for (std::size_t i = 0; i < q_tiles.size(); i++) q_tiles[i].blocks = blocks.data() + offsets[i];
   }
 
-  // What the same thread most likely takes after `piece`, which is part of `task`.
-  Piece after(Size task, Piece piece) const {
-    if (++piece.chunk < end_chunk(*piece.run)) return piece;
+  // What the same thread most likely takes after `split`, which is part of `task`.
+  Split after(Size task, Split split) const {
+    if (++split.chunk < end_chunk(*split.q_tile)) return split;
     return tasks[std::min<Size>(task + 1, tasks.size() - 1)];
   }
 };
@@ -59,44 +59,44 @@ struct Step {
 void store(Pool& pool, const Kernels& kernels, const Attention& job, const Step& step) {
   Scratch<float> scratch(pool.threads() * 2 * job.width);
   pool.run(step.tasks.size(), [&](Size task, int thread) {
-    const Piece piece = step.tasks[task];
-    kernels.store(job, *piece.run, piece.kv_head, scratch.get() + thread * 2 * job.width);
+    const Split split = step.tasks[task];
+    kernels.store(job, *split.q_tile, split.kv_head, scratch.get() + thread * 2 * job.width);
   });
 }
 
-void attend_whole(Pool& pool, const Kernels& kernels, const Attention& job, const Step& step) {
+void attend_unsplit(Pool& pool, const Kernels& kernels, const Attention& job, const Step& step) {
   const Size group = job.heads / job.kv_heads;
-  const Size floats = std::max(group, kTaskQueries) * (job.width + kSummaryTail);
+  const Size floats = std::max(group, kTaskQueries) * (job.width + kPartialTail);
   Scratch<float> scratch(pool.threads() * 2 * floats);
   pool.run(step.tasks.size(), [&](Size task, int thread) {
-    Piece piece = step.tasks[task];
-    float *summary = scratch.get() + thread * 2 * floats, *part = summary + floats;
-    kernels.summarize(job, piece, step.after(task, piece), summary);
-    while (++piece.chunk < end_chunk(*piece.run)) {
-      kernels.summarize(job, piece, step.after(task, piece), part);
-      kernels.merge(summary, part, piece.run->count * group, job.width);
+    Split split = step.tasks[task];
+    float *partial = scratch.get() + thread * 2 * floats, *part = partial + floats;
+    kernels.attend_chunk(job, split, step.after(task, split), partial);
+    while (++split.chunk < end_chunk(*split.q_tile)) {
+      kernels.attend_chunk(job, split, step.after(task, split), part);
+      kernels.merge(partial, part, split.q_tile->count * group, job.width);
     }
-    kernels.finish(job, *piece.run, piece.kv_head, summary);
+    kernels.finish(job, *split.q_tile, split.kv_head, partial);
   });
 }
 
 // For a few single tokens, threads share a task's chunks. The merges, and so the bits, are the same.
 void attend_split(Pool& pool, const Kernels& kernels, const Attention& job, const Step& step,
                   Size chunks) {
-  const Size group = job.heads / job.kv_heads, floats = group * (job.width + kSummaryTail);
-  Scratch<float> summaries(step.tasks.size() * chunks * floats);
+  const Size group = job.heads / job.kv_heads, floats = group * (job.width + kPartialTail);
+  Scratch<float> partials(step.tasks.size() * chunks * floats);
   pool.run(step.tasks.size() * chunks, [&](Size i, int) {
-    Piece piece = step.tasks[i / chunks];
-    if ((piece.chunk += i % chunks) >= end_chunk(*piece.run)) return;
-    kernels.summarize(job, piece, step.after(i / chunks, piece), summaries.get() + i * floats);
+    Split split = step.tasks[i / chunks];
+    if ((split.chunk += i % chunks) >= end_chunk(*split.q_tile)) return;
+    kernels.attend_chunk(job, split, step.after(i / chunks, split), partials.get() + i * floats);
   });
   pool.run(step.tasks.size(), [&](Size task, int) {
-    const Piece piece = step.tasks[task];
-    float* summary = summaries.get() + task * chunks * floats;
-    for (Size i = 1; i < end_chunk(*piece.run) - piece.chunk; i++) {
-      kernels.merge(summary, summary + i * floats, group, job.width);
+    const Split split = step.tasks[task];
+    float* partial = partials.get() + task * chunks * floats;
+    for (Size i = 1; i < end_chunk(*split.q_tile) - split.chunk; i++) {
+      kernels.merge(partial, partial + i * floats, group, job.width);
     }
-    kernels.finish(job, *piece.run, piece.kv_head, summary);
+    kernels.finish(job, *split.q_tile, split.kv_head, partial);
   });
 }
 
@@ -116,7 +116,7 @@ Call attend(Array out, Array qkv, Array cache, Array requests, Array table, Opti
   require(fp8 == cache_scales.has_value(), "An 8-bit cache must have scales, and no other may.");
   if (fp8) cache_scales->expect("The cache's scales", Type::f32, {2});
   const Size kv_heads = cache.shape[1], block_size = cache.shape[2];
-  require(kv_heads > 0 && heads % kv_heads == 0, "The heads must share key heads evenly.");
+  require(kv_heads > 0 && heads % kv_heads == 0, "The heads must share KV heads evenly.");
   require(block_size > 0 && block_size % kKeyTile == 0, "A block must hold a multiple of 16 keys.");
   qkv.expect("The input", out.type, {tokens, (heads + 2 * kv_heads) * head_dim});
   requests.expect("The requests", Type::i32, {kAny, 3});
@@ -130,7 +130,7 @@ Call attend(Array out, Array qkv, Array cache, Array requests, Array table, Opti
     positions = std::min(positions, rope->shape[0]);
     rotary_dim = rope->columns();
     require(rotary_dim % 2 == 0 && rotary_dim <= head_dim,
-            "RoPE must turn an even number of features, and no more than a head has.");
+            "RoPE must rotate an even number of features, and no more than a head has.");
   }
   return {[=](Machine& machine) {
     const Kernels& kernels = machine.kernels(out.type);
@@ -153,12 +153,12 @@ Call attend(Array out, Array qkv, Array cache, Array requests, Array table, Opti
     store(machine.pool, kernels, job, step);
 
     Size chunks = 0;
-    for (Piece task : step.tasks) chunks = std::max(chunks, end_chunk(*task.run) - task.chunk);
+    for (Split task : step.tasks) chunks = std::max(chunks, end_chunk(*task.q_tile) - task.chunk);
     const Size tasks = step.tasks.size();
     if (tasks == step.tokens * kv_heads && chunks > 1 && tasks < 4 * machine.pool.threads()) {
       attend_split(machine.pool, kernels, job, step, chunks);
     } else {
-      attend_whole(machine.pool, kernels, job, step);
+      attend_unsplit(machine.pool, kernels, job, step);
     }
     std::fill(out.row(step.tokens), out.row(tokens), 0);  // Padding.
   }};

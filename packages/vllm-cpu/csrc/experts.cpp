@@ -8,7 +8,7 @@
 namespace vllm {
 namespace {
 
-constexpr Size kWaveRows = 1024;  // Bounds the memory between the two products.
+constexpr Size kWaveRows = 1024;  // Bounds the memory between the two projections.
 
 void to_scores(float* logits, Size size, bool sigmoid) {
   const float top = *std::max_element(logits, logits + size);
@@ -22,15 +22,16 @@ void to_scores(float* logits, Size size, bool sigmoid) {
 struct Groups {
   Size count, best, leaders;
 
-  void close_the_rest(float* merits, Size experts, float* worth, std::int32_t* order) const {
+  void mask_other_groups(float* biased, Size experts, float* group_scores,
+                         std::int32_t* order) const {
     const Size members = experts / count;
     for (Size group = 0; group < count; group++) {
-      order_best(merits + group * members, members, leaders, order);
-      worth[group] = 0;
-      for (Size i = 0; i < leaders; i++) worth[group] += merits[group * members + order[i]];
+      top_k_order(biased + group * members, members, leaders, order);
+      group_scores[group] = 0;
+      for (Size i = 0; i < leaders; i++) group_scores[group] += biased[group * members + order[i]];
     }
-    order_best(worth, count, best, order);
-    for (Size i = best; i < count; i++) std::fill_n(merits + order[i] * members, members, -INFINITY);
+    top_k_order(group_scores, count, best, order);
+    for (Size i = best; i < count; i++) std::fill_n(biased + order[i] * members, members, -INFINITY);
   }
 };
 
@@ -55,17 +56,19 @@ Call route(Array ids, Array shares, Array x, Array weight, OptionalArray bias, O
     Scratch<float> logits(real * experts), floats(machine.pool.threads() * 2 * experts);
     Scratch<std::int32_t> orders(machine.pool.threads() * experts);
     machine.for_rows(real * experts, size, [&](Size i) {
-      logits.get()[i] = machine.kernels(x.type).dot(x.row(i / experts), weight.row(i % experts), size);
+      logits.get()[i] = machine.kernels(x.type).dot(x.row(i / experts), weight.row(i % experts),
+                                                    size);
     });
     machine.pool.run(real, [&](Size token, int thread) {
-      float *scores = logits.get() + token * experts, *merits = floats.get() + thread * 2 * experts;
+      float *scores = logits.get() + token * experts, *biased = floats.get() + thread * 2 * experts;
       std::int32_t* order = orders.get() + thread * experts;
       to_scores(scores, experts, sigmoid);
-      for (Size i = 0; i < experts; i++) merits[i] = scores[i] + (bias ? bias->as<float>()[i] : 0);
+      for (Size i = 0; i < experts; i++) biased[i] = scores[i] + (bias ? bias->as<float>()[i] : 0);
       if (top_groups < groups) {
-        Groups{groups, top_groups, leaders}.close_the_rest(merits, experts, merits + experts, order);
+        Groups{groups, top_groups, leaders}.mask_other_groups(biased, experts, biased + experts,
+                                                              order);
       }
-      order_best(merits, experts, top_k, order);
+      top_k_order(biased, experts, top_k, order);
       float total = 1e-20f;
       for (Size i = 0; i < top_k; i++) total += scores[order[i]];
       for (Size i = 0; i < top_k; i++) {
@@ -84,10 +87,10 @@ Call run_experts(Array out, Array x, Array ids, Array shares, OptionalArray adde
                  Activation activation) {
   out.expect_rows("The output");
   const Size tokens = out.shape[0], size = out.columns();
-  const Stack widen(gate_up, gate_up_scales, gate_up_order, out.type, inner, size, true);
-  const Stack narrow(down, down_scales, down_order, out.type, size, inner, false);
-  const Size experts = widen.matrices();
-  require(narrow.matrices() == experts, "Both products must have the same experts.");
+  const Stack gate_up_proj(gate_up, gate_up_scales, gate_up_order, out.type, inner, size, true);
+  const Stack down_proj(down, down_scales, down_order, out.type, size, inner, false);
+  const Size experts = gate_up_proj.matrices();
+  require(down_proj.matrices() == experts, "Both projections must have the same experts.");
   x.expect("The input", out.type, {tokens, size});
   ids.expect("The experts' numbers", Type::i32, {tokens, kAny});
   const Size top_k = ids.columns();
@@ -108,7 +111,7 @@ Call run_experts(Array out, Array x, Array ids, Array shares, OptionalArray adde
     Scratch<char> hidden(most * inner * item), results(most * size * item);
     machine.for_rows(tokens, size, [&](Size token) {
       float* total = totals.get() + token * size;
-      if (addend) return kernels.widen(addend->row(token), total, size);
+      if (addend) return kernels.to_float(addend->row(token), total, size);
       std::fill_n(total, size, 0);
     });
     for (std::size_t done = 0; done < places.size(); done += most) {
@@ -121,8 +124,9 @@ Call run_experts(Array out, Array x, Array ids, Array shares, OptionalArray adde
           blocks.push_back({chosen[wave[i]], i, 0});
         }
       }
-      widen.multiply(machine, blocks, {x.data, picks.data()}, nullptr, activation, hidden.get());
-      narrow.multiply(machine, blocks, {hidden.get()}, nullptr, Activation::none, results.get());
+      gate_up_proj.multiply(machine, blocks, {x.data, picks.data()}, nullptr, activation,
+                            hidden.get());
+      down_proj.multiply(machine, blocks, {hidden.get()}, nullptr, Activation::none, results.get());
       constexpr Size kColumns = 512;  // A token may be in many rows, so threads take columns.
       machine.for_rows(ceil_div(size, kColumns), rows * kColumns, [&](Size part) {
         const Size first = part * kColumns, count = std::min(kColumns, size - first);
@@ -133,7 +137,7 @@ Call run_experts(Array out, Array x, Array ids, Array shares, OptionalArray adde
       });
     }
     machine.for_rows(tokens, size, [&](Size token) {
-      kernels.narrow(totals.get() + token * size, out.row(token), size);
+      kernels.from_float(totals.get() + token * size, out.row(token), size);
     });
   }};
 }

@@ -15,10 +15,10 @@ enum class Activation { none, silu, relu, gelu, gelu_tanh, quick_gelu };
 
 constexpr Size kPanel = 64;       // Outputs that are packed side by side.
 constexpr Size kBlockRows = 192;  // The most tokens in one call of `linear`.
-constexpr Size kStrip = 32;       // Inputs that are rounded to bytes with one scale.
+constexpr Size kStrip = 32;       // Inputs that are quantized to int8 with one scale.
 constexpr Size kKeyTile = 16;     // Keys that are cached side by side.
 constexpr Size kKeyChunk = 256;   // Keys that share one softmax before they are merged.
-constexpr Size kSummaryTail = 16;
+constexpr Size kPartialTail = 16;
 
 // Integer weights are words, [panel][strip][bits][kPanel]. An output's words hold a plane of its
 // weights' low bits, and then one of the rest. In a plane, each byte of a word serves every fourth
@@ -26,7 +26,7 @@ constexpr Size kSummaryTail = 16;
 constexpr Size kLowPlane[] = {0, 0, 2, 2, 4, 4, 4, 0, 8};  // Its width, by the weights'.
 
 // A weight is `(value - 2 ** (bits - 1)) * scale + offset`.
-struct Integers {
+struct IntFormat {
   Size bits, strips, groups;
   Size group;  // Its inputs, a multiple of half a strip.
   Type scale_type;
@@ -37,7 +37,7 @@ struct Integers {
 };
 
 // A strip of one token's inputs. The last two fields have an entry for each half, or one for both.
-struct Rounded {
+struct QuantizedStrip {
   std::int8_t values[kStrip];
   float scale;
   std::uint32_t starts[2];  // What a sum starts from, to take the weights' middle off.
@@ -46,7 +46,7 @@ struct Rounded {
 
 // Other weights are [panel][step][kPanel][depth], where a step is `depth` inputs. A gated panel
 // holds kPanel / 2 gates, then the values that they multiply.
-struct Product {
+struct Matmul {
   const void* x;  // Operands, [rows][steps * depth]. For integers, Rounded [term][strip][rows].
   const void* weights;
   const void* bias;  // Or null. In the checkpoint's order.
@@ -54,17 +54,17 @@ struct Product {
   Size steps, width;
   Activation activation;
   bool gated;
-  const Integers* integers;
+  const IntFormat* integers;
 };
 
 // A weight as a checkpoint has it: a row for each output, `stride` elements apart.
-struct Factor {
+struct LoraMatrix {
   const void* data;
   Size stride, inputs, outputs;
 };
 
 // Some of a matrix's rows, which are `stride` elements apart.
-struct Picked {
+struct GatheredRows {
   void* data;
   Size stride;
   const std::int32_t* picks;
@@ -78,7 +78,7 @@ struct Norm {
   bool centered;
 };
 
-// The cache is [block][kv head][tile][keys, values]. A tile's keys are [width / depth][kKeyTile]
+// The cache is [block][KV head][tile][keys, values]. A tile's keys are [width / depth][kKeyTile]
 // [depth] and its values [kKeyTile / depth][width][depth], so both are read as weights are.
 struct Attention {
   Size heads, kv_heads, head_dim, rotary_dim, block_size, window, tokens;
@@ -89,28 +89,28 @@ struct Attention {
   float key_scale, value_scale;  // They are cached in these units. `scale` includes the first.
   const void *qkv, *q_norm, *k_norm;
   const float *rope, *slopes;
-  void* queries;  // Operands, [kv head][token][head in its group][width].
+  void* queries;  // Operands, [KV head][token][head in its group][width].
   void *cache, *out;
 };
 
 // Consecutive tokens of one request.
-struct Run {
+struct QueryTile {
   Size token, position, count;
   Size end;                    // Of the keys that any of them sees.
   const std::int32_t* blocks;  // The request's, from the column `first_column` on.
   Size first_column;
 };
 
-// A run's queries for one key head, against one chunk of keys.
-struct Piece {
-  const Run* run;
+// A tile's queries for one KV head, against one chunk of keys.
+struct Split {
+  const QueryTile* q_tile;
   Size kv_head, chunk;
 };
 
 // As SampleOp.checked gives them.
 enum class Fault : std::int32_t { none, no_token_left, not_finite };
 
-struct Draw {
+struct Sampled {
   std::int32_t token;
   Fault fault;
 };
@@ -120,31 +120,31 @@ struct Filter {
   std::int32_t top_k;
 };
 
-// For one element type. Its products take operands, which are that type itself if `depth` is 2,
+// For one element type. Its matmuls take operands, which are that type itself if `depth` is 2,
 // and floats otherwise.
 struct Kernels {
   Size depth;
-  void (*widen)(const void* from, float* to, Size count);
-  void (*narrow)(const float* from, void* to, Size count);
+  void (*to_float)(const void* from, float* to, Size count);
+  void (*from_float)(const float* from, void* to, Size count);
   void (*scale)(const void* x, float factor, void* out, Size count);
   void (*add_scaled)(const void* x, float factor, float* total, Size count);
   float (*dot)(const void* a, const void* b, Size count);
-  void (*linear)(const Product&, Size panel, Size first_row, Size rows);
-  void (*round_inputs)(const Integers&, float* x, Rounded* out);
-  void (*integer_linear)(const Product&, Size panel, Size first_row, Size rows);
-  void (*add_product)(const Factor&, Picked x, Picked out, Size rows);
+  void (*linear)(const Matmul&, Size panel, Size first_row, Size rows);
+  void (*quantize_inputs)(const IntFormat&, float* x, QuantizedStrip* out);
+  void (*integer_linear)(const Matmul&, Size panel, Size first_row, Size rows);
+  void (*lora_matmul)(const LoraMatrix&, GatheredRows x, GatheredRows out, Size rows);
   void (*activate)(const void* x, void* out, Size width, Activation, bool gated);
   void (*norm)(const Norm&, Size row);
 
   // `scratch` holds twice `width` floats.
-  void (*store)(const Attention&, const Run&, Size kv_head, float* scratch);
-  // A summary holds, for each query, `width` weighted sums and then kSummaryTail floats that begin
-  // with the greatest score and the sum of the weights. Meanwhile the keys of `next` are fetched.
-  void (*summarize)(const Attention&, Piece, Piece next, float* summary);
-  void (*merge)(float* summary, const float* next, Size queries, Size width);
-  void (*finish)(const Attention&, const Run&, Size kv_head, const float* summary);
+  void (*store)(const Attention&, const QueryTile&, Size kv_head, float* scratch);
+  // A partial result holds, for each query, `width` weighted sums and then kPartialTail floats
+  // that begin with the row max and the row sum. Meanwhile the keys of `next` are fetched.
+  void (*attend_chunk)(const Attention&, Split, Split next, float* partial);
+  void (*merge)(float* partial, const float* next, Size queries, Size width);
+  void (*finish)(const Attention&, const QueryTile&, Size kv_head, const float* partial);
 
-  Draw (*sample)(const void* logits, Size size, float temperature, float least,
+  Sampled (*sample)(const void* logits, Size size, float temperature, float least,
                  const std::int32_t* keys);
   // `scratch` holds twice `size` floats, each rounded up to a multiple of 16.
   float (*cutoff)(const void* logits, Size size, const Filter&, float* scratch);

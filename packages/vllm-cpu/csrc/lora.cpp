@@ -60,7 +60,7 @@ Call add_lora(Array out, Array x, Array down, Array up, Array ranks, Array order
   tiles.expect("The tiles", Type::i32, {kAny});
   require(tiles.columns() % 3 == 0, "A tile must have a slot, a place and a count.");
   return {[=](Machine& machine) {
-    const auto add_product = machine.kernels(out.type).add_product;
+    const auto lora_matmul = machine.kernels(out.type).lora_matmul;
     const auto sorted = order.indices("A token's place", 0, tokens);
     const auto ids = lookup ? x.indices("A token id", 0, inputs) : std::vector<std::int32_t>();
     std::vector<Task> downs, ups;
@@ -80,7 +80,7 @@ Call add_lora(Array out, Array x, Array down, Array up, Array ranks, Array order
       const char* factor = down.row(tile.slot * inner + first);
       char* to = hidden.data() + first * item;
       if (!lookup) {
-        return add_product({factor, inputs, inputs, count}, {x.data, inputs, tile.tokens},
+        return lora_matmul({factor, inputs, inputs, count}, {x.data, inputs, tile.tokens},
                            {to, inner, tile.tokens}, tile.count);
       }
       for (Size i = 0; i < tile.count * count; i++) {
@@ -91,7 +91,7 @@ Call add_lora(Array out, Array x, Array down, Array up, Array ranks, Array order
     });
     machine.pool.run(ups.size(), [&](Size index, int) {
       const auto& [tile, part, first, count] = ups[index];
-      add_product({up.row(tile.slot * width + first), rank, tile.rank, count},
+      lora_matmul({up.row(tile.slot * width + first), rank, tile.rank, count},
                   {hidden.data() + part * rank * item, inner, tile.tokens},
                   {out.data + first * item, width, tile.tokens}, tile.count);
     });

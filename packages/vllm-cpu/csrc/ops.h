@@ -86,6 +86,6 @@ Call likeliest(Array out, Array logits);
 
 // Puts the places of the `count` greatest values first in `order`, which holds `size`. The lowest
 // place wins a tie, and NaN becomes minus infinity.
-void order_best(float* values, Size size, Size count, std::int32_t* order);
+void top_k_order(float* values, Size size, Size count, std::int32_t* order);
 
 }  // namespace vllm

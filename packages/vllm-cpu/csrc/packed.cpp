@@ -1,4 +1,4 @@
-// Checks packed weights, brings inputs into the form that they take, and shares out the product.
+// Checks packed weights, brings inputs into the form that they take, and shares out the matmul.
 
 #include "packed.h"
 
@@ -56,14 +56,14 @@ void Stack::copy_inputs(Machine& machine, Inputs x, Size rows, float* all) const
   const Size steps = packed_.shape[2];
   machine.for_rows(rows, inputs_, [&](Size row) {
     float* to = all + row * steps;
-    if (kernels.depth == 1) return kernels.widen(input(x, row), to, inputs_);
+    if (kernels.depth == 1) return kernels.to_float(input(x, row), to, inputs_);
     to[steps - 1] = 0;
     std::memcpy(to, input(x, row), inputs_ * size_of(type_));
   });
 }
 
-void Stack::round_inputs(Machine& machine, const std::vector<Block>& blocks, Inputs x,
-                         const Integers& format, Rounded* out) const {
+void Stack::quantize_inputs(Machine& machine, const std::vector<Block>& blocks, Inputs x,
+                         const IntFormat& format, QuantizedStrip* out) const {
   const Kernels& kernels = machine.kernels(type_);
   std::vector<std::vector<std::int32_t>> orders;
   std::vector<Size> owners;  // Each row's place in `orders`.
@@ -77,14 +77,14 @@ void Stack::round_inputs(Machine& machine, const std::vector<Block>& blocks, Inp
   machine.pool.run(ceil_div(format.rows, grain), [&](Size task, int thread) {
     float *floats = scratch.get() + thread * 2 * padded, *unordered = floats + padded;
     for (Size row = task * grain; row < std::min(format.rows, (task + 1) * grain); row++) {
-      kernels.widen(input(x, row), order_ ? unordered : floats, inputs_);
+      kernels.to_float(input(x, row), order_ ? unordered : floats, inputs_);
       if (order_) {
         const std::int32_t* order = orders[owners[row]].data();
         for (Size i = 0; i < inputs_; i++) floats[i] = unordered[order[i]];
       }
       std::fill(floats + inputs_, floats + padded, 0);
       for (Size term = 0; term < format.terms; term++) {
-        kernels.round_inputs(format, floats, out + term * format.strips * format.rows + row);
+        kernels.quantize_inputs(format, floats, out + term * format.strips * format.rows + row);
       }
     }
   });
@@ -99,39 +99,39 @@ void Stack::multiply(Machine& machine, const std::vector<Block>& blocks, Inputs 
   require(scales_ || depth_of(packed_) == kernels.depth,
           "The weight was packed for another instruction set.");
   const bool ready = !scales_ && !x.picks && steps * 4 == inputs_ * size_of(type_);
-  const Size step_bytes = scales_ ? format_.terms * sizeof(Rounded) : 4;
+  const Size step_bytes = scales_ ? format_.terms * sizeof(QuantizedStrip) : 4;
   const Scratch<char> operands(ready ? 0 : rows * steps * step_bytes);
-  Integers shared = format_;
+  IntFormat shared = format_;
   shared.rows = rows;
   if (scales_) {
-    round_inputs(machine, blocks, x, shared, reinterpret_cast<Rounded*>(operands.get()));
+    quantize_inputs(machine, blocks, x, shared, reinterpret_cast<QuantizedStrip*>(operands.get()));
   } else if (!ready) {
     copy_inputs(machine, x, rows, reinterpret_cast<float*>(operands.get()));
   }
   machine.pool.run(blocks.size() * panels, [&](Size task, int) {
     const Block& block = blocks[task / panels];
-    Integers format = shared;
+    IntFormat format = shared;
     if (scales_) format.scales = scales_->row(block.matrix * panels * format.groups);
-    const Product product{
+    const Matmul matmul{
         .x = ready ? x.data : operands.get(), .weights = packed_.row(block.matrix * panels * steps),
         .bias = bias, .out = out, .steps = steps, .width = width_, .activation = activation,
         .gated = gated_, .integers = &format,
     };
-    (scales_ ? kernels.integer_linear : kernels.linear)(product, task % panels, block.first,
+    (scales_ ? kernels.integer_linear : kernels.linear)(matmul, task % panels, block.first,
                                                         block.rows);
   });
 }
 
-void Stack::expand_row(const Machine& machine, Size row, const std::int32_t* order,
+void Stack::dequantize_row(const Machine& machine, Size row, const std::int32_t* order,
                        float* to) const {
   const Size panel = row / kPanel, column = row % kPanel, bits = format_.bits;
   const Size low = kLowPlane[bits], item = scales_->itemsize();
-  const auto widen = machine.kernels(scales_->type).widen;
+  const auto to_float = machine.kernels(scales_->type).to_float;
   for (Size group = 0; group < format_.groups; group++) {
     const char* line = scales_->row(panel * format_.groups + group) + column * item;
     float scale, offset = 0;
-    widen(line, &scale, 1);
-    if (format_.offsets) widen(line + kPanel * item, &offset, 1);
+    to_float(line, &scale, 1);
+    if (format_.offsets) to_float(line + kPanel * item, &offset, 1);
     for (Size i = group * format_.group; i < std::min(inputs_, (group + 1) * format_.group); i++) {
       const std::uint32_t* words = packed_.as<std::uint32_t>() + column +
                                    (panel * format_.strips + i / kStrip) * bits * kPanel;
@@ -159,8 +159,8 @@ void Stack::read_rows(Machine& machine, const std::vector<std::int32_t>& rows,
     if (scales_) {
       float* floats = scratch.get() + thread * inputs_;
       std::fill_n(floats, inputs_, 0);  // The order may leave some out.
-      expand_row(machine, rows[i], order_ ? order.data() : nullptr, floats);
-      machine.kernels(type_).narrow(floats, out.row(i), inputs_);
+      dequantize_row(machine, rows[i], order_ ? order.data() : nullptr, floats);
+      machine.kernels(type_).from_float(floats, out.row(i), inputs_);
     } else if (out.itemsize() == 4) {
       copy(out.as<std::uint32_t>() + i * inputs_);
     } else {

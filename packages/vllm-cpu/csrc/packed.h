@@ -1,4 +1,4 @@
-// What linear layers and experts share: stacks of packed weights, and products with them.
+// What linear layers and experts share: stacks of packed weights, and matmuls with them.
 #pragma once
 
 #include "ops.h"
@@ -28,7 +28,7 @@ struct Block {
   Size matrix, first, rows;
 };
 
-// Rows of a product's input. If `picks` is null they are `data`'s own, and else those of them.
+// Rows of a matmul's input. If `picks` is null they are `data`'s own, and else those of them.
 struct Inputs {
   const char* data;
   const Size* picks = nullptr;
@@ -54,15 +54,16 @@ class Stack {
   const char* input(Inputs x, Size row) const;
   std::vector<std::int32_t> order_of(Size matrix) const;
   void copy_inputs(Machine&, Inputs, Size rows, float* to) const;
-  void round_inputs(Machine&, const std::vector<Block>&, Inputs, const Integers&, Rounded*) const;
-  void expand_row(const Machine&, Size row, const std::int32_t* order, float* to) const;
+  void quantize_inputs(Machine&, const std::vector<Block>&, Inputs, const IntFormat&,
+                       QuantizedStrip*) const;
+  void dequantize_row(const Machine&, Size row, const std::int32_t* order, float* to) const;
 
   Array packed_;
   OptionalArray scales_, order_;
   Type type_;
   Size width_, inputs_;
   bool gated_;
-  Integers format_{};
+  IntFormat format_{};
 };
 
 }  // namespace vllm

@@ -14,7 +14,7 @@ namespace vllm {
 namespace {
 
 // Long enough to span the Python between two steps.
-constexpr std::chrono::microseconds kPatience{1000};
+constexpr std::chrono::microseconds kSpinTime{1000};
 
 std::atomic<int> forks{0};
 [[maybe_unused]] const int counting = pthread_atfork(nullptr, nullptr, [] { forks++; });
@@ -23,7 +23,7 @@ std::atomic<int> forks{0};
 template <class Ready>
 bool spin(Ready ready) {
   if (ready()) return true;
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   do {
     for (int i = 0; i < 512; i++) {
       if (ready()) return true;
@@ -39,31 +39,31 @@ bool spin(Ready ready) {
 }
 
 // Where threads wait for a condition on atomics: first spinning, then asleep.
-class Bell {
+class Waiter {
  public:
   template <class Ready>
   void wait(Ready ready) {
     if (spin(ready)) return;
     std::unique_lock lock(mutex_);
     sleepers_++;
-    rung_.wait(lock, ready);
+    notified_.wait(lock, ready);
     sleepers_--;
   }
 
-  void ring() {
+  void notify() {
     if (sleepers_ == 0) return;
     { std::lock_guard lock(mutex_); }
-    rung_.notify_all();
+    notified_.notify_all();
   }
 
  private:
   std::mutex mutex_;
-  std::condition_variable rung_;
+  std::condition_variable notified_;
   std::atomic<int> sleepers_{0};
 };
 
 // One thread's tasks. It takes them from the front, and others steal from the back.
-struct alignas(128) Share {
+struct alignas(128) TaskRange {
   std::atomic<std::uint64_t> bounds{0};
 
   void assign(std::uint64_t begin, std::uint64_t end) {
@@ -94,16 +94,16 @@ void pin([[maybe_unused]] int cpu) {
 }  // namespace
 
 struct Pool::Crew {
-  explicit Crew(int threads) : shares(threads) {}
+  explicit Crew(int threads) : ranges(threads) {}
 
   // A job lasts while any of its tasks is unreported, so whoever holds one may read `call`.
   void work(int thread) {
     Size done = 0;
-    for (std::size_t i = 0; i < shares.size(); i++) {
-      Share& share = shares[(thread + i) % shares.size()];
-      for (Size task; (task = share.take(i == 0)) >= 0; done++) call(body, task, thread);
+    for (std::size_t i = 0; i < ranges.size(); i++) {
+      TaskRange& range = ranges[(thread + i) % ranges.size()];
+      for (Size task; (task = range.take(i == 0)) >= 0; done++) call(body, task, thread);
     }
-    if (done && (unfinished -= done) == 0) finished.ring();
+    if (done && (unfinished -= done) == 0) finished.notify();
   }
 
   void serve(int thread) {
@@ -120,8 +120,8 @@ struct Pool::Crew {
   const int generation = forks;
   std::mutex turn;
   std::vector<std::thread> workers;
-  std::vector<Share> shares;
-  Bell started, finished;
+  std::vector<TaskRange> ranges;
+  Waiter started, finished;
   alignas(128) std::atomic<std::uint64_t> jobs{0};
   std::atomic<bool> stopping{false};
   const void* body = nullptr;
@@ -152,7 +152,7 @@ void Pool::stop() {
   Crew& crew = this->crew();
   std::lock_guard turn(crew.turn);
   crew.stopping = true;
-  crew.started.ring();
+  crew.started.notify();
   for (std::thread& worker : crew.workers) worker.join();
   crew.workers.clear();
   crew.stopping = false;
@@ -172,9 +172,9 @@ void Pool::dispatch(Size count, const void* body, Trampoline call) {
   crew.call = call;
   crew.unfinished = count;
   auto boundary = [&](Size thread) { return (count * thread + threads_ - 1) / threads_; };
-  for (int i = 0; i < threads_; i++) crew.shares[i].assign(boundary(i), boundary(i + 1));
+  for (int i = 0; i < threads_; i++) crew.ranges[i].assign(boundary(i), boundary(i + 1));
   crew.jobs++;
-  crew.started.ring();
+  crew.started.notify();
   crew.work(0);
   crew.finished.wait([&] { return crew.unfinished == 0; });
 }

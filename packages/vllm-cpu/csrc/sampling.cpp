@@ -88,11 +88,11 @@ Call sample(Array out, Array logits, Array temperature, Array keys, OptionalArra
   if (cutoff) cutoff->expect("The cutoff", Type::f32, {rows});
   return {[=](Machine& machine) {
     machine.for_rows(rows, logits.columns(), [&](Size row) {
-      const Draw draw = machine.kernels(logits.type).sample(
+      const Sampled sampled = machine.kernels(logits.type).sample(
           logits.row(row), logits.columns(), temperature.as<float>()[row],
           cutoff ? cutoff->as<float>()[row] : -INFINITY, keys.as<std::int32_t>() + 2 * row);
-      out.as<std::int32_t>()[row] = draw.token;
-      out.as<std::int32_t>()[rows + row] = std::int32_t(draw.fault);
+      out.as<std::int32_t>()[row] = sampled.token;
+      out.as<std::int32_t>()[rows + row] = std::int32_t(sampled.fault);
     });
   }};
 }
@@ -116,7 +116,7 @@ Call score(Array totals, Array ranks, Array logits, Array tokens) {
   }};
 }
 
-void order_best(float* values, Size size, Size count, std::int32_t* order) {
+void top_k_order(float* values, Size size, Size count, std::int32_t* order) {
   std::replace_if(values, values + size, [](float x) { return std::isnan(x); }, -INFINITY);
   std::iota(order, order + size, 0);
   std::partial_sort(order, order + count, order + size, [&](std::int32_t a, std::int32_t b) {
@@ -136,8 +136,8 @@ Call likeliest(Array out, Array logits) {
     machine.pool.run(count ? rows : 0, [&](Size row, int thread) {
       float* values = all_values.get() + thread * size;
       std::int32_t* ids = all_ids.get() + thread * size;
-      machine.kernels(logits.type).widen(logits.row(row), values, size);
-      order_best(values, size, count, ids);
+      machine.kernels(logits.type).to_float(logits.row(row), values, size);
+      top_k_order(values, size, count, ids);
       std::copy_n(ids, count, out.as<std::int32_t>() + row * count);
     });
   }};

@@ -15,24 +15,24 @@ struct Range {
   Size begin, end;
 };
 
-// What the run's tokens from `first` to `last` see between them. It may be less than empty.
-INLINE Range seen(const Attention& job, Piece piece, Size first, Size last) {
-  const Size start = piece.chunk * kKeyChunk, end = piece.run->position + 1 - start;
-  const Size stop = job.bidirectional ? piece.run->end - start : end + last;
+// What the query tile's tokens from `first` to `last` see between them. It may be less than empty.
+INLINE Range seen(const Attention& job, Split split, Size first, Size last) {
+  const Size start = split.chunk * kKeyChunk, end = split.q_tile->position + 1 - start;
+  const Size stop = job.bidirectional ? split.q_tile->end - start : end + last;
   return {max(end + first - job.window, 0), min(stop, kKeyChunk)};
 }
 
 template <class T>
 struct Chunk {
   const T* tiles[kChunkTiles];
-  Range held;  // What any of the run's queries sees.
+  Range held;  // What any of the query tile's queries sees.
   Size width;
 
-  Chunk(const Attention& job, Piece piece)
-      : held(seen(job, piece, 0, piece.run->count - 1)), width(job.width) {
-    const Size start = piece.chunk * kKeyChunk;
+  Chunk(const Attention& job, Split split)
+      : held(seen(job, split, 0, split.q_tile->count - 1)), width(job.width) {
+    const Size start = split.chunk * kKeyChunk;
     for (Size tile = held.begin / kKeyTile; tile * kKeyTile < held.end; tile++) {
-      tiles[tile] = key_tile<T>(job, *piece.run, piece.kv_head, start + tile * kKeyTile);
+      tiles[tile] = key_tile<T>(job, *split.q_tile, split.kv_head, start + tile * kKeyTile);
     }
   }
 
@@ -46,9 +46,9 @@ struct Chunk {
   }
 };
 
-// This and `mix` fetch the same places of `next` as they read, unless it is null.
+// This and `pv` fetch the same places of `next` as they read, unless it is null.
 template <class T, int Rows>
-INLINE void score(const Chunk<T>& chunk, const Chunk<T>* next, Range keys,
+INLINE void qk(const Chunk<T>& chunk, const Chunk<T>* next, Range keys,
                   const typename Dot<T>::Operand* queries, float scale,
                   float (*scores)[kKeyChunk + kPanel]) {
   using Tile = Tile<T, Rows>;
@@ -73,7 +73,7 @@ INLINE void score(const Chunk<T>& chunk, const Chunk<T>* next, Range keys,
 }
 
 // Soft caps and ALiBi. The query's position is counted as the keys are.
-__attribute__((noinline)) inline void edit(const Attention& job, float* scores, Range keys,
+__attribute__((noinline)) inline void edit_scores(const Attention& job, float* scores, Range keys,
                                            Size head, Size position) {
   for (Size key = keys.begin / kKeyTile * kKeyTile; key < keys.end; key += kLanes) {
     Floats x = load(scores + key);
@@ -85,7 +85,7 @@ __attribute__((noinline)) inline void edit(const Attention& job, float* scores, 
 
 // Weights for all of `keys`, which are zero outside `own`.
 template <class Operand>
-__attribute__((noinline)) void soften(float* scores, Range keys, Range own, Operand* weights,
+__attribute__((noinline)) void softmax(float* scores, Range keys, Range own, Operand* weights,
                                       float* tail) {
   const Size first = keys.begin / kKeyTile * kKeyTile;
   Floats top = splat(-kInfinity), total = {};
@@ -96,9 +96,9 @@ __attribute__((noinline)) void soften(float* scores, Range keys, Range own, Oper
       x = indices(key) < std::int32_t(own.end) ? x : splat(-kInfinity);
       store(scores + key, x);
     }
-    top = larger(top, x);
+    top = vmax(top, x);
   }
-  const float most = greatest(top), shift = most == -kInfinity ? 0 : most;
+  const float most = reduce_max(top), shift = most == -kInfinity ? 0 : most;
   for (Size key = first; key < keys.end; key += kLanes) {
     Floats weight = exp(load(scores + key) - shift);
     total += weight;
@@ -109,8 +109,8 @@ __attribute__((noinline)) void soften(float* scores, Range keys, Range own, Oper
 }
 
 template <class T, int Rows>
-INLINE void mix(const Chunk<T>& chunk, const Chunk<T>* next, Range keys,
-                const typename Dot<T>::Operand* weights, float* summary) {
+INLINE void pv(const Chunk<T>& chunk, const Chunk<T>* next, Range keys,
+                const typename Dot<T>::Operand* weights, float* partial) {
   using Tile = Tile<T, Rows>;
   constexpr int kDepth = Dot<T>::kDepth;
   const Size width = chunk.width, whole = keys.end / kDepth * kDepth;
@@ -140,73 +140,73 @@ INLINE void mix(const Chunk<T>& chunk, const Chunk<T>* next, Range keys,
       }
     }
     tile.each([&](Floats& total, int row, int i) {
-      if (column + i < width) store(summary + row * (width + kSummaryTail) + column + i, total);
+      if (column + i < width) store(partial + row * (width + kPartialTail) + column + i, total);
     });
   }
 }
 
 template <class T>
-__attribute__((noinline)) void summarize_from(const Attention& job, Piece piece, Piece next_piece,
-                                              float* summary) {
-  const Size group = job.heads / job.kv_heads, width = job.width, stride = width + kSummaryTail;
-  const Chunk<T> chunk(job, piece), following(job, next_piece);
+__attribute__((noinline)) void attend_chunk_from(const Attention& job, Split split, Split next_split,
+                                              float* partial) {
+  const Size group = job.heads / job.kv_heads, width = job.width, stride = width + kPartialTail;
+  const Chunk<T> chunk(job, split), following(job, next_split);
   alignas(kCacheLine) float scores[kTileRows][kKeyChunk + kPanel];
   alignas(kCacheLine) typename Dot<T>::Operand weights[kTileRows][kKeyChunk];
-  const auto* all = queries<T>(job, piece.run->token, piece.kv_head);
-  for_tiles(piece.run->count * group, [&]<int Rows>(Size first) {
-    const Range keys = seen(job, piece, first / group, (first + Rows - 1) / group);
-    float* rows = summary + first * stride;
+  const auto* all = queries<T>(job, split.q_tile->token, split.kv_head);
+  for_tiles(split.q_tile->count * group, [&]<int Rows>(Size first) {
+    const Range keys = seen(job, split, first / group, (first + Rows - 1) / group);
+    float* rows = partial + first * stride;
     if (keys.begin >= keys.end) {
       __builtin_memset(rows, 0, Rows * stride * sizeof(float));
       return;
     }
     const Chunk<T>* next = first == 0 ? &following : nullptr;
-    score<T, Rows>(chunk, next, keys, all + first * width, job.scale, scores);
+    qk<T, Rows>(chunk, next, keys, all + first * width, job.scale, scores);
     for (int row = 0; row < Rows; row++) {
       const Size token = (first + row) / group;
       if (job.soft_cap || job.slopes) {
-        edit(job, scores[row], keys, piece.kv_head * group + (first + row) % group,
-             piece.run->position + token - piece.chunk * kKeyChunk);
+        edit_scores(job, scores[row], keys, split.kv_head * group + (first + row) % group,
+             split.q_tile->position + token - split.chunk * kKeyChunk);
       }
-      soften(scores[row], keys, seen(job, piece, token, token), weights[row],
+      softmax(scores[row], keys, seen(job, split, token, token), weights[row],
              rows + row * stride + width);
     }
-    mix<T, Rows>(chunk, next, keys, weights[0], rows);
+    pv<T, Rows>(chunk, next, keys, weights[0], rows);
   });
 }
 
 template <class T>
-void summarize(const Attention& job, Piece piece, Piece next, float* summary) {
-  with_cache<T>(job, [&]<class Cached>() { summarize_from<Cached>(job, piece, next, summary); });
+void attend_chunk(const Attention& job, Split split, Split next, float* partial) {
+  with_cache<T>(job, [&]<class Cached>() { attend_chunk_from<Cached>(job, split, next, partial); });
 }
 
 // A query that saw no key has weights that sum to zero.
-inline void merge(float* summary, const float* next, Size queries, Size width) {
-  const Size stride = width + kSummaryTail;
-  for (; queries; queries--, summary += stride, next += stride) {
+inline void merge(float* partial, const float* next, Size queries, Size width) {
+  const Size stride = width + kPartialTail;
+  for (; queries; queries--, partial += stride, next += stride) {
     if (next[width + 1] == 0) continue;
-    if (summary[width + 1] == 0) {
-      convert(next, summary, width + 2);
+    if (partial[width + 1] == 0) {
+      convert(next, partial, width + 2);
       continue;
     }
-    const Floats old = splat(summary[width]), fresh = splat(next[width]), top = larger(old, fresh);
+    const Floats old = splat(partial[width]), fresh = splat(next[width]), top = vmax(old, fresh);
     const Floats keep = exp(old - top), take = exp(fresh - top);
     for (Size i = 0; i < width; i += kLanes) {
-      store(summary + i, fma(load(summary + i), keep, load(next + i) * take));
+      store(partial + i, fma(load(partial + i), keep, load(next + i) * take));
     }
-    summary[width] = top[0];
-    summary[width + 1] = summary[width + 1] * keep[0] + next[width + 1] * take[0];
+    partial[width] = top[0];
+    partial[width + 1] = partial[width + 1] * keep[0] + next[width + 1] * take[0];
   }
 }
 
 template <class T>
-void finish(const Attention& job, const Run& run, Size kv_head, const float* summary) {
+void finish(const Attention& job, const QueryTile& q_tile, Size kv_head, const float* partial) {
   const Size group = job.heads / job.kv_heads, dim = job.head_dim;
-  for (Size token = run.token; token < run.token + run.count; token++) {
+  for (Size token = q_tile.token; token < q_tile.token + q_tile.count; token++) {
     T* out = static_cast<T*>(job.out) + (token * job.heads + kv_head * group) * dim;
-    for (Size head = 0; head < group; head++, out += dim, summary += job.width + kSummaryTail) {
-      const float gain = job.value_scale / summary[job.width + 1];
-      for (Size i = 0; i < dim; i += kLanes) store(out + i, load(summary + i) * gain, dim - i);
+    for (Size head = 0; head < group; head++, out += dim, partial += job.width + kPartialTail) {
+      const float gain = job.value_scale / partial[job.width + 1];
+      for (Size i = 0; i < dim; i += kLanes) store(out + i, load(partial + i) * gain, dim - i);
     }
   }
 }

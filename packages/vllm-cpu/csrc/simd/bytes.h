@@ -23,7 +23,7 @@ INLINE Words in_order(Words x) {
 
 constexpr bool kPairedSums = false;
 constexpr int kWidestWeight = 8;
-INLINE Words add_products(Words sums, Words w, Words x) {
+INLINE Words add_dots(Words sums, Words w, Words x) {
   return in_order((Words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)w, (__m512i)x));
 }
 
@@ -31,7 +31,7 @@ INLINE Words add_products(Words sums, Words w, Words x) {
 
 constexpr bool kPairedSums = false;
 constexpr int kWidestWeight = 7;
-INLINE Words add_products(Words sums, Words w, Words x) {
+INLINE Words add_dots(Words sums, Words w, Words x) {
   return (Words)vdotq_s32((int32x4_t)sums, (int8x16_t)w, (int8x16_t)x);
 }
 
@@ -39,7 +39,7 @@ INLINE Words add_products(Words sums, Words w, Words x) {
 
 constexpr bool kPairedSums = true;
 constexpr int kWidestWeight = 6;
-INLINE Words add_products(Words sums, Words w, Words x) {
+INLINE Words add_dots(Words sums, Words w, Words x) {
 #if defined(__AVX2__)
   Pairs products = (Pairs)_mm256_maddubs_epi16((__m256i)w, (__m256i)x);
 #else

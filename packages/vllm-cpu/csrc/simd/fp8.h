@@ -26,8 +26,8 @@ INLINE Floats load(const E5M2* from) { return from_halves(extend_signs(from) << 
 // The bits of the float16 that is nearest to `x`, of those up to `most` with so short a `Mantissa`.
 template <int Mantissa>
 INLINE Words shortened(Floats x, float most) {
-  const Floats size = smaller((Floats)((Ints)x & INT32_MAX), splat(most));
-  const Floats power = larger((Floats)((Ints)size & 0x7F800000), splat(0x1p-14f));
+  const Floats size = vmin((Floats)((Ints)x & INT32_MAX), splat(most));
+  const Floats power = vmax((Floats)((Ints)size & 0x7F800000), splat(0x1p-14f));
   const Floats rounder = power * float(1 << (23 - Mantissa));
   Shorts bits;
   store(reinterpret_cast<F16*>(&bits), size + rounder - rounder);

@@ -18,7 +18,7 @@ constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 // Exactly 1 at 0, and 0 below -87. It levels off at 88.
 INLINE Floats exp(Floats x) {
   constexpr float kRounder = 0x1.8p23f;  // Adding it leaves an integer in the low bits.
-  x = smaller(x, splat(88));
+  x = vmin(x, splat(88));
   Floats shifted = fma(x, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
   Floats rest = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
   Floats y = polynomial(rest, {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f, 1.f, 1.f});
@@ -43,8 +43,8 @@ INLINE Floats log1p(Floats x) {
 }
 
 // The normal distribution's, by Abramowitz and Stegun's formula 26.2.17.
-INLINE Floats cumulative(Floats x) {
-  Floats t = 1.f / fma(larger(x, -x), splat(0.2316419f), splat(1));
+INLINE Floats normal_cdf(Floats x) {
+  Floats t = 1.f / fma(vmax(x, -x), splat(0.2316419f), splat(1));
   Floats series =
       polynomial(t, {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f, 0.f});
   Floats tail = 0.39894228f * exp(-0.5f * x * x) * series;
@@ -54,8 +54,8 @@ INLINE Floats cumulative(Floats x) {
 INLINE Floats activated(Floats x, Activation kind) {
   switch (kind) {
     case Activation::silu: return x / (1.f + exp(-x));
-    case Activation::relu: return larger(x, Floats{});
-    case Activation::gelu: return x * cumulative(x);
+    case Activation::relu: return vmax(x, Floats{});
+    case Activation::gelu: return x * normal_cdf(x);
     case Activation::gelu_tanh:
       return x / (1.f + exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f))));
     case Activation::quick_gelu: return x / (1.f + exp(-1.702f * x));

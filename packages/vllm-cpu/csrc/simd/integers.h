@@ -1,4 +1,4 @@
-// One panel of integer weights times a block of tokens, whose inputs are rounded to bytes.
+// One panel of integer weights times a block of tokens, whose inputs are quantized to int8.
 //
 // A strip of weights is unpacked into registers once, and the tokens pass by it. So one loop serves
 // any number of tokens: with one it runs at the memory's speed, and with many unpacking is free.
@@ -10,7 +10,7 @@
 namespace vllm::ISA {
 
 constexpr int kSteps = kStrip / 4;
-constexpr int kLead = 4096;  // Bytes by which fetching is ahead.
+constexpr int kPrefetchBytes = 4096;  // Bytes by which fetching is ahead.
 constexpr Size kPassRows = 64;  // Their sums stay in the first-level cache.
 // Tokens pass in tiles that fill the registers. Those that are left over go alone.
 constexpr int kStripRows = 4, kStripVectors = kLanes == 16 ? 2 : 1, kLoneVectors = 4;
@@ -19,10 +19,10 @@ constexpr int kStripRows = 4, kStripVectors = kLanes == 16 ? 2 : 1, kLoneVectors
 constexpr bool by_nibbles(Size bits) { return bits > kWidestWeight; }
 
 // A strip is summed in halves if they have scales of their own, or if the whole could overflow.
-INLINE bool in_halves(const Integers& format) { return format.group % kStrip || format.bits == 6; }
+INLINE bool in_halves(const IntFormat& format) { return format.group % kStrip || format.bits == 6; }
 
 // Leaves in `x` what the rounding lost.
-inline void round_inputs(const Integers& format, float* x, Rounded* out) {
+inline void quantize_inputs(const IntFormat& format, float* x, QuantizedStrip* out) {
   constexpr int kVectors = kStrip / kLanes;
   constexpr float kRounder = 0x1.8p23f;  // Adding it leaves an integer in the low bits.
   const std::uint32_t middle = by_nibbles(format.bits) ? 8 : 1 << (format.bits - 1);
@@ -92,7 +92,7 @@ struct Pass {
 
   // `w(v, step)` gives weights. Sums that grow side by side hide each other's latency.
   template <int Rows, int Vectors, class Weights>
-  INLINE void add(Weights w, const float* scales, const Rounded* x, float* sums) const {
+  INLINE void add(Weights w, const float* scales, const QuantizedStrip* x, float* sums) const {
     Words dots[Rows][Vectors];
     auto each = [&](auto visit) __attribute__((always_inline)) {
       UNROLL for (int row = 0; row < Rows; row++) {
@@ -102,7 +102,7 @@ struct Pass {
     each([&](Words& dot, int row, int) { dot = nibble ? Words{} : repeat(x[row].starts + part); });
     UNROLL for (int step = 0; step < kLength; step++) {
       each([&](Words& dot, int row, int v) {
-        dot = add_products(dot, w(v, step), repeat(x[row].values + 4 * (part * kLength + step)));
+        dot = add_dots(dot, w(v, step), repeat(x[row].values + 4 * (part * kLength + step)));
       });
     }
     each([&](Words& dot, int, int) { dot = (Words)total_of(dot, kNibbles == 2 && !nibble); });
@@ -119,10 +119,10 @@ struct Pass {
 // Adds a strip to `sums`, and meanwhile fetches one further on.
 template <int Bits, int Parts>
 __attribute__((noinline)) void add_strip(const std::uint32_t* words, const float* scales,
-                                         const Rounded* x, Size rows, float* sums) {
+                                         const QuantizedStrip* x, Size rows, float* sums) {
   using Pass = Pass<Bits, Parts>;
   const Size tiled = rows & -kStripRows;
-  std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(words) + kLead;
+  std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(words) + kPrefetchBytes;
   for (int column = 0; tiled && column < kPanel; column += kStripVectors * kLanes) {
     UNROLL for (int i = 0; i < kStripVectors * kLanes * Bits * 4; i += kCacheLine) {
       prefetch(ahead + column * Bits * 4 + i);
@@ -174,7 +174,7 @@ inline auto strip_kernel(Size bits, bool halves) {
 }
 
 // The panel's `line` of scales or offsets.
-INLINE void load_line(const Integers& format, Size line, float* to) {
+INLINE void load_line(const IntFormat& format, Size line, float* to) {
   if (format.scale_type == Type::f32) {
     return convert(static_cast<const float*>(format.scales) + line * kPanel, to, kPanel);
   }
@@ -183,14 +183,14 @@ INLINE void load_line(const Integers& format, Size line, float* to) {
   for (int i = 0; i < 2; i++) prefetch(reinterpret_cast<std::uintptr_t>(from) + 1024 + i * kCacheLine);
 }
 
-__attribute__((noinline)) inline void add_panel(const Product& product, Size panel,
-                                                const Rounded* x, Size rows,
+__attribute__((noinline)) inline void add_panel(const Matmul& matmul, Size panel,
+                                                const QuantizedStrip* x, Size rows,
                                                 float (*sums)[kPanel]) {
-  const Integers& format = *product.integers;
+  const IntFormat& format = *matmul.integers;
   const int parts = in_halves(format) ? 2 : 1, lines = 1 + format.offsets;
   const auto add = strip_kernel(format.bits, parts == 2);
   const Size stride = format.bits * kPanel, last = ((panel + 1) * format.groups - 1) * lines;
-  const auto* words = static_cast<const std::uint32_t*>(product.weights);
+  const auto* words = static_cast<const std::uint32_t*>(matmul.weights);
   words += panel * format.strips * stride;
   alignas(kCacheLine) float scales[2][kPanel], offsets[kPanel];
   Size line = panel * format.groups * lines, left = format.group;
@@ -214,17 +214,17 @@ __attribute__((noinline)) inline void add_panel(const Product& product, Size pan
 }
 
 template <class T>
-void integer_linear(const Product& product, Size panel, Size first_row, Size rows) {
-  const Integers& format = *product.integers;
+void integer_linear(const Matmul& matmul, Size panel, Size first_row, Size rows) {
+  const IntFormat& format = *matmul.integers;
   alignas(kCacheLine) float sums[kPassRows][kPanel];
   for (Size left = ceil_div(rows, kPassRows); left; left--) {
     const Size count = ceil_div(rows, left);
     __builtin_memset(sums, 0, count * sizeof sums[0]);
-    const Rounded* x = static_cast<const Rounded*>(product.x) + first_row;
+    const QuantizedStrip* x = static_cast<const QuantizedStrip*>(matmul.x) + first_row;
     for (Size term = 0; term < format.terms; term++) {
-      add_panel(product, panel, x + term * format.strips * format.rows, count, sums);
+      add_panel(matmul, panel, x + term * format.strips * format.rows, count, sums);
     }
-    write_outputs<T>(product, panel, first_row, count, sums);
+    epilogue<T>(matmul, panel, first_row, count, sums);
     first_row += count, rows -= count;
   }
 }

@@ -1,7 +1,7 @@
 // Compiled once for each instruction set, with ISA as its name.
 
 #include "attention.h"
-#include "factors.h"
+#include "lora.h"
 #include "integers.h"
 #include "linear.h"
 #include "rows.h"
@@ -12,19 +12,19 @@ namespace vllm::ISA {
 template <class T>
 constexpr Kernels kTable{
     .depth = Dot<T>::kDepth,
-    .widen = widen<T>,
-    .narrow = narrow<T>,
+    .to_float = to_float<T>,
+    .from_float = from_float<T>,
     .scale = scale<T>,
     .add_scaled = add_scaled<T>,
     .dot = dot<T>,
     .linear = linear<T>,
-    .round_inputs = round_inputs,
+    .quantize_inputs = quantize_inputs,
     .integer_linear = integer_linear<T>,
-    .add_product = add_product<T>,
+    .lora_matmul = lora_matmul<T>,
     .activate = activate<T>,
     .norm = norm<T>,
     .store = store_heads<T>,
-    .summarize = summarize<T>,
+    .attend_chunk = attend_chunk<T>,
     .merge = merge,
     .finish = finish<T>,
     .sample = sample<T>,

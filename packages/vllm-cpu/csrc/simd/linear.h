@@ -46,18 +46,18 @@ __attribute__((noinline)) void multiply(const Slice<T>& slice, Size first_row,
 }
 
 template <class T>
-void write_outputs(const Product& product, Size panel, Size first_row, Size rows,
+void epilogue(const Matmul& matmul, Size panel, Size first_row, Size rows,
                    const float (*sums)[kPanel]) {
-  const Size span = product.gated ? kPanel / 2 : kPanel, first = panel * span;
-  const Size width = product.width, count = min(span, width - first);
-  const Activation activation = product.activation;
-  const bool gated = product.gated;
+  const Size span = matmul.gated ? kPanel / 2 : kPanel, first = panel * span;
+  const Size width = matmul.width, count = min(span, width - first);
+  const Activation activation = matmul.activation;
+  const bool gated = matmul.gated;
   float bias[kPanel] = {};
-  if (const T* all = static_cast<const T*>(product.bias)) {
+  if (const T* all = static_cast<const T*>(matmul.bias)) {
     convert(all + first, bias, count);
     if (gated) convert(all + width + first, bias + span, count);
   }
-  T* out = static_cast<T*>(product.out) + first_row * width + first;
+  T* out = static_cast<T*>(matmul.out) + first_row * width + first;
   for (Size row = 0; row < rows; row++, out += width) {
     for (Size i = 0; i < count; i += kLanes) {
       Floats y = activated(load(sums[row] + i) + load(bias + i), activation);
@@ -68,14 +68,14 @@ void write_outputs(const Product& product, Size panel, Size first_row, Size rows
 }
 
 template <class T>
-void linear(const Product& product, Size panel, Size first_row, Size rows) {
+void linear(const Matmul& matmul, Size panel, Size first_row, Size rows) {
   constexpr Size kDepth = Dot<T>::kDepth, kStepBytes = kPanel * kDepth * sizeof(T);
   alignas(kCacheLine) float sums[kBlockRows][kPanel];
-  const Size steps = product.steps, stride = steps * kDepth;
+  const Size steps = matmul.steps, stride = steps * kDepth;
   const Size most = ceil_div(steps, ceil_div(steps * kStepBytes, slice_bytes(rows)));
   const Size share = ceil_div(kStepBytes, ceil_div(rows, kTileRows));
-  const auto* x = static_cast<const typename Dot<T>::Operand*>(product.x) + first_row * stride;
-  const T* weights = static_cast<const T*>(product.weights) + panel * stride * kPanel;
+  const auto* x = static_cast<const typename Dot<T>::Operand*>(matmul.x) + first_row * stride;
+  const T* weights = static_cast<const T*>(matmul.weights) + panel * stride * kPanel;
   for (Size step = 0; step < steps; step += most) {
     const Slice<T> slice{x + step * kDepth, weights + step * kDepth * kPanel, stride,
                          min(most, steps - step), step == 0};
@@ -89,7 +89,7 @@ void linear(const Product& product, Size panel, Size first_row, Size rows) {
       ahead += share * slice.steps;
     });
   }
-  write_outputs<T>(product, panel, first_row, rows, sums);
+  epilogue<T>(matmul, panel, first_row, rows, sums);
 }
 
 }  // namespace vllm::ISA

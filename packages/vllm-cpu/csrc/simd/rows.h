@@ -6,12 +6,12 @@
 namespace vllm::ISA {
 
 template <class T>
-void widen(const void* from, float* to, Size count) {
+void to_float(const void* from, float* to, Size count) {
   convert(static_cast<const T*>(from), to, count);
 }
 
 template <class T>
-void narrow(const float* from, void* to, Size count) {
+void from_float(const float* from, void* to, Size count) {
   convert(from, static_cast<T*>(to), count);
 }
 
@@ -69,9 +69,9 @@ INLINE void normalize(const From* x, From* out, Size size, const T* weight, cons
     Floats y = indices(i) < std::int32_t(size) ? load(x + i, size - i) - mean : Floats{};
     squares = fma(y, y, squares);
   }
-  const float gain = 1 / __builtin_sqrtf(sum(squares) / size + eps);
+  const float inverse_std = 1 / __builtin_sqrtf(sum(squares) / size + eps);
   for (Size i = 0; i < size; i += kLanes) {
-    Floats y = (load(x + i, size - i) - mean) * gain * load(weight + i, size - i);
+    Floats y = (load(x + i, size - i) - mean) * inverse_std * load(weight + i, size - i);
     store(out + i, bias ? y + load(bias + i, size - i) : y, size - i);
   }
 }

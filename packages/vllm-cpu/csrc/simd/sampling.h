@@ -13,10 +13,10 @@ INLINE Floats logits_at(const void* logits, Size i, Size size) {
 }
 
 template <class T>
-INLINE float greatest_logit(const void* logits, Size size) {
+INLINE float max_logit(const void* logits, Size size) {
   Floats top = splat(-kInfinity);
-  for (Size i = 0; i < size; i += kLanes) top = larger(top, logits_at<T>(logits, i, size));
-  return greatest(top);
+  for (Size i = 0; i < size; i += kLanes) top = vmax(top, logits_at<T>(logits, i, size));
+  return reduce_max(top);
 }
 
 INLINE Words scramble(Words x) {
@@ -29,11 +29,11 @@ INLINE Words scramble(Words x) {
 INLINE Floats gumbel(Ints tokens, std::uint32_t first_key, std::uint32_t second_key) {
   Ints bits = (Ints)(scramble(scramble((Words)tokens + first_key) ^ second_key) & 0x7FFFFFFF);
   Floats uniform = (__builtin_convertvector(bits, Floats) + 0.5f) * 0x1p-31f;
-  return -log(-log1p(-smaller(uniform, splat(1 - 0x1p-24f))));
+  return -log(-log1p(-vmin(uniform, splat(1 - 0x1p-24f))));
 }
 
 template <class T>
-Draw sample(const void* logits, Size size, float temperature, float least,
+Sampled sample(const void* logits, Size size, float temperature, float least,
             const std::int32_t* keys) {
   Floats best = splat(-kInfinity);
   Ints tokens = {}, finite = Ints{} - 1;
@@ -43,9 +43,9 @@ Draw sample(const void* logits, Size size, float temperature, float least,
     x = x >= least ? x : splat(-kInfinity);
     if (temperature > 0) x = x / temperature + gumbel(indices(i), keys[0], keys[1]);
     tokens = x > best ? indices(i) : tokens;
-    best = larger(best, x);
+    best = vmax(best, x);
   }
-  const float top = greatest(best);
+  const float top = reduce_max(best);
   tokens = best == top ? tokens : Ints{} + INT32_MAX;
   const std::int32_t token = fold(tokens, [](Ints a, Ints b) { return a < b ? a : b; })[0];
   if (sum(finite) != -kLanes) return {token, Fault::not_finite};
@@ -68,7 +68,7 @@ INLINE float greatest_that(float low, float high, Enough enough) {
 
 template <class T>
 float cutoff(const void* logits, Size size, const Filter& filter, float* scratch) {
-  const float top = greatest_logit<T>(logits, size);
+  const float top = max_logit<T>(logits, size);
   if (top == kInfinity || top == -kInfinity) return top;
   float *values = scratch, *weights = scratch + ceil_div(size, kLanes) * kLanes;
   for (Size i = 0; i < size; i += kLanes) store(values + i, logits_at<T>(logits, i, size));
@@ -88,9 +88,9 @@ float cutoff(const void* logits, Size size, const Filter& filter, float* scratch
     Floats x = load(values + i), weight = exp((x - top) / temperature);
     Ints kept = (x >= least) & (weight >= filter.min_p) & (indices(i) < std::int32_t(size));
     store(weights + i, kept ? weight : Floats{});
-    lowest = kept ? smaller(lowest, x) : lowest;
+    lowest = kept ? vmin(lowest, x) : lowest;
   }
-  least = -greatest(-lowest);
+  least = -reduce_max(-lowest);
   if (filter.top_p >= 1) return least;
 
   auto mass = [&](float bar) {
@@ -106,7 +106,7 @@ float cutoff(const void* logits, Size size, const Filter& filter, float* scratch
 
 template <class T>
 float log_sum_exp(const void* logits, Size size) {
-  const float top = greatest_logit<T>(logits, size);
+  const float top = max_logit<T>(logits, size);
   if (top == kInfinity || top == -kInfinity) return top;
   Floats total = {};
   for (Size i = 0; i < size; i += kLanes) total += exp(logits_at<T>(logits, i, size) - top);

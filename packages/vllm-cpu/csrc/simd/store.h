@@ -8,8 +8,8 @@ namespace vllm::ISA {
 
 // The keys of the tile that holds `position`. Its values follow them.
 template <class T>
-INLINE T* key_tile(const Attention& job, const Run& run, Size kv_head, Size position) {
-  const Size block = run.blocks[position / job.block_size - run.first_column];
+INLINE T* key_tile(const Attention& job, const QueryTile& q_tile, Size kv_head, Size position) {
+  const Size block = q_tile.blocks[position / job.block_size - q_tile.first_column];
   const Size slot = position % job.block_size / kKeyTile * kKeyTile;
   return static_cast<T*>(job.cache) +
          ((block * job.kv_heads + kv_head) * job.block_size + slot) * 2 * job.width;
@@ -24,12 +24,12 @@ INLINE typename Dot<T>::Operand* queries(const Attention& job, Size token, Size 
 
 // Leaves the head in `x`, padded with zeros.
 template <class T>
-void prepare_head(const Attention& job, const T* head, const void* gain, const float* angles,
+void prepare_head(const Attention& job, const T* head, const void* gamma, const float* angles,
                   float* x) {
   convert(head, x, job.head_dim);
   for (Size i = job.head_dim; i < job.width; i++) x[i] = 0;
-  if (gain) {
-    normalize<float, T>(x, x, job.head_dim, static_cast<const T*>(gain), nullptr, job.eps, false);
+  if (gamma) {
+    normalize<float, T>(x, x, job.head_dim, static_cast<const T*>(gamma), nullptr, job.eps, false);
   }
   const Size half = angles ? job.rotary_dim / 2 : 0;
   if (job.interleaved) {  // A score is the same if queries and keys are reordered alike.
@@ -69,18 +69,18 @@ INLINE void with_cache(const Attention& job, Body body) {
 }
 
 template <class T, class Cached>
-void store_heads_as(const Attention& job, const Run& run, Size kv_head, float* x) {
+void store_heads_as(const Attention& job, const QueryTile& q_tile, Size kv_head, float* x) {
   constexpr int kDepth = Dot<Cached>::kDepth;
   const Size dim = job.head_dim, width = job.width, group = job.heads / job.kv_heads;
-  for (Size i = 0; i < run.count; i++) {
-    const Size token = run.token + i, position = run.position + i, slot = position % kKeyTile;
+  for (Size i = 0; i < q_tile.count; i++) {
+    const Size token = q_tile.token + i, position = q_tile.position + i, slot = position % kKeyTile;
     const T* qkv = static_cast<const T*>(job.qkv) + token * (job.heads + 2 * job.kv_heads) * dim;
     const float* angles = job.rope ? job.rope + position * job.rotary_dim : nullptr;
     for (Size head = 0; head < group; head++) {
       prepare_head(job, qkv + (kv_head * group + head) * dim, job.q_norm, angles, x);
       convert(x, queries<Cached>(job, token, kv_head) + head * width, width);
     }
-    Cached* keys = key_tile<Cached>(job, run, kv_head, position);
+    Cached* keys = key_tile<Cached>(job, q_tile, kv_head, position);
     prepare_head(job, qkv + (job.heads + kv_head) * dim, job.k_norm, angles, x);
     scatter<kDepth>(x, job.key_scale, width, keys + slot * kDepth, kKeyTile * kDepth);
     Cached* values = keys + (kKeyTile + slot - slot % kDepth) * width + slot % kDepth;
@@ -90,8 +90,8 @@ void store_heads_as(const Attention& job, const Run& run, Size kv_head, float* x
 }
 
 template <class T>
-void store_heads(const Attention& job, const Run& run, Size kv_head, float* x) {
-  with_cache<T>(job, [&]<class Cached>() { store_heads_as<T, Cached>(job, run, kv_head, x); });
+void store_heads(const Attention& job, const QueryTile& q_tile, Size kv_head, float* x) {
+  with_cache<T>(job, [&]<class Cached>() { store_heads_as<T, Cached>(job, q_tile, kv_head, x); });
 }
 
 }  // namespace vllm::ISA

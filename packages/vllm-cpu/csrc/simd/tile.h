@@ -1,11 +1,11 @@
-// The register tile behind every product: linear layers, attention's scores and its values.
+// The register tile behind every matmul: linear layers, attention's scores and its values.
 #pragma once
 
 #include "fp8.h"
 
 namespace vllm::ISA {
 
-// How one step of a product is taken on weights of type T. Each lane is an output of its own.
+// How one step of a matmul is taken on weights of type T. Each lane is an output of its own.
 template <class T>
 struct Dot {
   using Operand = float;

@@ -55,8 +55,8 @@ INLINE void write(void* to, V value) {
 }
 
 INLINE Floats splat(float x) { return x - Floats{}; }
-INLINE Floats larger(Floats a, Floats b) { return b > a ? b : a; }  // Passes over NaN in `b`.
-INLINE Floats smaller(Floats a, Floats b) { return b < a ? b : a; }
+INLINE Floats vmax(Floats a, Floats b) { return b > a ? b : a; }  // Passes over NaN in `b`.
+INLINE Floats vmin(Floats a, Floats b) { return b < a ? b : a; }
 
 // `first`, `first + 1`, and so on.
 INLINE Ints indices(Size first) {
@@ -101,8 +101,8 @@ template <class V>
 INLINE auto sum(V x) {
   return fold(x, [](V a, V b) { return a + b; })[0];
 }
-INLINE float greatest(Floats x) {
-  return fold(x, [](Floats a, Floats b) { return larger(a, b); })[0];
+INLINE float reduce_max(Floats x) {
+  return fold(x, [](Floats a, Floats b) { return vmax(a, b); })[0];
 }
 
 INLINE Words extend(Shorts x) {

@@ -75,9 +75,23 @@ class CpuAttention(AttentionBackend):
         out = self._runtime.empty((qkv.shape[0], spec.num_heads * spec.head_dim), spec.dtype)
         self._runtime.run(
             self._kernel,
-            *(out, qkv.contiguous(), cache, plan.requests, plan.table),
-            *(weights.rope, weights.q_norm, weights.k_norm, weights.cache_scales, self._slopes),
-            *(spec.num_heads, spec.head_dim, spec.scale, spec.qk_norm_eps or 0.0),
-            *(spec.retention.window, spec.soft_cap, spec.rotary_interleaved, spec.bidirectional),
+            out,
+            qkv.contiguous(),
+            cache,
+            plan.requests,
+            plan.table,
+            weights.rope,
+            weights.q_norm,
+            weights.k_norm,
+            weights.cache_scales,
+            self._slopes,
+            spec.num_heads,
+            spec.head_dim,
+            spec.scale,
+            spec.qk_norm_eps or 0.0,
+            spec.retention.window,
+            spec.soft_cap,
+            spec.rotary_interleaved,
+            spec.bidirectional,
         )
         return out

@@ -79,7 +79,7 @@ class CpuActivation(NativeOp, ActivationOp):
 
 
 class Stack(NamedTuple):
-    """Matrices as the products read them. Only integer weights have the last two."""
+    """Matrices as the matmuls read them. Only integer weights have the last two."""
 
     panels: Tensor
     scales: Tensor | None = None

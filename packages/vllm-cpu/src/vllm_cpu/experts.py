@@ -20,9 +20,18 @@ class CpuRoute(NativeOp, RouteOp):
         ids, shares = (self.runtime.empty(shape, dtype) for dtype in (torch.int32, torch.float32))
         self.runtime.run(
             _native.route,
-            *(ids, shares, x.contiguous(), weight, bias, count),
-            *(routing.sigmoid, routing.normalize, routing.scale),
-            *(routing.groups, routing.top_groups, routing.group_leaders),
+            ids,
+            shares,
+            x.contiguous(),
+            weight,
+            bias,
+            count,
+            routing.sigmoid,
+            routing.normalize,
+            routing.scale,
+            routing.groups,
+            routing.top_groups,
+            routing.group_leaders,
         )
         return ids, shares
 
@@ -33,7 +42,7 @@ class CpuExperts(NativeOp, ExpertsOp):
     def refusal(self) -> str | None:
         ours = isinstance(self.gate_up, CpuActivatedLinear) and isinstance(self.down, CpuLinear)
         biased = self.gate_up.linear.bias or self.down.bias
-        return None if ours and not biased else "its products are other kernels, or have biases"
+        return None if ours and not biased else "its matmuls are other kernels, or have biases"
 
     def prepare(self, gate_up: dict[str, Tensor], down: dict[str, Tensor]) -> Any:
         assert isinstance(self.gate_up.linear, CpuLinear) and isinstance(self.down, CpuLinear)
@@ -45,7 +54,13 @@ class CpuExperts(NativeOp, ExpertsOp):
         out = self.runtime.empty(x.shape, self.down.dtype)
         self.runtime.run(
             _native.run_experts,
-            *(out, x.contiguous(), ids, shares, addend, *weights),
-            *(self.down.in_features, _native.Activation[self.gate_up.activation.name]),
+            out,
+            x.contiguous(),
+            ids,
+            shares,
+            addend,
+            *weights,
+            self.down.in_features,
+            _native.Activation[self.gate_up.activation.name],
         )
         return out

@@ -15,7 +15,14 @@ class CpuLora(NativeOp, LoraOp):
     ) -> Tensor:
         self.runtime.run(
             _native.add_lora,
-            *(base, x, weights.down, weights.up, weights.ranks),
-            *(routing.order, routing.tiles, self.parts, self.lookup),
+            base,
+            x,
+            weights.down,
+            weights.up,
+            weights.ranks,
+            routing.order,
+            routing.tiles,
+            self.parts,
+            self.lookup,
         )
         return self.activation(base) if self.activation else base

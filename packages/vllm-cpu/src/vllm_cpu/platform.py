@@ -17,7 +17,7 @@ from vllm_cpu import threads
 from vllm_cpu.memory import available_bytes
 
 if TYPE_CHECKING:
-    from vllm_cpu.recording import Recordings, Step
+    from vllm_cpu.graphs import Graphs, Step
     from vllm_cpu.runtime import Runtime
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 _CACHE_SHARE = 0.5  # Of free memory. Pages are taken only as blocks are written.
 _DECODE_SIZES = (*range(1, 64), *range(64, 128, 2), *range(128, 513, 4))  # Padding costs here.
 _NO_KERNELS = "torch"
-_LEAST_RANKS = 4  # So that a small machine can try out each kind of parallelism.
+_MIN_RANKS = 4  # So that a small machine can try out each kind of parallelism.
 
 
 @cache
@@ -58,16 +58,16 @@ class CpuPlatform(Platform):
     device = torch.device("cpu")
     batch_invariant = True
     runtime: Runtime | None = None
-    _recordings: Recordings | None = None
+    _graphs: Graphs | None = None
     _ranks = 1  # That share this machine's memory.
 
     def __init__(self) -> None:
         if (name := instruction_set()) != _NO_KERNELS:
-            from vllm_cpu.recording import Recordings
+            from vllm_cpu.graphs import Graphs
             from vllm_cpu.runtime import Runtime
 
             self.runtime = Runtime(name)
-            self._recordings = Recordings(self.runtime)
+            self._graphs = Graphs(self.runtime)
             self.attention_backends = ("cpu",)
 
     @classmethod
@@ -85,7 +85,7 @@ class CpuPlatform(Platform):
 
     @classmethod
     def device_count(cls) -> int:
-        return max(len(threads.allowed_cpus()), _LEAST_RANKS)
+        return max(len(threads.allowed_cpus()), _MIN_RANKS)
 
     @classmethod
     def for_rank(cls, index: int, count: int) -> Self:
@@ -118,12 +118,12 @@ class CpuPlatform(Platform):
         return decoding + verifying if self.runtime else []
 
     def capture(self, step: Step) -> Step | None:
-        return self._recordings.capture(step) if self._recordings else None
+        return self._graphs.capture(step) if self._graphs else None
 
     def batch_variance(self, step: Step) -> str | None:
-        return self._recordings.foreign_op(step) if self._recordings else "PyTorch's ops"
+        return self._graphs.foreign_op(step) if self._graphs else "PyTorch's ops"
 
     def close(self) -> None:
-        self._recordings = None
+        self._graphs = None
         if self.runtime:
             self.runtime.close()

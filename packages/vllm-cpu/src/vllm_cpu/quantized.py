@@ -1,4 +1,4 @@
-"""Products with quantized weights, which stay packed and meet inputs that are rounded to bytes."""
+"""Matmuls with quantized weights, which stay packed. Inputs are quantized to int8."""
 
 import math
 
@@ -11,19 +11,19 @@ from vllm_cpu import _native
 from vllm_cpu.dense import CpuLinear, Stack
 
 _BITS = 2, 3, 4, 5, 6, 8
-_STRIP = 32  # Inputs that are packed and rounded together. A group is a number of half strips.
-_CHUNK = 2**20  # FP8 weights that are expanded at a time.
+_STRIP = 32  # Inputs that are packed and quantized together. A group is a number of half strips.
+_CHUNK = 2**20  # FP8 weights that are dequantized at a time.
 
 
 class CpuQuantizedLinear(CpuLinear, QuantizedLinearOp):
-    """A scheme's own rounding of activations is left out, since strips keep more precision."""
+    """A scheme's own activation quantization is left out, since strips keep more precision."""
 
     def refusal(self) -> str | None:
         scheme = self.scheme
         if scheme.element == "codes":
             return "it lacks codebooks"
         if self.dtype == torch.float32 and (scheme.activations or scheme.element == "fp8"):
-            return "it rounds otherwise than this scheme, which float32 follows exactly"
+            return "it quantizes otherwise than this scheme, which float32 follows exactly"
         if scheme.element == "int" and scheme.bits not in _BITS:
             return f"it lacks {scheme.bits} bits"
         if scheme.element == "int" and scheme.group % (_STRIP // 2):

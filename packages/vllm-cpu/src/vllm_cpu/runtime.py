@@ -13,7 +13,7 @@ from vllm_cpu import _native, threads
 from vllm_cpu.memory import WeightArena
 
 if TYPE_CHECKING:
-    from vllm_cpu.recording import Recorder
+    from vllm_cpu.graphs import Capture
 
 Kernel = Callable[..., _native.Call]
 
@@ -25,7 +25,7 @@ class Runtime:
         cpus = threads.bound_cpus()
         self.machine = _native.Machine(instruction_set, len(cpus) or threads.thread_count(), cpus)
         self._weights = WeightArena()
-        self.recorder: Recorder | None = None
+        self.capture: Capture | None = None
         self.pause_openmp = threads.openmp_pause()
         self._affinity = None
         if cpus and hasattr(os, "sched_setaffinity"):
@@ -35,18 +35,18 @@ class Runtime:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Room for a kernel's output."""
-        if self.recorder:
-            return self.recorder.empty(shape, dtype)
+        if self.capture:
+            return self.capture.empty(shape, dtype)
         return torch.empty(shape, dtype=dtype, device="cpu")
 
     def run(self, kernel: Kernel, *arguments: Any) -> None:
-        if self.recorder:
-            self.recorder.add(kernel, arguments)
+        if self.capture:
+            self.capture.add(kernel, arguments)
         else:
             self.machine.run(prepare_call(kernel, arguments))
 
     def pack(self, weights: Tensor, gated: bool) -> Tensor:
-        """A stack of [outputs, inputs] weights, as the products read them."""
+        """A stack of [outputs, inputs] weights, as the matmuls read them."""
         _native.trim_heap()  # The layer before has dropped its first copy by now.
         shape = self.machine.packed_shape(to_dlpack(weights[0].contiguous()), gated)
         packed = self._weights.allocate((len(weights), *shape), weights.dtype)

@@ -1,7 +1,7 @@
-"""Turns a step into one native call.
+"""Graph capture on a CPU: turns a step into one native call.
 
 The step's Python runs once while its kernels are only noted. Anything else that it does with a
-tensor's contents could not be repeated, so the recording is then given up.
+tensor's contents could not be repeated, so the capture is then given up.
 """
 
 import logging
@@ -26,17 +26,30 @@ Step = Callable[[], Tensor]
 _METADATA = {"__len__", "device", "dim", "dtype", "is_contiguous", "ndim", "numel", "shape", "size"}
 # These are allowed when they copy nothing.
 _VIEWS = {
-    *("__getitem__", "chunk", "contiguous", "detach", "dropout", "flatten", "narrow", "reshape"),
-    *("split", "squeeze", "to", "unflatten", "unsqueeze", "view", "view_as"),
+    "__getitem__",
+    "chunk",
+    "contiguous",
+    "detach",
+    "dropout",
+    "flatten",
+    "narrow",
+    "reshape",
+    "split",
+    "squeeze",
+    "to",
+    "unflatten",
+    "unsqueeze",
+    "view",
+    "view_as",
 }
 
 
-class _UnrecordableError(Exception):
+class _UncapturableError(Exception):
     pass
 
 
-class Recorder(TorchFunctionMode):
-    """Outputs go in `buffers`, which all recordings share. One is reused once its tensor dies."""
+class Capture(TorchFunctionMode):
+    """Outputs go in `buffers`, which all graphs share. One is reused once its tensor dies."""
 
     def __init__(self, buffers: list[Tensor]) -> None:
         super().__init__()
@@ -83,7 +96,7 @@ class Recorder(TorchFunctionMode):
             if all(view.untyped_storage().data_ptr() == memory for view in _tensors(result)):
                 return result
         self.refusal = f"PyTorch's {name}"  # Kept, in case the model catches the error.
-        raise _UnrecordableError
+        raise _UncapturableError
 
     def _free_place(self, size: int) -> int:
         for place, buffer in enumerate(self._buffers):
@@ -112,8 +125,8 @@ def _tensors(value: Any) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
-class Recordings:
-    """The first shape shows whether a model can be recorded. Others wait until they are needed."""
+class Graphs:
+    """The first shape shows whether a model can be captured. Others wait until they are needed."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -122,15 +135,15 @@ class Recordings:
 
     def capture(self, step: Step) -> Step | None:
         if not self._proven:
-            first = self._record(step)
+            first = self._capture(step)
             self._proven = first is not None
             return first
-        recorded = None
+        captured = None
 
         def replay() -> Tensor:
-            nonlocal recorded
-            recorded = recorded or self._record(step) or step
-            return recorded()
+            nonlocal captured
+            captured = captured or self._capture(step) or step
+            return captured()
 
         return replay
 
@@ -138,25 +151,25 @@ class Recordings:
         """The first thing in `step` that is no native kernel."""
         return self._watch(step)[0].refusal
 
-    def _watch(self, step: Step) -> tuple[Recorder, Tensor | None]:
+    def _watch(self, step: Step) -> tuple[Capture, Tensor | None]:
         runtime, result = self._runtime, None
-        runtime.recorder = recorder = Recorder(self._buffers)
+        runtime.capture = capture = Capture(self._buffers)
         try:
-            with recorder:
+            with capture:
                 result = step()
-        except _UnrecordableError:
+        except _UncapturableError:
             pass
         finally:
-            runtime.recorder = None
-        return recorder, result
+            runtime.capture = None
+        return capture, result
 
-    def _record(self, step: Step) -> Step | None:
+    def _capture(self, step: Step) -> Step | None:
         runtime = self._runtime
-        recorder, result = self._watch(step)
-        if recorder.refusal:
-            logger.info("Steps run op by op, since the model uses %s.", recorder.refusal)
+        capture, result = self._watch(step)
+        if capture.refusal:
+            logger.info("Steps run op by op, since the model uses %s.", capture.refusal)
             return None
-        program, output = _native.chain(recorder.calls), recorder.unleased(result)
+        program, output = _native.chain(capture.calls), capture.unleased(result)
 
         def replay() -> Tensor:
             runtime.machine.run(program)

@@ -1,4 +1,4 @@
-// Products with an adapter's factors, which are small and change too often to be packed.
+// Matmuls with LoRA's A and B, which are small and change too often to be packed.
 #pragma once
 
 #include "vector.h"
@@ -17,12 +17,12 @@ INLINE Floats sum_each(Floats (&x)[kLanes]) {
 }
 
 template <class T>
-void add_product(const Factor& factor, Picked x, Picked out, Size rows) {
-  const Size inputs = factor.inputs, outputs = factor.outputs;
+void lora_matmul(const LoraMatrix& matrix, GatheredRows x, GatheredRows out, Size rows) {
+  const Size inputs = matrix.inputs, outputs = matrix.outputs;
   for (Size first = 0; first < outputs; first += kLanes) {
     const T* weights[kLanes];  // Lanes past the last output repeat it.
     UNROLL for (int i = 0; i < kLanes; i++) {
-      weights[i] = static_cast<const T*>(factor.data) + min(first + i, outputs - 1) * factor.stride;
+      weights[i] = static_cast<const T*>(matrix.data) + min(first + i, outputs - 1) * matrix.stride;
     }
     for (Size row = 0; row < rows; row++) {
       const T* from = static_cast<const T*>(x.data) + x.picks[row] * x.stride;
