@@ -1,4 +1,4 @@
-"""Draws docs/performance.svg from the first table in docs/performance.md."""
+"""SamplingMetadata docs/performance.svg from the first table in docs/performance.md."""
 
 import re
 from html import escape

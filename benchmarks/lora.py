@@ -2,7 +2,7 @@
 
     python benchmarks/lora.py --model benchmarks/shapes/llama-3-8b --load-format dummy
 
-Requests take the adapters in turn. Each adapter changes every product of every layer of a model
+Requests take the adapters in turn. Each adapter changes every projection of every layer of a model
 that is laid out like Llama. Other flags go to the engine.
 """
 
@@ -30,8 +30,8 @@ def save_adapter(folder, config, rank):
     mlp = {"gate": (size, inner), "up": (size, inner), "down": (inner, size)}
     tensors = {}
     for layer in range(config.num_hidden_layers):
-        for block, products in ("self_attn", attention), ("mlp", mlp):
-            for name, (inputs, outputs) in products.items():
+        for block, projections in ("self_attn", attention), ("mlp", mlp):
+            for name, (inputs, outputs) in projections.items():
                 module = f"base_model.model.model.layers.{layer}.{block}.{name}_proj"
                 for half, shape in ("A", (rank, inputs)), ("B", (outputs, rank)):
                     tensors[f"{module}.lora_{half}.weight"] = (torch.randn(shape) / 100).bfloat16()

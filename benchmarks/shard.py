@@ -27,7 +27,7 @@ DECODE_STEPS = 64
 class Silent(Group):
     """The first rank's group, and its links too. It notes the bytes that each call would send."""
 
-    rank, recordable, description, stage, peers = 0, True, "none", None, range(1)
+    rank, capturable, description, stage, peers = 0, True, "none", None, range(1)
 
     def __init__(self):
         self.group, self.refusals, self.sent = self, {}, []

@@ -1,9 +1,9 @@
 """What speculative decoding costs and gains, for one request, against an engine without it.
 
     python benchmarks/speculation.py verify --model benchmarks/shapes/llama-3-8b --load-format dummy
-    python benchmarks/speculation.py ngram --model HuggingFaceTB/SmolLM2-135M-Instruct --guesses 8
+    python benchmarks/speculation.py ngram --model HuggingFaceTB/SmolLM2-135M-Instruct
 
-`verify` times steps that each check `--guesses` tokens, with the host's share, which no overlap
+`verify` times steps that each check a draft, with the host's share, which no overlap
 hides. `ngram` times a chat model as it edits texts, and as it writes what it has never seen. Other
 flags go to the engine.
 """
@@ -57,12 +57,12 @@ TOPICS = ["a lighthouse keeper", "the first day of spring", "a journey by train"
 TURN = 16  # Tokens.
 
 
-class AlwaysGuessing(NgramProposer):
-    """Does ngram's search, and then guesses at random, so that a step gives one token."""
+class AlwaysProposing(NgramProposer):
+    """Does ngram's search, and then proposes at random, so that a step gives one token."""
 
-    def guess(self, tokens, most):
-        super().guess(tokens, most)
-        return [random.randrange(256) for _ in range(most)]
+    def propose(self, tokens, max_tokens):
+        super().propose(tokens, max_tokens)
+        return [random.randrange(256) for _ in range(max_tokens)]
 
 
 def counts(llm):
@@ -88,14 +88,18 @@ def step_ms(engine_args, args):
             times.append((time.perf_counter() - start) / args.tokens * 1000)
             engine.abort_request("0")
         if engine_args.speculative_config:
-            assert counts(llm)[0] >= args.guesses * args.tokens * len(times)
+            assert counts(llm)[0] >= args.num_speculative_tokens * args.tokens * len(times)
     return statistics.median(times[1:])
 
 
 def verify(plain, args):
-    PROPOSERS.register("always", AlwaysGuessing)
+    PROPOSERS.register("always", AlwaysProposing)
     plain = replace(plain, skip_tokenizer_init=True)
-    config = {"method": "always", "num_speculative_tokens": args.guesses, "adaptive": False}
+    config = {
+        "method": "always",
+        "num_speculative_tokens": args.num_speculative_tokens,
+        "adaptive": False,
+    }
     verifying = step_ms(replace(plain, speculative_config=config), args)
     alone = step_ms(plain, args)
     return {"plain_ms": alone, "verifying_ms": verifying, "ratio": verifying / alone}
@@ -124,7 +128,7 @@ def race(engines, prompt, params):
 
 def ngram(plain, args):
     """Over all prompts and runs together."""
-    config = {"method": "ngram", "num_speculative_tokens": args.guesses}
+    config = {"method": "ngram", "num_speculative_tokens": args.num_speculative_tokens}
     plain = replace(plain, enable_prefix_caching=False)
     stories = [f"Write a story about {topic}." for topic in TOPICS]
     workloads = {
@@ -143,13 +147,15 @@ def ngram(plain, args):
             before = counts(llm)
             rows = [race(engines, prompt, params) for prompt in prompts * args.runs]
             first_without, first, without, whole, length = map(sum, zip(*rows, strict=True))
-            guessed, kept = (now - then for now, then in zip(counts(llm), before, strict=True))
+            num_draft, num_accepted = (
+                now - then for now, then in zip(counts(llm), before, strict=True)
+            )
             results[name] = {
                 "plain_tokens_per_s": length / without,
                 "tokens_per_s": length / whole,
                 "speedup": without / whole,
                 "speedup_after_the_first_token": (without - first_without) / (whole - first),
-                "guesses_kept": f"{kept} of {guessed}",
+                "accepted": f"{num_accepted} of {num_draft}",
             }
     return results
 
@@ -157,7 +163,7 @@ def ngram(plain, args):
 def main():
     parser = FlexibleArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["verify", "ngram"])
-    parser.add_argument("--guesses", type=int, default=4)
+    parser.add_argument("--num-speculative-tokens", "--guesses", type=int, default=4)
     parser.add_argument("--context", type=int, default=512, help="The prompt's tokens, for verify.")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--runs", type=int, default=3)

@@ -27,9 +27,12 @@ def test_route(native, dtype):
         weight = (torch.randn(routing.experts, op.size) / op.size**0.5).to(dtype)
         bias = rng.choice([None, torch.randn(routing.experts) / 4])
         count = rng.choice([None, torch.tensor([rng.randint(0, tokens)], dtype=torch.int32)])
-        (ids, shares), expected = native(op)(x, weight, bias, count), op(x, weight, bias, count)
+        (ids, topk_weights), expected = (
+            native(op)(x, weight, bias, count),
+            op(x, weight, bias, count),
+        )
         assert torch.equal(ids, expected[0])
-        torch.testing.assert_close(shares[ids >= 0], expected[1][ids >= 0])
+        torch.testing.assert_close(topk_weights[ids >= 0], expected[1][ids >= 0])
         for row in native(op)(x * torch.nan, weight, bias, None)[0].tolist():
             assert len(set(row) & set(range(routing.experts))) == routing.top_k
 
@@ -52,11 +55,11 @@ def test_experts_are_right_and_the_same_in_any_batch(native, dtype, assert_close
         exact = reference.prepare(*({"weight": each.float()} for each in stacks))
         x, addend = torch.randn(2, tokens, size).to(dtype)
         addend = rng.choice([None, addend])
-        shares, ids = torch.randn(tokens, count).softmax(1).topk(3)
+        topk_weights, ids = torch.randn(tokens, count).softmax(1).topk(3)
         ids = ids.int().masked_fill(torch.rand(tokens, 1) < 0.1, -1)
-        out = kernel(x, ids, shares, weights, addend)
-        assert_close(out, reference(x.float(), ids, shares, exact, addend), roundings=3)
+        out = kernel(x, ids, topk_weights, weights, addend)
+        assert_close(out, reference(x.float(), ids, topk_weights, exact, addend), roundings=3)
         alone = kernel(
-            x[-1:], ids[-1:], shares[-1:], weights, None if addend is None else addend[-1:]
+            x[-1:], ids[-1:], topk_weights[-1:], weights, None if addend is None else addend[-1:]
         )
         assert torch.equal(alone, out[-1:])

@@ -46,7 +46,7 @@ def test_lora_is_right_and_the_same_in_any_batch(
     for slot, used in enumerate(ranks):
         down[slot, :, used:] = up[slot, :, used:] = 0 if used else torch.nan  # Or stale.
     weights = LoraWeights(down.flatten(1, 2).to(dtype), up.to(dtype), ranks)
-    exact = LoraWeights(weights.down.float(), weights.up.float(), ranks)
+    exact = LoraWeights(weights.lora_a.float(), weights.lora_b.float(), ranks)
     rng = random.Random(0)
     for tokens in 1, 9, 6 * LORA_TILE:
         slots, base = torch.randint(-1, 4, (tokens,)), torch.randn(tokens, sum(parts)).to(dtype)

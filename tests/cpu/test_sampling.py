@@ -47,7 +47,7 @@ def test_logprobs(native, logits):
     torch.testing.assert_close(native(op)(logits, tokens), op(logits, tokens))
     ranked = logits.argsort(descending=True, stable=True)
     for count in 0, min(5, op.vocab_size), op.vocab_size:
-        assert torch.equal(native(op).likeliest(logits, count), ranked[:, :count])
+        assert torch.equal(native(op).top_tokens(logits, count), ranked[:, :count])
 
 
 @pytest.mark.parametrize("size", [1, 33, 1001])

@@ -36,7 +36,7 @@ def in_order(plan, pieces):
     """The content, with a mark where each call starts."""
     reader, marked = plan.reader(), []
     for delta in *map(reader.feed, pieces[:-1]), reader.finish(pieces[-1]):
-        places = [0, *(call.place for call in delta.tool_calls if call.id), None]
+        places = [0, *(call.content_offset for call in delta.tool_calls if call.id), None]
         marked.append("☎".join(delta.content[a:b] for a, b in itertools.pairwise(places)))
     return "".join(marked)
 

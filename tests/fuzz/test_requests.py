@@ -23,9 +23,9 @@ from vllm.structured.vocabulary import Vocabulary
 from vllm_serve import limits
 from vllm_serve.errors import APIError
 from vllm_serve.options import ServiceOptions
-from vllm_structured.dialects import modernize
 from vllm_structured.gbnf.to_lark import gbnf_to_lark
 from vllm_structured.json_grammar.values import schema_to_lark
+from vllm_structured.schema_drafts import modernize
 from vllm_structured.validation import validator
 
 NO_TOKENS = Vocabulary([], [], frozenset())

@@ -39,7 +39,7 @@ def test_two_ranks_match_transformers(case, monkeypatch, capfd):
         assert "disable_custom_all_reduce is set" in lines[0]
     elif sharing:
         assert case == "pipeline" or lines[0].startswith("Collectives: symmetric memory")
-        assert "Recorded" in capfd.readouterr().err
+        assert "Captured" in capfd.readouterr().err
 
 
 def test_the_calls_to_nccl_work_in_a_graph(monkeypatch):

@@ -20,7 +20,7 @@ from support.gpu import (
     needs_hopper,
     randn,
 )
-from vllm.api import AttentionBackend, LatentSpec, StepShape
+from vllm.api import AttentionBackend, MLASpec, StepShape
 from vllm.testing import AttentionRun as Run
 from vllm.testing import AttentionSuite, attention, check_attention
 from vllm_kernels_cuda.hopper import mla
@@ -65,7 +65,7 @@ def test_a_cache_past_32_bit_offsets():
     check(spec, padded=False, offset=2**32 // (2 * 2 * 64 * 128))
 
 
-_LATENT = LatentSpec(**vars(_BASE), latent_dim=512, value_dim=128)
+_LATENT = MLASpec(**vars(_BASE), latent_dim=512, value_dim=128)
 _LATENT = replace(
     _LATENT, num_kv_heads=1, head_dim=192, rotary_dim=64, scale=0.08, qk_norm_eps=1e-6
 )
@@ -190,7 +190,7 @@ def test_bidirectional_attention(padded):
     ("backend", "heads"),
     [(TritonAttention, 4), *[(HopperAttention, heads) for heads in (4, 14, 40)] * HOPPER],
 )
-def test_a_step_that_verifies_guesses(backend, heads):
+def test_a_step_that_verifies_draft_tokens(backend, heads):
     spec = replace(_BASE, dtype=HALVES[0], num_heads=heads)
     # Some requests' tokens lie on both sides of a page's end, and the longest are split.
     requests = [(2, 5), (62, 5), (130, 1), *[(511, 2), (1279, 14), (64, 3)] * REAL]

@@ -38,10 +38,10 @@ def test_route(name, size, few_tokens, monkeypatch):
     weight = randn(routing.experts, size, dtype=HALF, scale=size**-0.5)
     bias = randn(routing.experts, scale=0.3) - 1 if routing.sigmoid else None
     x[-3:] = torch.nan
-    ids, shares = kernel_for(op, TritonRoute)(x, weight, bias, ints([17]))
-    expected_ids, expected_shares = op(x, weight, bias, ints([17]))
+    ids, topk_weights = kernel_for(op, TritonRoute)(x, weight, bias, ints([17]))
+    expected_ids, expected_weights = op(x, weight, bias, ints([17]))
     assert torch.equal(ids[:16], expected_ids[:16])
-    assert_rows_close(shares[:16], expected_shares[:16])
+    assert_rows_close(topk_weights[:16], expected_weights[:16])
     assert len(set(ids[16].tolist()) & set(range(routing.experts))) == routing.top_k
     assert (ids[17:] == -1).all()
 
@@ -59,13 +59,13 @@ def check_experts(count, top_k, size, inner, dtype, token_counts, kind=TritonExp
     weights = kernel.prepare(*({"weight": stack} for stack in stacks))
     reference = op.prepare(*({"weight": stack.float()} for stack in stacks))
     for tokens in token_counts:
-        x, shares = randn(tokens, size, dtype=dtype), randn(tokens, top_k)
+        x, topk_weights = randn(tokens, size, dtype=dtype), randn(tokens, top_k)
         popularity = torch.linspace(3, -3, count, device=DEVICE)  # Some experts get no token.
         ids = (randn(tokens, count) + popularity).topk(top_k).indices.int()
-        ids[1::5, 1], shares[1::5, 1] = -1, torch.nan
+        ids[1::5, 1], topk_weights[1::5, 1] = -1, torch.nan
         addend = randn(tokens, size, dtype=dtype, scale=0.3) if tokens % 2 else None
-        expected = op(x.float(), ids, shares, reference, addend)
-        assert_rows_close(kernel(x, ids, shares, weights, addend), expected)
+        expected = op(x.float(), ids, topk_weights, reference, addend)
+        assert_rows_close(kernel(x, ids, topk_weights, weights, addend), expected)
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32])

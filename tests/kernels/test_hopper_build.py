@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from vllm.api import AttentionSpec, LatentSpec, Retention
+from vllm.api import AttentionSpec, MLASpec, Retention
 from vllm_kernels_cuda.hopper import chain
 from vllm_kernels_cuda.hopper.attention import HopperAttention
 from vllm_kernels_cuda.hopper.gemm import Gemm
@@ -54,7 +54,7 @@ def test_attention_on_expanded_latents_builds(platform):
     sizes = {"num_heads": 16, "num_kv_heads": 1, "head_dim": 192, "rotary_dim": 64}
     rest = {"scale": 0.1, "qk_norm_eps": 1e-6, "block_size": 64, "max_num_seqs": 4}
     rest |= {"latent_dim": 512, "value_dim": 128}
-    spec = LatentSpec(**sizes, **rest, retention=Retention(), dtype=torch.bfloat16)
+    spec = MLASpec(**sizes, **rest, retention=Retention(), dtype=torch.bfloat16)
     attention = HopperMLA(spec, platform)
     assert_built(attention._prefill_kernel, attention._gemm.kernel())
 

@@ -88,7 +88,7 @@ def test_a_model_with_upstreams_spelling(library, device, monkeypatch, caplog):
     limits = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "max_cudagraph_capture_size": 32}
     with start(checkpoint(), device=device, dtype="float16", **limits) as llm:
         assert f"Attention: {library}" in llm.llm_engine.info.kernels
-        assert "Recorded 2 step shapes" in caplog.text  # Of one token and of two, but no prompts.
+        assert "Captured 2 graphs" in caplog.text  # Of one token and of two, but no prompts.
         for output in llm.generate(random_prompts(2, 9), greedy(2, logprobs=1), use_tqdm=False):
             oracle(checkpoint()).check(output, 0.03)
 

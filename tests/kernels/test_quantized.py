@@ -170,13 +170,13 @@ def test_experts(name, hopper):
     reference = ExpertsOp(count, 2, gate_up, exact(linears[1]), 1)
     gate_up = ActivatedLinearOp(ops.bind(linears[0]), ops.bind(activation))
     kernel = ops.bind(ExpertsOp(count, 2, gate_up, ops.bind(linears[1]), 1))
-    assert kernel.recordable
+    assert kernel.capturable
     assert type(kernel).__name__.startswith("Hopper") == hopper
     limit = 3 * LIMITS[scheme.activations or HALF]
     weights = kernel.prepare(*stacks)
     for tokens in [1, 18, 200] if REAL and name != "2x8" else [1, 18]:
-        x, shares = randn(tokens, size, dtype=HALF), randn(tokens, 2)
+        x, topk_weights = randn(tokens, size, dtype=HALF), randn(tokens, 2)
         ids = (randn(tokens, count) + ints([9, 0, 0])).topk(2).indices.int()
-        ids[1::5, 1], shares[1::5, 1] = -1, torch.nan
-        expected = reference(x.float(), ids, shares, reference.prepare(*stacks))
-        assert_close(kernel(x, ids, shares, weights), expected, limit)
+        ids[1::5, 1], topk_weights[1::5, 1] = -1, torch.nan
+        expected = reference(x.float(), ids, topk_weights, reference.prepare(*stacks))
+        assert_close(kernel(x, ids, topk_weights, weights), expected, limit)

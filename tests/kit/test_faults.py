@@ -182,11 +182,11 @@ def test_a_platform(plant, tmp_path):
             test(Faulty())
     plant(kinds.PLATFORMS, "stale", StaleReplays)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(AssertionError):
-        patch.setattr(AttentionBackend, "recordable", True)
+        patch.setattr(AttentionBackend, "capturable", True)
         suite.test_a_model({}, tmp_path)
 
 
-@pytest.mark.parametrize("claims", [{}, {"recordable": True}], ids=["silent", "wrong"])
+@pytest.mark.parametrize("claims", [{}, {"capturable": True}], ids=["silent", "wrong"])
 def test_a_recurrent_layer_in_plain_pytorch(monkeypatch, claims):
     """It reads the host's copy of the spans, so it is right only if it isn't replayed."""
 
@@ -197,7 +197,7 @@ def test_a_recurrent_layer_in_plain_pytorch(monkeypatch, claims):
 
     base = baichuan_m1.PairConvolution
     members = {"bind": bind, "forward": lambda *given: base.forward(*given), **claims}
-    assert base.recordable and SelectiveScan.recordable
+    assert base.capturable and SelectiveScan.capturable
     monkeypatch.setattr(baichuan_m1, "PairConvolution", type("Plain", (base,), members))
     folder = checkpoint("baichuan-m1")
     case = testing.ModelCase(folder, oracle(folder), new_tokens=3, arguments={"device": "cpu"})

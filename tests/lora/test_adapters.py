@@ -91,7 +91,7 @@ def test_other_families(family, targets):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Padding tokens may hold anything.
 @pytest.mark.skipif(REAL, reason="tests/gpu does this on the device")
-def test_recorded_steps_on_the_triton_kernels(adapters, monkeypatch):
+def test_replayed_steps_on_the_triton_kernels(adapters, monkeypatch):
     monkeypatch.setattr(PLATFORMS, "_claims", dict(PLATFORMS._claims))
     PLATFORMS.register("interpreted", Interpreted)
     sizes = {"max_num_seqs": 3, "max_num_batched_tokens": 12, "max_cudagraph_capture_size": 32}

@@ -65,7 +65,7 @@ def test_on_two_ranks(ranks):
 
 
 def test_a_replayed_step_is_free_of_another_slots_modules(monkeypatch):
-    """A platform may record a step only when it is first needed, with any adapters loaded."""
+    """A platform may capture a graph only when it is first needed, with any adapters loaded."""
     monkeypatch.setattr(CpuPlatform, "cache_budget", lambda _, config, trial: trial() or 2**24)
     pairs = [adapter(**OPTIONS["both, and norms"]), adapter()]
     with start(enable_lora=True, max_loras=2) as llm:

@@ -45,8 +45,8 @@ def test_a_model_that_would_give_wrong_answers_is_refused(tmp_path, model_type, 
         start(tmp_path, load_format="dummy", skip_tokenizer_init=True)
 
 
-@pytest.mark.parametrize(("model_type", "recordable"), [("qwen3", True), ("granitemoe", False)])
-def test_only_a_model_that_never_waits_for_the_device_is_recorded(model_type, recordable):
+@pytest.mark.parametrize(("model_type", "capturable"), [("qwen3", True), ("granitemoe", False)])
+def test_only_a_model_that_never_waits_for_the_device_is_captured(model_type, capturable):
     sizes = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 32}
     config = transformers.AutoConfig.for_model(model_type, **sizes)
-    assert TransformersModel(config).recordable == recordable
+    assert TransformersModel(config).capturable == capturable

@@ -83,7 +83,7 @@ def test_draft_tokens_stop_at_the_original_length():
     with start(checkpoint("phi3"), speculative_config=NGRAM) as llm:
         params = greedy(12, logprobs=1, allowed_token_ids=FEW[:1])
         outputs = llm.generate(prompts, params, use_tqdm=False)
-        assert sum(llm.llm_engine.stats().drafts.kept)
+        assert sum(llm.llm_engine.stats().drafts.num_accepted)
     for output in outputs:
         oracle(checkpoint("phi3"), LENGTH).check(output, greedy=False)
 

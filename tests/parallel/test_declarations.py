@@ -1,4 +1,4 @@
-"""Layers are divided as they declare, or else stay whole, and the log says so."""
+"""Layers are sharded as they declare, or else stay whole, and the log says so."""
 
 import logging
 import re
@@ -95,11 +95,11 @@ def warnings_of_a_right_run(caplog):
     one, two = run(1), run(2)
     assert two.token_ids == one.token_ids
     assert two.cumulative_logprob == pytest.approx(one.cumulative_logprob, abs=1e-4)
-    ours = (each for each in caplog.records if "whole" in each.message or "divided" in each.message)
+    ours = (each for each in caplog.records if "whole" in each.message or "sharded" in each.message)
     return " ".join(each.message for each in ours if each.levelno == logging.WARNING)
 
 
-def test_a_chunked_mlp_is_divided(plant, caplog):
+def test_a_chunked_mlp_is_sharded(plant, caplog):
     plant(lambda: ChunkedMLP(ColumnParallelLinear(SIZE, APART)))
     assert left_whole() == (set(), [])
     assert not warnings_of_a_right_run(caplog)
@@ -120,12 +120,12 @@ def test_a_wrong_declaration_changes_no_result(plant, caplog):
 
     plant(lambda: ChunkedMLP(ColumnParallelLinear(SIZE, APART), between=every_feature))
     warnings = warnings_of_a_right_run(caplog)
-    assert "can't be divided as it declares" in warnings and "mlp.down_proj (0.08 MiB)" in warnings
+    assert "can't be sharded as it declares" in warnings and "mlp.down_proj (0.08 MiB)" in warnings
     assert "self_attn" not in warnings
 
 
 @pytest.mark.parametrize(
-    ("chunks", "between", "divided"),
+    ("chunks", "between", "sharded"),
     [
         (2, lambda x: x, True),
         (2, lambda x: torch.where(x > 0, x.erf(), x.expm1()), True),
@@ -136,10 +136,10 @@ def test_a_wrong_declaration_changes_no_result(plant, caplog):
         (2, lambda x: x.cumsum(-1), False),  # It is right on the first rank.
     ],
 )
-def test_the_check_goes_by_what_the_code_does(plant, chunks, between, divided):
+def test_the_check_goes_by_what_the_code_does(plant, chunks, between, sharded):
     plant(lambda: ChunkedMLP(ColumnParallelLinear(SIZE, 2 * INNER, chunks=chunks), between=between))
     whole, reasons = left_whole()
-    assert (whole, bool(reasons)) == (set() if divided else MLP, not divided)
+    assert (whole, bool(reasons)) == (set() if sharded else MLP, not sharded)
 
 
 HEADS = [Part(5, 32)]  # Two ranks get two and three.
@@ -161,7 +161,7 @@ def test_heads_of_any_kind_stay_whole_on_a_rank(plant, caplog):
     assert left_whole()[0] == MLP
 
 
-def test_a_convolution_is_divided_by_heads(plant):
+def test_a_convolution_is_sharded_by_heads(plant):
     class Convolving(nn.Module):
         def __init__(self, parts):
             super().__init__()
@@ -234,7 +234,7 @@ ALWAYS_WHOLE = (
         for name in sorted(FAMILIES.keys() - {"olmoe", "cohere2"})
     ],
 )
-def test_our_families_declare_all_that_can_be_divided(family):
+def test_our_families_declare_all_that_can_be_sharded(family):
     whole, reasons = left_whole(family)
     assert not reasons
     assert not [name for name in whole if not re.search(ALWAYS_WHOLE, name)]

@@ -122,8 +122,8 @@ def test_no_large_tensor_is_read_twice(model, sizes, threads, monkeypatch):
 def test_shares_cover_an_axis_and_overlap_only_if_they_must(parts, ranks):
     whole, kept = torch.arange(sum(units * width for units, width in parts)), []
     for rank in range(ranks):
-        share = Split(tuple(parts), SimpleNamespace(rank=rank, size=ranks)).share()
-        sliced(room := torch.empty(share.kept, dtype=torch.int64), share).copy_(whole)
+        shard = Split(tuple(parts), SimpleNamespace(rank=rank, size=ranks)).shard()
+        sliced(room := torch.empty(shard.local_size, dtype=torch.int64), shard).copy_(whole)
         kept += room.tolist()
     assert set(kept) == set(whole.tolist())
     assert len(kept) == sum(max(units, ranks) * width for units, width in parts)

@@ -86,8 +86,8 @@ def test_speculation_changes_no_token(method):
         greedy(12, allowed_token_ids=FEW),
         SamplingParams(seed=2, max_tokens=30, structured_outputs=StructuredOutputsParams(SCHEMA)),
     ]
-    guessing = {"speculative_config": speculation(method), "async_scheduling": True}
-    with start(target(), **guessing, **TENSOR) as llm, start(target()) as plain:
+    speculating = {"speculative_config": speculation(method), "async_scheduling": True}
+    with start(target(), **speculating, **TENSOR) as llm, start(target()) as plain:
         assert tokens(generate(llm, prompts, params)) == tokens(generate(plain, prompts, params))
         assert counts(llm)["accepted_tokens"]
 

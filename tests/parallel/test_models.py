@@ -1,4 +1,4 @@
-"""Every family and every quantized format, divided in every way, against its oracle."""
+"""Every family and every quantized format, sharded in every way, against its oracle."""
 
 import pytest
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("threads")
 WAYS = {
     "tensor": {"tensor_parallel_size": 2},
     "pipeline": {"pipeline_parallel_size": 2},
-    "four": {"tensor_parallel_size": 4},  # More ranks than key heads, and uneven shares.
+    "four": {"tensor_parallel_size": 4},  # More ranks than KV heads, and uneven shares.
     "experts": {"tensor_parallel_size": 4, "enable_expert_parallel": True},
     "both": {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
     "three stages": {"pipeline_parallel_size": 3},
@@ -74,7 +74,7 @@ def test_a_quantized_checkpoint_matches_its_tool(name, monkeypatch):
     if name in SCALED_BY_TOKEN:  # Each rank finds a scale for its own inputs, so they round apart.
         with engine(SAVED / name, tensor_parallel_size=2) as llm:
             assert error(logprobs(llm, prompt), logits) < 0.15
-        monkeypatch.setattr(QuantScheme, "round_activations", lambda self, x, scale: x)
+        monkeypatch.setattr(QuantScheme, "quantize_activations", lambda self, x, scale: x)
         with engine(SAVED / name) as llm:
             logits = logprobs(llm, prompt)
     cache = "fp8" if name == "compressed-fp8-static" else "auto"

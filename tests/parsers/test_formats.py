@@ -45,8 +45,18 @@ FORMATS = {
     "required": (None, "required", lambda calls: f"[{','.join(as_json(calls))}]"),
 }
 MARKUP = [
-    *("<tool_call>", "</tool_call>", "<|python_tag|>", "<|python_start|>", "<|python_end|>"),
-    *("[TOOL_CALLS]", "[ARGS]", "<think>", "</think>", '{"name": "f"', ', "arguments": ', "f("),
+    "<tool_call>",
+    "</tool_call>",
+    "<|python_tag|>",
+    "<|python_start|>",
+    "<|python_end|>",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    "<think>",
+    "</think>",
+    '{"name": "f"',
+    ', "arguments": ',
+    "f(",
     *"{}[]()<>\"'\\,;:= \n1é",
 ]
 

@@ -1,4 +1,4 @@
-"""Plain checkpoints quantized as they load, made-up weights, and the FP8 cache."""
+"""Plain checkpoints quantized as they load, dummy weights, and the FP8 cache."""
 
 import json
 from statistics import median

@@ -34,7 +34,7 @@ class TestSaved(QuantizationSuite):
     def case(self, request, monkeypatch):
         name = request.param
         if name == "fp8-block":  # Transformers expands it, and leaves the activations as they are.
-            monkeypatch.setattr(QuantScheme, "round_activations", lambda self, x, scale: x)
+            monkeypatch.setattr(QuantScheme, "quantize_activations", lambda self, x, scale: x)
         cache = "fp8" if name == "compressed-fp8-static" else "auto"
         arguments = {"device": "cpu", "kv_cache_dtype": cache}
         return QuantizedCase(SAVED / name, *expected(name), arguments=arguments)

@@ -100,7 +100,7 @@ def random_setup(rng, recurrent):
     )
     size, groups = rng.choice([1, 4, 16]), []
     for window in rng.choice([[None], [7], [None, 5], [3, 12]] + [[]] * recurrent):
-        least = Retention(window).most_blocks(CONTEXT, config.step_tokens(CONTEXT), size)
+        least = Retention(window).max_blocks(CONTEXT, config.step_tokens(CONTEXT), size)
         groups.append(CacheGroup(Retention(window), least + rng.choice([0, 2, 50])))
     return config, CacheLayout(tuple(groups), size, CONTEXT, recurrent and rng.choice([2, 5, 30]))
 

@@ -29,7 +29,7 @@ def chances(allowed, output=()):
 
 
 def statistic(method):
-    allowed = None if method == "draft_model" else FEW[:3]  # So that guesses are often right.
+    allowed = None if method == "draft_model" else FEW[:3]  # For a high acceptance rate.
     params = SamplingParams(
         n=SAMPLES, seed=0, temperature=TEMPERATURE, top_k=3, max_tokens=LENGTH, ignore_eos=True
     )
@@ -52,10 +52,10 @@ def test_a_planted_bias_is_caught(monkeypatch):
     commit, rng = Scheduler.commit, random.Random(0)
 
     def lenient(self, plan, result):
-        """Keeps one guess in five, whatever was drawn."""
-        for place in plan.drafts:
-            if rng.random() < 0.2 and plan.given[place][1] in FEW[:3]:
-                result.tokens[sum(plan.draws()[:place])] = plan.given[place][1]
+        """Accepts one draft token in five, whatever was sampled."""
+        for index in plan.drafts:
+            if rng.random() < 0.2 and plan.input_ids[index][1] in FEW[:3]:
+                result.tokens[sum(plan.num_samples()[:index])] = plan.input_ids[index][1]
         return commit(self, plan, result)
 
     monkeypatch.setattr(Scheduler, "commit", lenient)

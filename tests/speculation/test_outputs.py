@@ -1,4 +1,4 @@
-"""Guesses change nothing but the number of steps."""
+"""Draft tokens change nothing but the number of steps."""
 
 import json
 from functools import cache
@@ -35,7 +35,7 @@ CASES = {
     "structured": lambda i: sampled(
         i, 80, ignore_eos=False, top_k=2, structured_outputs=StructuredOutputsParams(json=SCHEMA)
     ),
-    "beside those with no guesses": lambda i: [
+    "beside those with no draft tokens": lambda i: [
         greedy(20),
         greedy(20, bad_words=["FG"], allowed_token_ids=FEW),
         greedy(20, logits_processors=[lambda output, logits: logits.roll(len(output))]),
@@ -82,11 +82,13 @@ def test_the_output_is_that_of_plain_steps(method, case):
 
 
 @pytest.mark.parametrize("case", ["penalized", "stop tokens", "stop strings", "structured"])
-def test_some_of_those_guesses_are_kept_and_some_are_not(case):
+def test_some_of_those_draft_tokens_are_accepted_and_some_are_not(case):
     llm = engine("ngram")
     before, _ = counts(llm), run(llm, case)
-    kept, made = (counts(llm)[key] - before[key] for key in ("accepted_tokens", "draft_tokens"))
-    assert 0 < kept < made
+    num_accepted, made = (
+        counts(llm)[key] - before[key] for key in ("accepted_tokens", "draft_tokens")
+    )
+    assert 0 < num_accepted < made
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -147,7 +149,7 @@ def test_a_stream_gets_several_tokens_at_once():
     assert [len(delta.token_ids) for delta in deltas] == [1, *[5] * 7, 4]
 
 
-def test_guesses_stop_at_the_end_of_the_context():
+def test_draft_tokens_stop_at_the_end_of_the_context():
     params = greedy(None, allowed_token_ids=FEW[:1])
     (output,) = engine("ngram").generate([FEW[:1] * 500], params, use_tqdm=False)
     assert (len(output.outputs[0].token_ids), output.outputs[0].finish_reason) == (12, "length")

@@ -1,4 +1,4 @@
-"""What each proposer guesses, when it backs off, and what is refused."""
+"""What each proposer drafts, when it backs off, and what is refused."""
 
 import random
 import shutil
@@ -20,12 +20,12 @@ from vllm.speculation.ngram import NgramProposer
 
 
 @pytest.mark.parametrize("layout", ["original", "speculators"])
-def test_eagle3_guesses_as_the_paper_says(layout, monkeypatch):
+def test_eagle3_proposes_as_the_paper_says(layout, monkeypatch):
     (folder, head), made = eagle(layout), []
     commit = Scheduler.commit
 
     def watch(self, plan, result):
-        made.extend((plan.ids[i], plan.starts[i], x) for i, x in result.guesses.items())
+        made.extend((plan.ids[i], plan.starts[i], x) for i, x in result.draft_tokens.items())
         return commit(self, plan, result)
 
     monkeypatch.setattr(Scheduler, "commit", watch)
@@ -36,9 +36,11 @@ def test_eagle3_guesses_as_the_paper_says(layout, monkeypatch):
         outputs = llm.generate(random_prompts(1, 40), params, use_tqdm=False)
         assert counts(llm)["accepted_tokens"] > 0
     assert len(made) > 10
-    for index, position, guesses in made:
+    for index, position, draft_tokens in made:
         tokens = outputs[index].prompt_token_ids + outputs[index].outputs[0].token_ids
-        assert guesses == head.guess(oracle(target()).model, tokens[: position + 1], len(guesses))
+        assert draft_tokens == head.propose(
+            oracle(target()).model, tokens[: position + 1], len(draft_tokens)
+        )
 
 
 def test_ngram_goes_on_from_the_latest_longest_match():
@@ -56,7 +58,7 @@ def test_ngram_goes_on_from_the_latest_longest_match():
                 if tokens[end - size : end] == tokens[-size:]
             ]
             expected = (tokens[max(matches)[1] :] * 4)[:4] if matches else []
-            assert proposer.guess(tokens, 4) == expected
+            assert proposer.propose(tokens, 4) == expected
 
 
 @pytest.mark.parametrize(
@@ -64,10 +66,10 @@ def test_ngram_goes_on_from_the_latest_longest_match():
     [(0.05, True, 200, 400), (0.2, False, 1, 75), (1.5, True, 1, 80)],
     ids=["pays", "is wrong", "is slow"],
 )
-def test_it_backs_off_where_guessing_is_a_loss(monkeypatch, cost, right, least, most):
-    """On a made-up clock, by which a step takes 1, and `cost` more for each guess."""
+def test_it_backs_off_where_drafting_is_a_loss(monkeypatch, cost, right, least, most):
+    """On a made-up clock, by which a step takes 1, and `cost` more for each draft token."""
     config = speculation("ngram", adaptive=True)
-    monkeypatch.setattr(NgramProposer, "guess", lambda _, tokens, most: [FEW[not right]] * most)
+    monkeypatch.setattr(NgramProposer, "propose", lambda _, tokens, most: [FEW[not right]] * most)
     with start(speculative_config=config) as llm:
 
         def now():
@@ -79,8 +81,8 @@ def test_it_backs_off_where_guessing_is_a_loss(monkeypatch, cost, right, least, 
         assert least <= counts(llm)["draft_tokens"] <= most
 
 
-def test_a_callers_pauses_do_not_raise_the_price(monkeypatch):
-    monkeypatch.setattr(NgramProposer, "guess", lambda _, tokens, most: [FEW[0]] * most)
+def test_a_callers_pauses_do_not_raise_the_cost(monkeypatch):
+    monkeypatch.setattr(NgramProposer, "propose", lambda _, tokens, most: [FEW[0]] * most)
     clock = SimpleNamespace(paused=0)
     with start(speculative_config=speculation("ngram", adaptive=True)) as llm:
         engine = llm.llm_engine
@@ -93,7 +95,7 @@ def test_a_callers_pauses_do_not_raise_the_price(monkeypatch):
         assert counts(llm)["accepted_tokens"] > 200
 
 
-def test_rare_wrong_guesses_cost_under_two_percent():
+def test_rare_rejections_cost_under_two_percent():
     """They never come in a row, so their cost is never timed."""
     costs, rate, num_draft = DraftCosts(), AcceptanceRate(), 0
     for step in range(4000):
@@ -105,7 +107,7 @@ def test_rare_wrong_guesses_cost_under_two_percent():
     assert costs.per_token(1) > 0.05
 
 
-def test_no_guesses_from_a_batch_size_on():
+def test_no_draft_tokens_from_a_batch_size_on():
     params = greedy(8, allowed_token_ids=FEW[:1])
     with start(speculative_config=speculation("ngram", disable_by_batch_size=3)) as llm:
         for size in 3, 2:

@@ -16,8 +16,10 @@ def test_a_stream_and_its_metrics():
         assert choice["token_ids"] == oracle(target()).greedy(asked["prompt"], 24)
         wait_for(server.is_idle)
         names = "drafts", "draft_tokens", "accepted_tokens"
-        drafts, guessed, kept = (server.metric(f"spec_decode_num_{x}_total") for x in names)
-        assert 0 < kept < guessed <= 3 * drafts
+        drafts, num_draft, num_accepted = (
+            server.metric(f"spec_decode_num_{x}_total") for x in names
+        )
+        assert 0 < num_accepted < num_draft <= 3 * drafts
         name = "spec_decode_num_accepted_tokens_per_pos_total"
-        assert kept == sum(server.metric(name, position=str(i)) for i in range(3))
+        assert num_accepted == sum(server.metric(name, position=str(i)) for i in range(3))
         assert server.metric("generation_tokens_total") == 24

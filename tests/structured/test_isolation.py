@@ -11,8 +11,8 @@ import pytest
 
 from support.constraints import Masks, accepts
 from support.engines import SMOL, greedy
+from vllm_structured.answer_validator import AnswerValidator
 from vllm_structured.backends import guidance
-from vllm_structured.breaches import BreachFinder
 
 WORDS = r"^(\S+\s*){1,200}$"
 
@@ -41,7 +41,7 @@ def test_what_one_sequence_used_up_is_not_counted_against_the_next(monkeypatch):
 def test_answers_that_are_slow_to_validate_hold_up_no_other():
     doubling = {f"{i}": {"allOf": [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range(60)}
     slow = json.dumps({"$defs": doubling | {"60": {"minItems": 1}}, "$ref": "#/$defs/0"})
-    with closing(BreachFinder(seconds=1)) as finder, ThreadPoolExecutor(3) as threads:
+    with closing(AnswerValidator(seconds=1)) as finder, ThreadPoolExecutor(3) as threads:
         stuck = [threads.submit(finder.find, slow, "[1]") for _ in range(3)]
         assert "'uniqueItems'" in finder.find('{"uniqueItems": true}', "[1, 1]")
         assert not any(each.done() for each in stuck)

@@ -183,7 +183,7 @@ def test_sitting_out_changes_no_token(gate, monkeypatch, model, way):
         assert len(latest["0"]["prompt"]) == len(prompts[0])
         assert engine.stats().cache_usage == 0
         assert engine.stats().preemptions > before.preemptions or TIGHT.items() - way.items()
-        assert not speculating or counts(llm)["accepted_tokens"] > sum(before.drafts.kept)
+        assert not speculating or counts(llm)["accepted_tokens"] > sum(before.drafts.num_accepted)
 
 
 @pytest.mark.parametrize("to_blame", [False, True])

@@ -184,9 +184,9 @@ def launch_attention(platform):
     launch_steps(backend, weights, 6144)
 
     spec = replace(SPEC, num_heads=16, num_kv_heads=1, head_dim=192, rotary_dim=64)
-    latent = api.LatentSpec(**vars(spec), latent_dim=512, value_dim=128)
+    latent = api.MLASpec(**vars(spec), latent_dim=512, value_dim=128)
     matrices = torch.empty(16, 128, 512, dtype=HALF)
-    weights = api.LatentWeights(weights.rope, gain, matrices, matrices)
+    weights = api.MLAWeights(weights.rope, gain, matrices, matrices)
     launch_steps(TritonMLA(latent, platform), weights, 16 * 192 + 576)
 
 

@@ -20,7 +20,7 @@ class DivideByWidth(Layer):
         self.channels = channels
 
     def split_features(self, split):
-        self.channels = split.share().kept
+        self.channels = split.shard().local_size
 
     def forward(self, x):
         return x / self.channels

@@ -19,7 +19,7 @@ _FOLDER = tempfile.TemporaryDirectory()
 
 @cache
 def _roomy():
-    """A Llama that holds the reference workloads, and divides among ranks."""
+    """A Llama that holds the reference workloads, and shards among ranks."""
     sizes = {"num_attention_heads": 8, "num_key_value_heads": 8, "max_position_embeddings": 16384}
     return save_checkpoint(_FOLDER.name, hidden_size=256, intermediate_size=256, **sizes)
 

@@ -28,8 +28,8 @@ def rope_scores(query, key, distances, theta):
 
 
 def mix(scores, seen, value):
-    shares = scores.masked_fill(~seen, -torch.inf).softmax(-1)
-    out = shares @ value.repeat_interleave(len(scores) // len(value), dim=0)
+    probs = scores.masked_fill(~seen, -torch.inf).softmax(-1)
+    out = probs @ value.repeat_interleave(len(scores) // len(value), dim=0)
     return out.transpose(0, 1)[None], None
 
 
@@ -47,11 +47,11 @@ def sparse_mask(estimates, budgets, probes):
     length, masks = estimates.shape[-1], []
     i, j = torch.arange(length)[:, None], torch.arange(length)
     for head, scores in enumerate(estimates.cpu()):
-        shares = scores.masked_fill(i < j, -torch.inf).softmax(-1)
-        shares[:-probes] = 0
+        probs = scores.masked_fill(i < j, -torch.inf).softmax(-1)
+        probs[:-probes] = 0
         _, verticals, slashes, _ = budgets[str(head)]
-        by_distance = torch.stack([shares.diagonal(-distance).sum() for distance in range(length)])
-        columns = [*range(30), *(30 + shares.sum(0)[30:].topk(verticals).indices).tolist()]
+        by_distance = torch.stack([probs.diagonal(-distance).sum() for distance in range(length)])
+        columns = [*range(30), *(30 + probs.sum(0)[30:].topk(verticals).indices).tolist()]
         distances = [*range(100), *(100 + by_distance[100:].topk(slashes).indices).tolist()]
         bands = {band for each in distances for band in (each // 64, -(-each // 64))}
         on_slash = torch.isin(i // 64 - j // 64, torch.tensor(list(bands)))

@@ -19,5 +19,5 @@ class SharedGpu(CudaPlatform):
 
     def group(self, handle, config):
         group = super().group(handle, config)
-        group.recordable = not group.refusals  # Gloo's calls can't be in a graph.
+        group.capturable = not group.refusals  # Gloo's calls can't be in a graph.
         return group

@@ -1,4 +1,4 @@
-"""Drafts for a tiny Llama, and the engine's counts of guesses."""
+"""Drafts for a tiny Llama, and the engine's counts of draft tokens."""
 
 import atexit
 import json
@@ -16,7 +16,7 @@ from transformers.models.llama import modeling_llama as llama
 from support.checkpoints import random_model, save_checkpoint
 
 METHODS = ["ngram", "draft_model", "eagle3"]
-FEW = list(range(40, 44))  # With few tokens to choose from, guesses are often right.
+FEW = list(range(40, 44))  # With few tokens to choose from, draft tokens are often accepted.
 LAYERS = 7
 
 
@@ -71,7 +71,7 @@ class EagleHead(nn.Module):
         return x + layer.mlp(layer.post_attention_layernorm(x))
 
     @torch.inference_mode()
-    def guess(self, model, tokens, count):
+    def propose(self, model, tokens, count):
         hidden = model(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
         states, tokens = self.fc(torch.cat([hidden[i][0] for i in self.taps], 1)), list(tokens)
         for _ in range(count):
@@ -110,7 +110,7 @@ def eagle(layout):
 
 
 def speculation(method, /, **values):
-    """A `speculative_config` that guesses in every step that it can."""
+    """A `speculative_config` that drafts in every step that it can."""
     own = {"prompt_lookup_min": 1}
     if method != "ngram":
         own = {"model": eagle("original")[0] if method == "eagle3" else draft()}

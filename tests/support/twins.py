@@ -14,8 +14,14 @@ from safetensors.torch import load_file, save_file
 from support.papers import taps
 
 _SIZES = (
-    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
-    *("num_attention_heads", "rms_norm_eps", "bos_token_id", "eos_token_id"),
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "rms_norm_eps",
+    "bos_token_id",
+    "eos_token_id",
 )
 
 
@@ -42,7 +48,11 @@ def _merge_qkv(tensors, name, groups=1):
 
 def _minicpm(twin, tensors):
     config = _config(
-        *(twin, "MiniCPMForCausalLM", "minicpm", "num_key_value_heads", "max_position_embeddings"),
+        twin,
+        "MiniCPMForCausalLM",
+        "minicpm",
+        "num_key_value_heads",
+        "max_position_embeddings",
         scale_emb=twin["embedding_multiplier"],
         scale_depth=twin["residual_multiplier"] * twin["num_hidden_layers"] ** 0.5,
         dim_model_base=twin["hidden_size"] // twin["logits_scaling"],
@@ -54,7 +64,9 @@ def _minicpm(twin, tensors):
 def _chatglm(twin, tensors, **values):
     heads, kv_heads = twin["num_attention_heads"], twin["num_key_value_heads"]
     config = _config(
-        *(twin, "ChatGLMModel", "chatglm"),
+        twin,
+        "ChatGLMModel",
+        "chatglm",
         add_qkv_bias=True,
         kv_channels=twin["head_dim"],
         multi_query_attention=kv_heads < heads,

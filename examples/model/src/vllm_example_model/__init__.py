@@ -1,4 +1,4 @@
-"""StarCoder2. Modules are named as in the checkpoint, and the engine loads and divides them."""
+"""StarCoder2. Modules are named as in the checkpoint, and the engine loads and shards them."""
 
 from typing import Any
 

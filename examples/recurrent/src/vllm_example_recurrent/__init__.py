@@ -22,7 +22,7 @@ class CausalConvolution(Recurrent):
     """Mixes each channel with its last `width - 1` values, which are a sequence's state."""
 
     parallel = True
-    featurewise = (0,)  # Channels don't mix, so ranks may divide those of argument 0.
+    featurewise = (0,)  # Channels don't mix, so ranks may shard those of argument 0.
 
     def __init__(self, channels: int, width: int) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class CausalConvolution(Recurrent):
     def bind(self, context: BuildContext, name: str) -> None:
         self.spec = StateSpec((self.width - 1, self.channels), context.dtype)
         self.weight = context.allocate((self.channels, 1, self.width))
-        context.expect(f"{name}.weight", self.weight, share=self.share)
+        context.expect(f"{name}.weight", self.weight, shard=self.channel_shard)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         assert batch.states is not None

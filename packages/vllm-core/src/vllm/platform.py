@@ -32,18 +32,18 @@ class Card:
     memory: int  # Bytes for the weights, the cache and a step.
     defaults: PlatformDefaults  # When serving.
     bandwidth: float = 0  # Bytes a second.
-    flops: float = 0  # A second, in dense 16-bit products.
+    flops: float = 0  # A second, in dense 16-bit matmuls.
     cache_share: float = 1  # Of the memory that is left.
     float32_as: torch.dtype = torch.float32  # As `Platform.auto_dtype`.
     lacks: tuple[torch.dtype, ...] = ()
 
 
 class StepShape(NamedTuple):
-    """All that a recorded step may depend on. Smaller batches are padded to fit it."""
+    """All that a captured graph may depend on. Smaller batches are padded to fit it."""
 
     tokens: int
     decode_only: bool  # Each request brings exactly one token.
-    verifying: bool = False  # Requests bring a few each, too few for a kernel made for prompts.
+    verifying: bool = False  # Requests bring a few each, too few for a prefill kernel.
 
 
 class Platform(ABC):
@@ -136,14 +136,14 @@ class Platform(ABC):
         return lambda: array
 
     def graph_shapes(self) -> Sequence[StepShape]:
-        """The steps worth recording with `capture`."""
+        """The shapes worth a graph from `capture`."""
         return ()
 
     def capture(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor] | None:
-        """Record `step`, and return a function that replays it, or None if that can't be done.
+        """Capture `step` as a graph, and return a function that replays it, or else None.
 
         The step reads its inputs from fixed addresses. Its result must last until the next replay
-        of any recorded step.
+        of any graph.
         """
         return None
 

@@ -11,10 +11,17 @@ from vllm.types.structured_outputs import GuidedDecodingParams as GuidedDecoding
 from vllm.types.structured_outputs import StructuredOutputsParams, as_params
 
 _GREEDY_BELOW = 1e-5
-_LEAST_TEMPERATURE = 0.01
+_MIN_TEMPERATURE = 0.01
 _NOT_FOR_BEAMS = (
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "bad_words"),
-    *("allowed_token_ids", "logits_processors", "structured_outputs", "guided_decoding"),
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "logit_bias",
+    "bad_words",
+    "allowed_token_ids",
+    "logits_processors",
+    "structured_outputs",
+    "guided_decoding",
     "logprob_token_ids",
     "repetition_detection",
     "thinking_token_budget",
@@ -136,7 +143,7 @@ class SamplingParams:
         if self.temperature < _GREEDY_BELOW:
             self.temperature, self.top_p, self.top_k, self.min_p = 0.0, 1.0, 0, 0.0
         else:
-            self.temperature = max(self.temperature, _LEAST_TEMPERATURE)
+            self.temperature = max(self.temperature, _MIN_TEMPERATURE)
         if self.seed is not None:
             seed = checks.integer("seed", self.seed)
             self.seed = None if seed == -1 else seed

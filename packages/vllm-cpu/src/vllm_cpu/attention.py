@@ -29,7 +29,7 @@ class Plan(NamedTuple):
 class CpuAttention(AttentionBackend):
     """The extension is imported late, so that this loads, and refuses, without it."""
 
-    recordable = True
+    capturable = True
     options = ("rotary_interleaved", "soft_cap", "alibi_slopes", "bidirectional", "cache_dtype")
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:

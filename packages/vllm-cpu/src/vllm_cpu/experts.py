@@ -17,11 +17,13 @@ class CpuRoute(NativeOp, RouteOp):
     ) -> tuple[Tensor, Tensor]:
         routing = self.routing
         shape = x.shape[0], routing.top_k
-        ids, shares = (self.runtime.empty(shape, dtype) for dtype in (torch.int32, torch.float32))
+        ids, topk_weights = (
+            self.runtime.empty(shape, dtype) for dtype in (torch.int32, torch.float32)
+        )
         self.runtime.run(
             _native.route,
             ids,
-            shares,
+            topk_weights,
             x.contiguous(),
             weight,
             bias,
@@ -33,11 +35,11 @@ class CpuRoute(NativeOp, RouteOp):
             routing.top_groups,
             routing.group_leaders,
         )
-        return ids, shares
+        return ids, topk_weights
 
 
 class CpuExperts(NativeOp, ExpertsOp):
-    recordable = True
+    capturable = True
 
     def refusal(self) -> str | None:
         ours = isinstance(self.gate_up, CpuActivatedLinear) and isinstance(self.down, CpuLinear)
@@ -49,7 +51,12 @@ class CpuExperts(NativeOp, ExpertsOp):
         return *self.gate_up.linear.pack(gate_up, True), *self.down.pack(down, False)
 
     def __call__(
-        self, x: Tensor, ids: Tensor, shares: Tensor, weights: Any, addend: Tensor | None = None
+        self,
+        x: Tensor,
+        ids: Tensor,
+        topk_weights: Tensor,
+        weights: Any,
+        addend: Tensor | None = None,
     ) -> Tensor:
         out = self.runtime.empty(x.shape, self.down.dtype)
         self.runtime.run(
@@ -57,7 +64,7 @@ class CpuExperts(NativeOp, ExpertsOp):
             out,
             x.contiguous(),
             ids,
-            shares,
+            topk_weights,
             addend,
             *weights,
             self.down.in_features,

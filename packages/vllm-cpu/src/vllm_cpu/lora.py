@@ -8,7 +8,7 @@ from vllm_cpu.runtime import NativeOp
 
 
 class CpuLora(NativeOp, LoraOp):
-    recordable = True
+    capturable = True
 
     def __call__(
         self, x: Tensor, base: Tensor, weights: LoraWeights, routing: LoraRouting
@@ -17,8 +17,8 @@ class CpuLora(NativeOp, LoraOp):
             _native.add_lora,
             base,
             x,
-            weights.down,
-            weights.up,
+            weights.lora_a,
+            weights.lora_b,
             weights.ranks,
             routing.order,
             routing.tiles,

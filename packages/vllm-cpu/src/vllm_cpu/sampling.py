@@ -50,7 +50,7 @@ class CpuLogprobs(NativeOp, LogprobsOp):
         self.runtime.run(_native.score, totals, ranks, logits.contiguous(), tokens)
         return totals, ranks
 
-    def likeliest(self, logits: Tensor, count: int) -> Tensor:
+    def top_tokens(self, logits: Tensor, count: int) -> Tensor:
         """The lowest id wins a tie, whatever `count` is, which the batch's other requests set."""
         out = self.runtime.empty((logits.shape[0], count), torch.int32)
         self.runtime.run(_native.likeliest, out, logits.contiguous())

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from vllm.api import (
-    PATIENCE,
     PLATFORMS,
+    STORE_TIMEOUT,
     EngineConfig,
     Handover,
     VLLMValidationError,
@@ -66,7 +66,7 @@ class Actor:
         self._rank, (defaults, overrides) = rank, variables
         os.environ.update(defaults | os.environ | overrides)
         try:
-            store = dist.TCPStore(*meeting, timeout=PATIENCE)
+            store = dist.TCPStore(*meeting, timeout=STORE_TIMEOUT)
             self._worker = start_worker(handover.take(), rank, *among, store)
             gc.freeze()
         except Exception as error:

@@ -52,13 +52,13 @@ class Ranks(ABC):
         """Called once, after `kill`, when nothing else is using this."""
 
 
-class _Watch(threading.Thread):
+class _FailureMonitor(threading.Thread):
     """Kills all ranks as soon as one fails, since the others would wait for it for ever."""
 
     def __init__(self, ranks: Ranks) -> None:
         super().__init__(name="vllm-ranks", daemon=True)
         self.failure: Exception | None = None
-        self.lifeline, self._other_end = socketpair()
+        self.failure_socket, self._other_end = socketpair()
         self._ranks = ranks
 
     def run(self) -> None:
@@ -74,33 +74,33 @@ class _Watch(threading.Thread):
         if self.is_alive() and self is not threading.current_thread():
             self.join()
         self._ranks.close()
-        self.lifeline.close()
+        self.failure_socket.close()
         self._other_end.close()
 
 
 class RanksExecutor(Executor):
     """Sends each rank the plan, which holds only what has changed since the step before."""
 
-    takes_functions = False
+    supports_logits_processors = False
     make_ranks: Callable[[], Ranks]
 
     def __init__(self, config: EngineConfig) -> None:
         parallel = config.parallel_config
         self._all = range(parallel.world_size)
         last_stage = self._all[-parallel.tensor_parallel_size :]
-        # A model that guesses runs on every rank, and goes on from the tokens drawn there.
+        # A draft model runs on every rank, and goes on from the tokens sampled there.
         self._samplers = last_stage if config.speculative_config else last_stage[:1]
         speculation = config.speculative_config
         self._has_draft_model = speculation is not None and speculation.model_config is not None
         self._overlaps = config.scheduler_config.async_scheduling and last_stage == self._all
         self._seconds = checks.env_int("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", 300) or None
         self._ranks = self.make_ranks()
-        self._watch = _Watch(self._ranks)
-        self._close = weakref.finalize(self, self._watch.close)
-        self.lifeline = self._watch.lifeline.fileno()
+        self._monitor = _FailureMonitor(self._ranks)
+        self._close = weakref.finalize(self, self._monitor.close)
+        self.failure_fd = self._monitor.failure_socket.fileno()
         try:
             self._ranks.start(config)
-            self._watch.start()
+            self._monitor.start()
             parts: list[Loaded] = [self._ask(rank, "loaded", None)() for rank in self._all]
         except BaseException:
             self.close()
@@ -120,10 +120,10 @@ class RanksExecutor(Executor):
         self.check()
         self._guarded(self._ranks.tell, self._all, "forward", plan)
 
-    def guesses(self) -> dict[int, list[int]]:
+    def draft_tokens(self) -> dict[int, list[int]]:
         if not self._has_draft_model:
             return {}
-        return self._ask(self._samplers[0], "guesses", self._seconds)()
+        return self._ask(self._samplers[0], "draft_tokens", self._seconds)()
 
     def sample(self, masks: TokenMasks | None) -> Callable[[], StepResult]:
         self._guarded(self._ranks.tell, self._samplers, "sample", masks)
@@ -132,8 +132,8 @@ class RanksExecutor(Executor):
         return self._ask(self._samplers[0], "result", self._seconds)
 
     def check(self) -> None:
-        if self._watch.failure is not None:
-            self._fail(self._watch.failure)
+        if self._monitor.failure is not None:
+            self._fail(self._monitor.failure)
 
     def close(self) -> None:
         self._close()
@@ -149,14 +149,14 @@ class RanksExecutor(Executor):
             self._fail(error)
 
     def _fail(self, error: Exception) -> NoReturn:
-        """`error` mostly just shows that some rank has failed, and the watch knows why."""
+        """`error` mostly just shows that some rank has failed, and the monitor knows why."""
         if isinstance(error, TimeoutError):
             error = RankError(
                 f"The ranks did not finish a step in {self._seconds} s. If they are only slow, "
                 "raise VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS."
             )
         else:
-            self._watch.join(10)
-        failure = self._watch.failure or error
+            self._monitor.join(10)
+        failure = self._monitor.failure or error
         self._ranks.kill()
         raise failure from None

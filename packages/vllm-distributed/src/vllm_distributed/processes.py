@@ -19,20 +19,22 @@ from vllm_distributed.worker import RankError
 
 
 class _Process:
-    """`fate` becomes readable when the rank fails, with its error, or when it dies."""
+    """`status` becomes readable when the rank fails, with its error, or when it dies."""
 
     def __init__(self, rank: int, folder: Path) -> None:
         self.rank, self._crash_log = rank, folder / f"crash-{rank}"
         calls, self.calls = Pipe(duplex=False)
         self.results, results = Pipe(duplex=False)
-        self.fate, fate = Pipe(duplex=False)
+        self.status, status = Pipe(duplex=False)
         loopback = socket.if_indextoname(1)  # So that no rank listens on a network.
         environment = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback)
-        with calls, results, fate:
-            ends = [end.fileno() for end in (calls, results, fate)]
+        with calls, results, status:
+            ends = [end.fileno() for end in (calls, results, status)]
             self.child = start_child(
                 "vllm_distributed.rank",
-                *(rank, self._crash_log, *ends),
+                rank,
+                self._crash_log,
+                *ends,
                 defaults=environment,
                 stdin=subprocess.DEVNULL,
                 pass_fds=ends,
@@ -61,7 +63,7 @@ class Processes(Ranks):
             self._all.append(_Process(rank, self._folder))
         handover = Handover.of(config)
         for process in self._all:
-            with suppress(BrokenPipeError):  # Its fate will say why.
+            with suppress(BrokenPipeError):  # Its status will say why.
                 process.calls.send(handover)
 
     def tell(self, ranks: Sequence[int], method: str, *args: Any) -> None:
@@ -74,13 +76,13 @@ class Processes(Ranks):
         return partial(_Process.result, self._all[rank])
 
     def wait_for_failure(self) -> Exception:
-        fates: list[Connection] = [process.fate for process in self._all]
-        wait(fates)
+        statuses: list[Connection] = [process.status for process in self._all]
+        wait(statuses)
         errors = []
         for process in self._all:
-            if process.fate.poll():
+            if process.status.poll():
                 try:
-                    errors.append(process.fate.recv())
+                    errors.append(process.status.recv())
                 except EOFError:  # The others' errors follow from this.
                     return process.death()
         return errors[0]
@@ -96,7 +98,7 @@ class Processes(Ranks):
 
     def close(self) -> None:
         for process in self._all:
-            for end in process.calls, process.results, process.fate:
+            for end in process.calls, process.results, process.status:
                 end.close()
 
 

@@ -17,7 +17,7 @@ from vllm.api import importing
 
 
 def main(
-    rank: int, crash_log: Path, calls: Connection, results: Connection, fate: Connection
+    rank: int, crash_log: Path, calls: Connection, results: Connection, status: Connection
 ) -> None:
     inbox: SimpleQueue[bytes] = SimpleQueue()
     reader = threading.Thread(target=_follow_engine, args=[calls, inbox, crash_log.parent])
@@ -28,14 +28,14 @@ def main(
     with importing():
         import torch.distributed as dist
 
-        from vllm.api import PATIENCE
+        from vllm.api import STORE_TIMEOUT
         from vllm_distributed.worker import failure_of, start_worker
     try:
         with importing():
             config = pickle.loads(inbox.get()).take()
         parallel = config.parallel_config
         store = dist.FileStore(str(crash_log.with_name("store")), parallel.world_size)
-        store.set_timeout(PATIENCE)
+        store.set_timeout(STORE_TIMEOUT)
         index = (parallel.replica or 0) * parallel.world_size + rank
         worker = start_worker(config, rank, index, parallel.devices, store)
         gc.freeze()  # A full collection would otherwise stall a step.
@@ -46,7 +46,7 @@ def main(
                 results.send(result)
     except BaseException as error:
         with suppress(OSError):
-            fate.send(failure_of(rank, error))
+            status.send(failure_of(rank, error))
         reader.join()
 
 

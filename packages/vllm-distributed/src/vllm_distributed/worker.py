@@ -45,11 +45,11 @@ class Worker:
 
     def forward(self, plan: StepPlan) -> None:
         self._runner.forward(plan)
-        if not self._last_stage:  # It has nothing to draw, and the engine won't ask it to.
+        if not self._last_stage:  # It has nothing to sample, and the engine won't ask it to.
             self._runner.sample(None)
 
-    def guesses(self) -> dict[int, list[int]]:
-        return self._runner.guesses()
+    def draft_tokens(self) -> dict[int, list[int]]:
+        return self._runner.draft_tokens()
 
     def sample(self, masks: TokenMasks | None) -> None:
         self._wait: Callable[[], StepResult] = self._runner.sample(masks)

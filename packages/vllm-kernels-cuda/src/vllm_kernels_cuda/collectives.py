@@ -27,7 +27,7 @@ class SymmetricGroup(Group):
     """PyTorch's kernels add in the order of the ranks, so all ranks get the same bits."""
 
     def __init__(self, handle: Any, device: torch.device, config: EngineConfig) -> None:
-        super().__init__(handle, recordable=True)
+        super().__init__(handle, capturable=True)
         self._device = device
         self._buffer: Tensor | None = None
         # They take no float16, which is therefore summed as float32.

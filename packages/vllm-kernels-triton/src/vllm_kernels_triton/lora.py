@@ -177,7 +177,7 @@ def lora_expand(
 
 
 class TritonLora(TritonOp, LoraOp):
-    recordable = True
+    capturable = True
 
     def setup(self, platform: Platform) -> None:
         super().setup(platform)
@@ -213,7 +213,7 @@ class TritonLora(TritonOp, LoraOp):
         shared = weights.ranks, routing.order, routing.tiles, inner
         lora_shrink[max(splits, 1), steps, tiles](
             x,
-            weights.down,
+            weights.lora_a,
             *shared,
             *self._workspace,
             INPUTS=self.in_features,
@@ -228,7 +228,7 @@ class TritonLora(TritonOp, LoraOp):
         out = base.new_empty(len(x), outputs // 2) if self._gated else base
         lora_expand[len(self._blocks), 1, tiles](
             base,
-            weights.up,
+            weights.lora_b,
             *shared,
             self._blocks,
             out,

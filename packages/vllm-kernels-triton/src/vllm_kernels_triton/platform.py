@@ -101,7 +101,7 @@ class GpuPlatform(Platform):
         return cls()
 
     def group(self, handle: Any, config: EngineConfig) -> Group:
-        return Group(handle, recordable=True)
+        return Group(handle, capturable=True)
 
     def lacks(self, dtype: torch.dtype) -> bool:
         return dtype == torch.float8_e4m3fn and not self.tuning.fp8

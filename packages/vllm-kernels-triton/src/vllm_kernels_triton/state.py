@@ -98,7 +98,7 @@ def _convolve(
 
 
 class TritonConvolution(TritonOp, ConvolutionOp):
-    recordable = True
+    capturable = True
     _TOKENS = 16
 
     def refusal(self) -> str | None:
@@ -196,7 +196,7 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 
 
 class TritonScan(TritonOp, ScanOp):
-    recordable = True
+    capturable = True
 
     def refusal(self) -> str | None:
         return f"it takes states of at most {_MAX_STATE}" if self.size > _MAX_STATE else None

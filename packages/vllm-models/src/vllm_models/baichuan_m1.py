@@ -23,7 +23,7 @@ from vllm_models.llama import Llama, as_llama
 class PairConvolution(Convolution):
     """Over keys and values side by side. A head's features share one set of taps.
 
-    Its `share` is of the heads.
+    Its `channel_shard` is of the heads.
     """
 
     def __init__(self, heads: int, head_dim: int, width: int) -> None:
@@ -37,7 +37,7 @@ class PairConvolution(Convolution):
 
     def prepare(self) -> None:
         taps = self._taps.view(2, self.heads, self.width)
-        taps = (self.share.take(taps, 1) if self.share else taps).flatten(0, 1).t()
+        taps = (self.channel_shard.take(taps, 1) if self.channel_shard else taps).flatten(0, 1).t()
         self.weight.view(*taps.shape, -1).copy_(taps[:, :, None])
 
     refresh = prepare
@@ -52,7 +52,7 @@ class ConvolvingAttention(Attention):
 
     def split_heads(self, group: Group) -> None:
         super().split_heads(group)
-        self._conv[0].share = self.kv_heads
+        self._conv[0].channel_shard = self.kv_heads
         self._conv[0].channels = 2 * self.num_kv_heads * self.head_dim
 
     def forward(self, qkv: Tensor, batch: Batch) -> Tensor:
@@ -61,7 +61,7 @@ class ConvolvingAttention(Attention):
         return super().forward(torch.cat([queries, conv(pairs, batch)], dim=1), batch)
 
 
-class SelfAttention(nn.Module):
+class BaichuanM1Attention(nn.Module):
     def __init__(self, config: Any, windowed: bool) -> None:
         super().__init__()
         heads, kv_heads, window = config.num_attention_heads, config.num_key_value_heads, None
@@ -90,4 +90,4 @@ class BaichuanM1(Llama):
         self.lm_head = Linear(config.hidden_size, config.vocab_size, transform=F.normalize)
 
     def make_attention(self, index: int) -> nn.Module:
-        return SelfAttention(self.config, index in (self.config.sliding_window_layers or ()))
+        return BaichuanM1Attention(self.config, index in (self.config.sliding_window_layers or ()))

@@ -17,7 +17,7 @@ from vllm.api import (
 )
 
 
-class Output(nn.Module):
+class BertOutput(nn.Module):
     def __init__(self, inputs: int, config: Any, heads: Attention | None = None) -> None:
         super().__init__()
         self.dense = RowParallelLinear(inputs, config.hidden_size, bias=True, heads=heads)
@@ -27,7 +27,7 @@ class Output(nn.Module):
         return self.LayerNorm(self.dense(x), residual)[0]
 
 
-class Block(nn.Module):
+class BertLayer(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         size, heads = config.hidden_size, config.num_attention_heads
@@ -35,12 +35,12 @@ class Block(nn.Module):
         outputs = dict.fromkeys(("query", "key", "value"), size)
         qkv = ColumnParallelLinear(size, outputs, bias=True, heads=self.attend)
         self.attention: Any = nn.ModuleDict(
-            {"self": nn.ModuleDict({"qkv": qkv}), "output": Output(size, config, self.attend)}
+            {"self": nn.ModuleDict({"qkv": qkv}), "output": BertOutput(size, config, self.attend)}
         )
         inner = config.intermediate_size
-        widen = ColumnParallelLinear(size, inner, bias=True, activation=config.hidden_act)
-        self.intermediate = nn.ModuleDict({"dense": widen})
-        self.output = Output(inner, config)
+        up_proj = ColumnParallelLinear(size, inner, bias=True, activation=config.hidden_act)
+        self.intermediate = nn.ModuleDict({"dense": up_proj})
+        self.output = BertOutput(inner, config)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = self.attention["output"](self.attend(self.attention["self"]["qkv"](x), batch), x)
@@ -78,7 +78,7 @@ class Bert(CausalLM):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.embeddings = Embeddings(config, getattr(config, "position_offset", 0))
-        layers = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
+        layers = nn.ModuleList(BertLayer(config) for _ in range(config.num_hidden_layers))
         self.encoder: Any = nn.ModuleDict({"layer": layers})
         self.lm_head, self._size = nn.Identity(), config.hidden_size
 

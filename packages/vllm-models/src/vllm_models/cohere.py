@@ -12,7 +12,7 @@ from vllm_models.llama import Llama
 
 
 class NormedAttention(Attention):
-    """First applies a LayerNorm to each query and key head, with gains of that head's own."""
+    """First applies a LayerNorm to each head's query and key, with gains of that head's own."""
 
     def __init__(self, eps: float, *sizes: int, **options: Any) -> None:
         super().__init__(*sizes, **options)
@@ -23,8 +23,8 @@ class NormedAttention(Attention):
         parent = name.rpartition(".")[0]
         self._gains = context.allocate((self.num_heads + self.num_kv_heads, self.head_dim))
         queries, keys = self._gains.split([self.num_heads, self.num_kv_heads])
-        context.expect(f"{parent}.q_norm.weight", queries, share=self.heads)
-        context.expect(f"{parent}.k_norm.weight", keys, share=self.kv_heads)
+        context.expect(f"{parent}.q_norm.weight", queries, shard=self.heads)
+        context.expect(f"{parent}.k_norm.weight", keys, shard=self.kv_heads)
 
     def forward(self, qkv: Tensor, batch: Batch) -> Tensor:
         heads = qkv[:, : self._gains.numel()].unflatten(1, self._gains.shape)
@@ -32,7 +32,7 @@ class NormedAttention(Attention):
         return super().forward(qkv, batch)
 
 
-class ParallelLayer(nn.Module):
+class CohereLayer(nn.Module):
     def __init__(self, attention: Any, mlp: nn.Module, norm: RMSNorm) -> None:
         super().__init__()
         self.input_layernorm, self.self_attn, self.mlp = norm, attention, mlp
@@ -57,7 +57,7 @@ class Cohere(Llama):
         return values | {"max_position_embeddings": length} if length else values
 
     def make_layer(self, index: int) -> nn.Module:
-        return ParallelLayer(self.make_attention(index), self.make_mlp(index), self.make_norm())
+        return CohereLayer(self.make_attention(index), self.make_mlp(index), self.make_norm())
 
     def make_norm(self) -> RMSNorm:
         return LayerNorm(self.config.hidden_size, self.config.layer_norm_eps, bias=False)

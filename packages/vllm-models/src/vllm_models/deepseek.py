@@ -1,4 +1,4 @@
-"""DeepSeek V2 and V3: latent attention, and routed experts beside shared ones."""
+"""DeepSeek V2 and V3: MLA, and routed experts beside shared ones."""
 
 import math
 from typing import Any, ClassVar
@@ -12,8 +12,8 @@ from vllm.api import (
     ColumnParallelLinear,
     Experts,
     GatedMLP,
-    LatentAttention,
     Linear,
+    MLAAttention,
     RMSNorm,
     Rope,
     Router,
@@ -27,24 +27,24 @@ _LATENT_EPS = 1e-6  # Whatever the config's epsilon is.
 _GROUP_LEADERS = {"greedy": 0, "group_limited_greedy": 1, "noaux_tc": 2}  # By `topk_method`.
 
 
-class SelfAttention(nn.Module):
+class DeepseekAttention(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         size, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
-        plain, rotary, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+        nope, rotary, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
         latent, self.query_rank = config.kv_lora_rank, config.q_lora_rank
         self.kv_a_proj_with_mqa = Linear(size, latent + rotary, bias)
         self.kv_a_layernorm = RMSNorm(latent, _LATENT_EPS)
-        self.kv_b_proj = Linear(latent, heads * (plain + value))  # Divided by `attn`.
-        self.attn = LatentAttention(
+        self.kv_b_proj = Linear(latent, heads * (nope + value))  # Sharded by `attn`.
+        self.attn = MLAAttention(
             num_heads=heads,
-            head_dim=plain + rotary,
+            head_dim=nope + rotary,
             norm=self.kv_a_layernorm,
             expand=self.kv_b_proj,
             rope=Rope(config, rotary, interleaved=getattr(config, "rope_interleave", True)),
-            scale=(plain + rotary) ** -0.5 * _yarn_gain(config.rope_parameters) ** 2,
+            scale=(nope + rotary) ** -0.5 * _yarn_gain(config.rope_parameters) ** 2,
         )
-        queries = heads * (plain + rotary)
+        queries = heads * (nope + rotary)
         if self.query_rank:
             self.q_a_proj = Linear(size, self.query_rank, bias)
             self.q_a_layernorm = RMSNorm(self.query_rank, _LATENT_EPS)
@@ -62,11 +62,11 @@ class SelfAttention(nn.Module):
 
 
 def _yarn_gain(rope: dict[str, Any]) -> float:
-    """For all of a head's features, and not only those that turn."""
+    """For all of a head's features, and not only those that RoPE rotates."""
     return 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(max(rope.get("factor", 1), 1))
 
 
-class SharingMLP(SparseMLP):
+class DeepseekMoE(SparseMLP):
     def __init__(self, router: Router, experts: Experts, shared: GatedMLP) -> None:
         super().__init__(router, experts)
         self.shared_experts = shared
@@ -86,7 +86,7 @@ class DeepseekV2(Llama):
         self.ignored += tuple(rf"^model\.layers\.{first + i}\." for i in range(count))
 
     def make_attention(self, index: int) -> nn.Module:
-        return SelfAttention(self.config)
+        return DeepseekAttention(self.config)
 
     def make_mlp(self, index: int) -> nn.Module:
         config = self.config
@@ -99,7 +99,7 @@ class DeepseekV2(Llama):
             return SparseMLP(router, experts)
         shared_inner = inner * config.n_shared_experts
         shared = GatedMLP(size, shared_inner, config.hidden_act, reduced_by=experts)
-        return SharingMLP(router, experts, shared)
+        return DeepseekMoE(router, experts, shared)
 
     def make_router(self) -> Router:
         config = self.config
@@ -117,7 +117,7 @@ class DeepseekV2(Llama):
             top_k=config.num_experts_per_tok,
             sigmoid=scoring == "sigmoid",
             normalize=normalize,
-            scale=self.share_scale(normalize),
+            scale=self.routed_scale(normalize),
             groups=config.n_group or 1 if leaders else 1,
             top_groups=config.topk_group or 1 if leaders else 1,
             group_leaders=leaders or 1,
@@ -125,12 +125,12 @@ class DeepseekV2(Llama):
         bias = "e_score_correction_bias" if method == "noaux_tc" else None
         return Router(config.hidden_size, routing, bias)
 
-    def share_scale(self, normalized: bool) -> float:
+    def routed_scale(self, normalized: bool) -> float:
         return 1.0 if normalized else self.config.routed_scaling_factor
 
 
 class DeepseekV3(DeepseekV2):
     scoring_func, topk_method = "sigmoid", "noaux_tc"
 
-    def share_scale(self, normalized: bool) -> float:
+    def routed_scale(self, normalized: bool) -> float:
         return self.config.routed_scaling_factor

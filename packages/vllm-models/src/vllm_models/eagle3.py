@@ -1,4 +1,4 @@
-"""EAGLE-3: one layer that guesses from the target's hidden states and the token after each."""
+"""EAGLE-3: one layer that drafts from the target's hidden states and the token after each."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -31,40 +31,40 @@ from vllm.api import (
 class BorrowedEmbedding(Embedding):
     """The target's, unless the checkpoint has its own."""
 
-    def __init__(self, lender: Embedding, size: int) -> None:
-        super().__init__(lender.count, size)
-        self._lender = [lender]  # In a list, so that it is no submodule.
+    def __init__(self, target_embedding: Embedding, size: int) -> None:
+        super().__init__(target_embedding.count, size)
+        self._target = [target_embedding]  # In a list, so that it is no submodule.
 
     def bind(self, context: BuildContext, name: str) -> None:
-        if context.slots.stored(name)[1] or self._lender[0].size != self.size:
-            self._lender.clear()
+        if context.slots.stored(name)[1] or self._target[0].size != self.size:
+            self._target.clear()
             super().bind(context, name)
 
     def prepare(self) -> None:
-        if not self._lender:
+        if not self._target:
             super().prepare()
 
     def forward(self, ids: Tensor) -> Tensor:
         """Without the target's adapters."""
-        return (self._lender[0] if self._lender else self).base_rows(ids)
+        return (self._target[0] if self._target else self).base_rows(ids)
 
 
-class Widening(Layer):
+class DraftToTarget(Layer):
     """From the logits of the tokens that the head knows, to the whole vocabulary's."""
 
-    def __init__(self, known: int, size: int) -> None:
+    def __init__(self, draft_size: int, size: int) -> None:
         super().__init__()
-        self.known, self.size = known, size
+        self.draft_size, self.size = draft_size, size
 
     def bind(self, context: BuildContext, name: str) -> None:
-        self._ids = context.allocate((self.known,), torch.int64).zero_()
+        self._ids = context.allocate((self.draft_size,), torch.int64).zero_()
         if context.slots.stored(name)[1]:
             context.expect(f"{name}.offsets", self._ids)
-        elif self.known != self.size and context.slots.stored(name)[1] is not None:
+        elif self.draft_size != self.size and context.slots.stored(name)[1] is not None:
             raise CheckpointError("The checkpoint lacks d2t, which places its tokens.")
 
     def prepare(self) -> None:
-        self._ids += torch.arange(self.known, device=self._ids.device)
+        self._ids += torch.arange(self.draft_size, device=self._ids.device)
         if self._ids.min() < 0 or self._ids.max() >= self.size:
             raise CheckpointError(f"Its d2t leads outside the vocabulary of {self.size} tokens.")
 
@@ -74,13 +74,13 @@ class Widening(Layer):
         )
 
 
-class Head(CausalLM):
+class Eagle3Head(CausalLM):
     """`forward` reads each token's hidden state from `states`, and returns the next, unnormed."""
 
     renames: ClassVar = {
         r"^model\.": "",
         r"^(midlayer|layers\.0)\.": "",
-        r"^d2t$": "widening.offsets",
+        r"^d2t$": "draft_to_target.offsets",
     }
     ignored = (r"^t2d$", r"\.rotary_emb\.", r"^verifier_")
     states: Tensor
@@ -96,8 +96,9 @@ class Head(CausalLM):
         self.self_attn.qkv_proj.in_features = 2 * size
         self.post_attention_layernorm, self.norm = norm(), norm()
         self.mlp = GatedMLP(size, config.intermediate_size, config.hidden_act, config.mlp_bias)
-        known = getattr(config, "draft_vocab_size", None) or config.vocab_size
-        self.lm_head, self.widening = Linear(size, known), Widening(known, config.vocab_size)
+        draft_size = getattr(config, "draft_vocab_size", None) or config.vocab_size
+        self.lm_head = Linear(size, draft_size)
+        self.draft_to_target = DraftToTarget(draft_size, config.vocab_size)
         self._norm_first = getattr(config, "norm_before_residual", False)
 
     def forward(self, batch: Batch) -> Tensor:
@@ -108,17 +109,17 @@ class Head(CausalLM):
         return self.mlp(x, batch) + stream
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.widening(self.lm_head(self.norm(hidden)[0]))
+        return self.draft_to_target(self.lm_head(self.norm(hidden)[0]))
 
 
 class Eagle3(Drafter):
     """It follows every step of the target, whose hidden states are gone by the next.
 
     Its key at a position depends on the token after. So the last key of a cached prefix may be
-    that of another request's next token, which only makes guesses a little worse.
+    that of another request's next token, which only lowers the acceptance rate a little.
     """
 
-    model: Head
+    model: Eagle3Head
 
     @classmethod
     def recognizes(cls, values: Mapping[str, Any]) -> bool:
@@ -161,42 +162,44 @@ class Eagle3(Drafter):
                 "laid out like Llama's."
             )
         self._tapped: list[RMSNorm] = [norms[layer] for layer in layers]
-        head = Head(config, embedding, len(layers) * embedding.size)
+        head = Eagle3Head(config, embedding, len(layers) * embedding.size)
         return load_model(head, self.config, self.platform, ops)
 
-    def attach(self, table: Any, most_tokens: int) -> None:
-        super().attach(table, most_tokens)
+    def attach(self, table: Any, max_padded_tokens: int) -> None:
+        super().attach(table, max_padded_tokens)
         config = self.config.model_config
         zeros = partial(torch.zeros, dtype=config.dtype, device=self.platform.device)
-        self._taps = zeros(most_tokens, len(self._tapped), self._tapped[0].size)
-        for place, norm in enumerate(self._tapped):
-            norm.residual_taps = (*norm.residual_taps, self._taps[:, place])
-        self.model.states = zeros(most_tokens, config.hf_config.hidden_size)
-        # What it made of each of a row's latest draws, by the draw's slot.
+        self._taps = zeros(max_padded_tokens, len(self._tapped), self._tapped[0].size)
+        for index, norm in enumerate(self._tapped):
+            norm.residual_taps = (*norm.residual_taps, self._taps[:, index])
+        self.model.states = zeros(max_padded_tokens, config.hf_config.hidden_size)
+        # What it made of each of a row's latest samples, by the sample's slot.
         self._results = zeros(len(self.verifier.latest), config.hf_config.hidden_size)
-        self._first_drawn = np.zeros(len(self.tokens), np.int32)  # By row: the first's position.
+        self._first_sampled = np.zeros(len(self.tokens), np.int32)  # By row: the first's position.
 
     def follow(self, plan: StepPlan) -> None:
         pieces, slots, end = [], [], 0
-        places: list[int] = []
-        for row, start, count, draws in zip(
-            plan.rows, plan.starts, plan.counts, plan.draws(), strict=True
+        indices: list[int] = []
+        for row, start, count, num_samples in zip(
+            plan.rows, plan.starts, plan.counts, plan.num_samples(), strict=True
         ):
-            drawn = [self.pending(row, depth) for depth in range(draws)]
-            self._first_drawn[row] = first = start + 1 + count - draws
-            pieces.append((row, start, self.tokens[row][start + 1 : first] + drawn))
+            sampled = [self.pending(row, depth) for depth in range(num_samples)]
+            self._first_sampled[row] = first = start + 1 + count - num_samples
+            pieces.append((row, start, self.tokens[row][start + 1 : first] + sampled))
             end += count
-            places += range(end - draws, end)
-            slots += [-1 - token for token in drawn]
+            indices += range(end - num_samples, end)
+            slots += [-1 - token for token in sampled]
         self.model.states[:end] = self.model.fc(self._taps[:end].flatten(1))
         results = self.run(pieces)
-        if places:
-            sources, targets = self.platform.upload(np.array([places, slots], np.int64))
+        if indices:
+            sources, targets = self.platform.upload(np.array([indices, slots], np.int64))
             self._results.index_copy_(0, targets, results.index_select(0, sources))
 
     def first_states(self, rows: np.ndarray, starts: np.ndarray) -> Tensor:
-        kept = np.maximum(starts - self._first_drawn[rows], 0)
-        return self._results.index_select(0, self.platform.upload(self.verifier.slots(rows, kept)))
+        accepted = np.maximum(starts - self._first_sampled[rows], 0)
+        return self._results.index_select(
+            0, self.platform.upload(self.verifier.slots(rows, accepted))
+        )
 
     def next_states(
         self, states: Tensor, rows: np.ndarray, starts: np.ndarray, depth: int

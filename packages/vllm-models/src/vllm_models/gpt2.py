@@ -21,7 +21,7 @@ ColumnConv1D = partial(ColumnParallelLinear, bias=True, transposed=True)
 RowConv1D = partial(RowParallelLinear, bias=True, transposed=True)
 
 
-class Block(nn.Module):
+class GPT2Block(nn.Module):
     def __init__(self, config: Any, index: int) -> None:
         super().__init__()
         size, heads = config.n_embd, config.n_head
@@ -35,8 +35,8 @@ class Block(nn.Module):
         self.attn["c_attn"] = ColumnConv1D(size, 3 * size, heads=self.attend)
         self.attn["c_proj"] = RowConv1D(size, size, heads=self.attend)
         self.ln_2 = LayerNorm(size, config.layer_norm_epsilon)
-        widen = ColumnConv1D(size, inner, activation=config.activation_function)
-        self.mlp = nn.ModuleDict({"c_fc": widen, "c_proj": RowConv1D(inner, size)})
+        up_proj = ColumnConv1D(size, inner, activation=config.activation_function)
+        self.mlp = nn.ModuleDict({"c_fc": up_proj, "c_proj": RowConv1D(inner, size)})
 
     def forward(
         self, x: Tensor, residual: Tensor, batch: Batch, last: bool
@@ -54,7 +54,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.wte = Embedding(config.vocab_size, config.n_embd)
         self.wpe = PositionEmbedding(config.n_positions, config.n_embd)
-        self.h = nn.ModuleList(Block(config, index) for index in range(config.n_layer))
+        self.h = nn.ModuleList(GPT2Block(config, index) for index in range(config.n_layer))
         self.ln_f = LayerNorm(config.n_embd, config.layer_norm_epsilon)
 
     def forward(self, batch: Batch) -> Tensor:

@@ -30,7 +30,7 @@ class PlainMLP(nn.Module):
         return self.dense_4h_to_h(self.dense_h_to_4h(x))
 
 
-class ParallelLayer(DecoderLayer):
+class ParallelResidualLayer(DecoderLayer):
     """The MLP reads the stream as it was before attention."""
 
     def finish(self, x: Tensor, stream: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -50,7 +50,7 @@ class GPTNeoX(Llama):
     ignored = (*Llama.ignored, r"\.self_attn\.(masked_)?bias$")  # The causal mask.
 
     def make_layer(self, index: int) -> nn.Module:
-        kind = ParallelLayer if self.config.use_parallel_residual else DecoderLayer
+        kind = ParallelResidualLayer if self.config.use_parallel_residual else DecoderLayer
         return kind(self.make_attention(index), PlainMLP(self.config), self.make_norm)
 
     def make_norm(self) -> RMSNorm:

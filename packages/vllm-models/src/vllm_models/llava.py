@@ -55,8 +55,8 @@ class ClipLayer(nn.Module):
         self.layer_norm1, self.layer_norm2 = LayerNorm(size, eps), LayerNorm(size, eps)
         qkv = Linear(size, dict.fromkeys(("q_proj", "k_proj", "v_proj"), size), bias=True)
         self.self_attn = nn.ModuleDict({"qkv_proj": qkv, "out_proj": Linear(size, size, bias=True)})
-        widen = Linear(size, inner, bias=True, activation=config.hidden_act)
-        self.mlp = nn.ModuleDict({"fc1": widen, "fc2": Linear(inner, size, bias=True)})
+        up_proj = Linear(size, inner, bias=True, activation=config.hidden_act)
+        self.mlp = nn.ModuleDict({"fc1": up_proj, "fc2": Linear(inner, size, bias=True)})
 
     def forward(self, x: Tensor, residual: Tensor | None, length: int) -> tuple[Tensor, Tensor]:
         x, stream = self.layer_norm1(x, residual)
@@ -119,9 +119,9 @@ class Llava(VisionLM):
         self._first = int(config.vision_feature_select_strategy == "default")
         size, bias = text.hidden_size, config.multimodal_projector_bias
         inputs = vision.hidden_size * len(self._depths)
-        widen = Linear(inputs, size, bias, activation=config.projector_hidden_act)
+        up_proj = Linear(inputs, size, bias, activation=config.projector_hidden_act)
         self.multi_modal_projector = nn.Sequential()
-        self.multi_modal_projector.add_module("linear_1", widen)
+        self.multi_modal_projector.add_module("linear_1", up_proj)
         self.multi_modal_projector.add_module("linear_2", Linear(size, size, bias))
 
     def encode(self, pixels: Tensor) -> Tensor:

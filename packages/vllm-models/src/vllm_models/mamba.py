@@ -66,7 +66,7 @@ class WideNorm(RMSNorm):
         return normed, total
 
 
-class Block(nn.Module):
+class MambaBlock(nn.Module):
     def __init__(self, config: Any, norm: RMSNorm) -> None:
         super().__init__()
         sizes = config.intermediate_size, config.state_size, config.time_step_rank
@@ -88,7 +88,7 @@ class Mamba(CausalLM):
         self.backbone: Any = nn.Module()
         self.backbone.embeddings = Embedding(config.vocab_size, size)
         self.backbone.layers = nn.ModuleList(
-            Block(config, norm(size, eps)) for _ in range(config.num_hidden_layers)
+            MambaBlock(config, norm(size, eps)) for _ in range(config.num_hidden_layers)
         )
         self.backbone.norm_f = norm(size, eps)
         self.lm_head = LMHead(self.backbone.embeddings, tied=config.tie_word_embeddings)

@@ -23,7 +23,7 @@ def _norm(config: Any) -> LayerNorm:
     return LayerNorm(config.hidden_size, 1e-5, weight=config.layer_norm_elementwise_affine)
 
 
-class Block(nn.Module):
+class OPTLayer(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         size, bias = config.hidden_size, config.enable_bias
@@ -41,7 +41,7 @@ class Block(nn.Module):
         return self.fc2(self.fc1(x)), residual
 
 
-class NormAfterBlock(Block):
+class PostNormLayer(OPTLayer):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:  # type: ignore[override]
         x, _ = self.self_attn_layer_norm(self.self_attn.o_proj(self.self_attn(x, batch)), x)
         return self.final_layer_norm(self.fc2(self.fc1(x)), x)[0]
@@ -58,7 +58,7 @@ class OPT(CausalLM):
         self.embed_positions = PositionEmbedding(config.max_position_embeddings, size, offset=2)
         self.project_in, self.project_out = project(narrow, size), project(size, narrow)
         self.norm_before = config.do_layer_norm_before
-        block = Block if self.norm_before else NormAfterBlock
+        block = OPTLayer if self.norm_before else PostNormLayer
         self.layers = nn.ModuleList(block(config) for _ in range(config.num_hidden_layers))
         has_final_norm = self.norm_before and not config._remove_final_layer_norm
         self.final_layer_norm = _norm(config) if has_final_norm else None

@@ -1,4 +1,4 @@
-"""Phi-3, and Phi-4, which shares its architecture: Mistral with its products stored merged."""
+"""Phi-3, and Phi-4, which shares its architecture: Mistral with its projections stored merged."""
 
 from torch import nn
 

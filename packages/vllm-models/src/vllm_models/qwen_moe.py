@@ -19,7 +19,7 @@ from vllm.api import (
 from vllm_models.llama import Llama
 
 
-class SharingMLP(SparseMLP):
+class Qwen2MoeBlock(SparseMLP):
     def __init__(self, config: Any, router: Router, experts: Experts) -> None:
         super().__init__(router, experts)
         size, inner = config.hidden_size, config.shared_expert_intermediate_size
@@ -56,4 +56,4 @@ class Qwen2Moe(Qwen3Moe):
         return AttentionStyle(qkv_bias=config.qkv_bias, window=layer_window(config, index))
 
     def make_mixture(self, router: Router, experts: Experts) -> nn.Module:
-        return SharingMLP(self.config, router, experts)
+        return Qwen2MoeBlock(self.config, router, experts)

@@ -46,19 +46,19 @@ class ScaleProcessor(ImageProcessor):
             do_resize=True, patch_size=vision.patch_size, merge_size=vision.spatial_merge_size
         )
         self._side = vision.patch_size * vision.spatial_merge_size  # Of one token.
-        least = size.get("shortest_edge") or size.get("min_pixels") or 56 * 56
-        most = size.get("longest_edge") or size.get("max_pixels") or 28 * 28 * 1280
-        self._most = self.count("max_pixels", most)
-        self._least = min(self.count("min_pixels", least), self._most)
+        min_pixels = size.get("shortest_edge") or size.get("min_pixels") or 56 * 56
+        max_pixels = size.get("longest_edge") or size.get("max_pixels") or 28 * 28 * 1280
+        self._max_pixels = self.count("max_pixels", max_pixels)
+        self._min_pixels = min(self.count("min_pixels", min_pixels), self._max_pixels)
 
     def size_for(self, width: int, height: int) -> tuple[int, int]:
         side, sizes = self._side, (width, height)
         columns, rows = (round(each / side) for each in sizes)
-        if columns * rows * side**2 > self._most:
-            shrink = math.sqrt(width * height / self._most)
+        if columns * rows * side**2 > self._max_pixels:
+            shrink = math.sqrt(width * height / self._max_pixels)
             columns, rows = (max(1, math.floor(each / shrink / side)) for each in sizes)
-        elif columns * rows * side**2 < self._least:
-            grow = math.sqrt(self._least / (width * height))
+        elif columns * rows * side**2 < self._min_pixels:
+            grow = math.sqrt(self._min_pixels / (width * height))
             columns, rows = (math.ceil(each * grow / side) for each in sizes)
         return columns * side, rows * side
 
@@ -66,7 +66,7 @@ class ScaleProcessor(ImageProcessor):
         return width * height // self._side**2
 
     def largest(self, tokens: int) -> tuple[int, int]:
-        side = math.ceil(math.sqrt(min(tokens, self._most / self._side**2))) * self._side
+        side = math.ceil(math.sqrt(min(tokens, self._max_pixels / self._side**2))) * self._side
         return side, side
 
     def coordinates(self, width: int, height: int) -> np.ndarray:
@@ -74,7 +74,7 @@ class ScaleProcessor(ImageProcessor):
 
 
 class GridRope(Layer):
-    """Holds the op that turns the queries and keys in `qkv`."""
+    """Holds the op that rotates the queries and keys in `qkv`."""
 
     def __init__(self, heads: int, head_dim: int, sections: tuple[int, ...]) -> None:
         super().__init__()
@@ -97,12 +97,16 @@ class VisionBlock(nn.Module):
         self.mlp = GatedMLP(size, config.intermediate_size, config.hidden_act, bias=True)
 
     def forward(
-        self, x: Tensor, residual: Tensor | None, turns: tuple[Tensor, Tensor], windows: list[Any]
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        rope_inputs: tuple[Tensor, Tensor],
+        windows: list[Any],
     ) -> tuple[Tensor, Tensor]:
         """In each image, the patches come as `windows`: (how many, the patches in each)."""
         x, stream = self.norm1(x, residual)
         lengths = [count * size for count, size in windows]
-        qkv = self.rope.op(self.attn["qkv"](x), *turns).unflatten(0, (-1, sum(lengths)))
+        qkv = self.rope.op(self.attn["qkv"](x), *rope_inputs).unflatten(0, (-1, sum(lengths)))
         parts = zip(qkv.split(lengths, dim=1), windows, strict=True)
         x = torch.cat([attend_within(part, self.heads, size) for part, (_, size) in parts], dim=1)
         x, stream = self.norm2(self.attn["proj"](x.flatten(0, 1)), stream)
@@ -132,14 +136,14 @@ class VisionEncoder(nn.Module):
         tokens = torch.arange(rows * columns // merge**2, device=device).view(rows // merge, -1)
         order, windows = _by_window(tokens, config.window_size // config.patch_size // merge)
         windows = [(count, size * merge**2) for count, size in windows]
-        places = _tiles(patches, merge, merge)[order].flatten()
+        indices = _tiles(patches, merge, merge)[order].flatten()
 
-        coordinates = torch.stack([places // columns, places % columns], dim=1).int()
-        turns = self._table(max(rows, columns), device), coordinates.repeat(images, 1)
-        x, residual = self.patch_embed["proj"](pixels)[:, places].flatten(0, 1), None
+        coordinates = torch.stack([indices // columns, indices % columns], dim=1).int()
+        rope_inputs = self._table(max(rows, columns), device), coordinates.repeat(images, 1)
+        x, residual = self.patch_embed["proj"](pixels)[:, indices].flatten(0, 1), None
         for number, block in enumerate(self.blocks):
             whole = number in config.fullatt_block_indexes
-            x, residual = block(x, residual, turns, [(1, len(places))] if whole else windows)
+            x, residual = block(x, residual, rope_inputs, [(1, len(indices))] if whole else windows)
         x = self.merger["mlp"](self.merger["ln_q"](x, residual)[0].view(-1, self._merged))
         return x.unflatten(0, (images, -1))[:, order.argsort()]
 
@@ -169,8 +173,8 @@ def _by_window(grid: Tensor, side: int) -> tuple[Tensor, list[tuple[int, int]]]:
     return torch.cat([group.flatten() for group in groups]), [(len(x), x.shape[1]) for x in groups]
 
 
-class GridAttention(Attention):
-    """Turns queries and keys by the tokens' coordinates, and not by their positions."""
+class MRopeAttention(Attention):
+    """M-RoPE: rotates queries and keys by the tokens' coordinates, and not by their positions."""
 
     def __init__(self, config: Any, *sizes: int, rope: Rope, **options: Any) -> None:
         super().__init__(*sizes, **options)
@@ -187,13 +191,13 @@ class GridAttention(Attention):
     def bind(self, context: BuildContext, name: str) -> None:
         super().bind(context, name)
         sizes = self.num_heads + self.num_kv_heads, self.head_dim, tuple(self._sections)
-        self._turn = context.ops.bind(GridRopeOp(*sizes, context.dtype))
+        self._mrope = context.ops.bind(GridRopeOp(*sizes, context.dtype))
         length, device = context.config.model_config.max_model_len, context.platform.device
-        self._turns = context.shared(self._rope.key, lambda: self._rope.table(length, device))
+        self._cos_sin = context.shared(self._rope.key, lambda: self._rope.table(length, device))
 
     def forward(self, qkv: Tensor, batch: Batch) -> Tensor:
         assert batch.coordinates is not None
-        return super().forward(self._turn(qkv, self._turns, batch.coordinates), batch)
+        return super().forward(self._mrope(qkv, self._cos_sin, batch.coordinates), batch)
 
 
 class QwenVL(Qwen2, VisionLM):
@@ -208,7 +212,7 @@ class QwenVL(Qwen2, VisionLM):
         self.visual = VisionEncoder(config.vision_config)
 
     def make_attention(self, index: int) -> nn.Module:
-        return SelfAttention(self.config, self.style(index), partial(GridAttention, self.config))
+        return SelfAttention(self.config, self.style(index), partial(MRopeAttention, self.config))
 
     def encode(self, pixels: Tensor) -> Tensor:
         return self.visual(pixels)

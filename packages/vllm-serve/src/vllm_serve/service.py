@@ -137,8 +137,8 @@ class Service:
     async def whole(self, reply: GenerationReply | PoolingReply) -> Json:
         outputs: dict[int, RequestOutput] = {}
         async with self.submit(reply) as generation:
-            async for news in generation:
-                outputs |= news
+            async for updates in generation:
+                outputs |= updates
         if numbers := sum(map(_numbers, outputs.values())):
             size = Size(numbers * VALUE_CHARS)
             if len(outputs) > 1 or not isinstance(reply, PoolingReply):

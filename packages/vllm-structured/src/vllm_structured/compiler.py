@@ -20,18 +20,18 @@ from vllm.api import (
     VLLMValidationError,
     Vocabulary,
 )
-from vllm_structured.breaches import REMEDY, BreachFinder
+from vllm_structured.answer_validator import REMEDY, AnswerValidator
 from vllm_structured.calls import CallMasks, WithinCalls
-from vllm_structured.helpers import CrashError, Helpers, TimeLimitError
+from vllm_structured.workers import CrashError, TimeLimitError, WorkerPool
 from vllm_structured.wrappers import AfterReasoning, ReasoningMasks, Validated, WithStopTokens
 
 CACHE_ENTRIES = 256
 CACHE_CHARACTERS = 2**22  # Of source text, which compiled size follows.
-MOST_TRIALS = 4  # At one time.
+MAX_TRIALS = 4  # At one time.
 
 
 @dataclass
-class _Entry:
+class _CachedGrammar:
     size: int
     lock: threading.Lock = field(default_factory=threading.Lock)
     result: Callable[[], TokenConstraint] | str | None = None  # A string says why it was refused.
@@ -46,9 +46,9 @@ class CachingCompiler:
         self._lock = threading.Lock()
         self._backend: GrammarBackend | None = None
         self._seconds = config.limits.max_grammar_compile_seconds
-        self._trials: Helpers | None = None
-        self._breaches = BreachFinder(self._seconds)
-        self._cache: OrderedDict[Grammar, _Entry] = OrderedDict()
+        self._trials: WorkerPool | None = None
+        self._validator = AnswerValidator(self._seconds)
+        self._cache: OrderedDict[Grammar, _CachedGrammar] = OrderedDict()
         self._reasoning: dict[Reasoning, ReasoningMasks] = {}
         self._calls: dict[str, CallMasks] = {}
 
@@ -83,11 +83,11 @@ class CachingCompiler:
         return constraint
 
     def close(self) -> None:
-        """End the helper processes, and forget every grammar."""
+        """End the worker processes, and forget every grammar."""
         with self._lock:
             if self._trials is not None:
                 self._trials.close()
-            self._breaches.close()
+            self._validator.close()
             self._cache.clear()
 
     def _load_backend(self, parameter: str) -> GrammarBackend:
@@ -97,17 +97,17 @@ class CachingCompiler:
                 vocabulary = _vocabulary(self._tokenizer, self._config.model_config)
                 if not vocabulary.eos_token_ids:
                     raise _refusal(parameter, "the model has no end-of-sequence token")
-                self._trials = Helpers(
+                self._trials = WorkerPool(
                     "vllm_structured.trial:trials",
                     backend if backend.tried_apart else None,
                     vocabulary.reduced(),
                     seconds=self._seconds,
-                    most=MOST_TRIALS,
+                    max_workers=MAX_TRIALS,
                 )
                 self._backend = backend(vocabulary)
             return self._backend
 
-    def _entry(self, grammar: Grammar) -> _Entry:
+    def _entry(self, grammar: Grammar) -> _CachedGrammar:
         with self._lock:
             if grammar not in self._cache:
                 size = len(grammar.text) + len(grammar.whitespace or "")
@@ -116,7 +116,7 @@ class CachingCompiler:
                     len(self._cache) >= CACHE_ENTRIES or total > CACHE_CHARACTERS
                 ):
                     total -= self._cache.popitem(last=False)[1].size
-                self._cache[grammar] = _Entry(size)
+                self._cache[grammar] = _CachedGrammar(size)
             self._cache.move_to_end(grammar)
             return self._cache[grammar]
 
@@ -126,8 +126,8 @@ class CachingCompiler:
         try:
             translated, exact = self._try(backend, grammar) or backend.translate(grammar)
             start = backend.compile(translated)
-            if not exact:  # So that no answer waits for a helper to start.
-                self._breaches.find(grammar.text, "")
+            if not exact:  # So that no answer waits for a worker to start.
+                self._validator.find(grammar.text, "")
         except TimeLimitError:
             return f"it did not compile in {self._seconds} s. {REMEDY}"
         except CrashError:
@@ -138,8 +138,8 @@ class CachingCompiler:
             return f"{error!s:.1000}"
         if exact:
             return start
-        find_breach = partial(self._breaches.find, grammar.text)
-        return lambda: Validated(start(), backend.vocabulary, find_breach)
+        find_violation = partial(self._validator.find, grammar.text)
+        return lambda: Validated(start(), backend.vocabulary, find_violation)
 
     def _try(self, backend: GrammarBackend, grammar: Grammar) -> tuple[Grammar, bool] | None:
         if self._trials is None or not (backend.tried_apart or grammar.kind == "json"):

@@ -16,12 +16,12 @@ class Characters:
 
 
 @dataclass(frozen=True)
-class Group:
+class Alternation:
     branches: list[list["Node"]]
 
 
 @dataclass(frozen=True)
-class Repeat:
+class Quantified:
     body: "Node"
     least: int
     most: int | None
@@ -29,7 +29,7 @@ class Repeat:
 
 @dataclass(frozen=True)
 class LookAhead:
-    body: Group
+    body: Alternation
     negated: bool
 
 
@@ -40,7 +40,7 @@ class Mark:
     kind: str
 
 
-Node = Characters | Group | Repeat | LookAhead | Mark
+Node = Characters | Alternation | Quantified | LookAhead | Mark
 
 _ESCAPE = r"""\\(?:[pPux]\{[^}]*}|[pP][A-Z]|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w
     |u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|c[A-Za-z]|.)"""
@@ -63,13 +63,13 @@ _CLASSES: dict[str, Ranges] = {
 _DOT = complement((ord(c), ord(c)) for c in "\n\r\u2028\u2029")
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 # What stands in for a part that isn't regular: any text, and a test that isn't made.
-_UNKNOWN = Group([[Repeat(Characters(CHARACTERS), 0, None), Mark("?")]])
+_UNKNOWN = Alternation([[Quantified(Characters(CHARACTERS), 0, None), Mark("?")]])
 
 
-def parse(pattern: str) -> Group:
+def parse(pattern: str) -> Alternation:
     """`pattern` must be valid. One with syntax that is unknown here comes back as any text."""
-    group, flags = Group([[]]), frozenset[str]()
-    enclosing: list[tuple[Group, frozenset[str], str]] = []
+    group, flags = Alternation([[]]), frozenset[str]()
+    enclosing: list[tuple[Alternation, frozenset[str], str]] = []
     repeated = False
     for token in _TOKEN.finditer(pattern):
         items = group.branches[-1]
@@ -82,9 +82,9 @@ def parse(pattern: str) -> Group:
             flags = _changed(flags, token["flags"])
         elif token["open"]:
             enclosing.append((group, flags, token["open"]))
-            group, flags = Group([[]]), _changed(flags, token["scoped"] or "")
+            group, flags = Alternation([[]]), _changed(flags, token["scoped"] or "")
         elif token["repeat"] and items and not repeated:
-            items[-1] = Repeat(items[-1], *_counts(token))
+            items[-1] = Quantified(items[-1], *_counts(token))
         elif token["atom"] and (ranges := _characters(token["atom"], flags)) is not None:
             items.append(Characters(ranges))
         elif token[0] == "|":
@@ -129,7 +129,7 @@ def _counts(token: re.Match[str]) -> tuple[int, int | None]:
     return int(token["least"]), int(most) if most else None
 
 
-def _closed(group: Group, opening: str) -> Node:
+def _closed(group: Alternation, opening: str) -> Node:
     if opening in ("(?=", "(?!"):
         return LookAhead(group, negated=opening == "(?!")
     return Mark("?") if opening in ("(?<=", "(?<!") else group

@@ -10,12 +10,12 @@ from vllm.api import Grammar, GrammarBackend, Vocabulary
 def trials(
     backend_class: type[GrammarBackend] | None, vocabulary: Vocabulary
 ) -> Callable[[Grammar], tuple[Grammar, bool] | None]:
-    """For `Helpers`. With no backend, a trial only checks that a schema is valid."""
+    """For `WorkerPool`. With no backend, a trial only checks that a schema is valid."""
     backend = backend_class(vocabulary) if backend_class else None
 
     def attempt(grammar: Grammar) -> tuple[Grammar, bool] | None:
         if grammar.kind == "json":
-            from vllm_structured.dialects import modernize
+            from vllm_structured.schema_drafts import modernize
             from vllm_structured.validation import validator
 
             validator(modernize(json.loads(grammar.text)), counts=False)

@@ -1,4 +1,4 @@
-"""Holds a value to a schema. A schema can make that slow, so it is for helper processes."""
+"""Holds a value to a schema. A schema can make that slow, so it is for worker processes."""
 
 import copy
 import json
@@ -12,9 +12,9 @@ from typing import Any
 import jsonschema_rs
 
 from vllm.api import Schema, subschemas
-from vllm_structured.dialects import modernize
 from vllm_structured.formats import FORMATS
 from vllm_structured.pattern_syntax import for_rust
+from vllm_structured.schema_drafts import modernize
 
 REGEX_BYTES = 2**27  # Of a compiled pattern, which has a copy of a class for each count.
 
@@ -59,12 +59,12 @@ def validator(schema: Schema, counts: bool = True) -> Any:
         raise ValueError(f"its {keyword} is not valid: {error.message:.300}") from None
 
 
-def breach_finder() -> Callable[[str, str], str | None]:
-    """For `Helpers`."""
-    return _find_breach
+def violation_finder() -> Callable[[str, str], str | None]:
+    """For `WorkerPool`."""
+    return _find_violation
 
 
-def _find_breach(schema: str, text: str) -> str | None:
+def _find_violation(schema: str, text: str) -> str | None:
     """How `text` breaks `schema`, if it does. It quotes no value, since it may be logged."""
     validate = _validator_of_text(schema).validate
     try:
@@ -74,8 +74,8 @@ def _find_breach(schema: str, text: str) -> str | None:
     try:
         validate(value)
     except jsonschema_rs.ValidationError as error:
-        place = "".join(f"/{step}" for step in error.instance_path)
-        where = f"the answer's {place:.200}" if place else "the answer"
+        path = "".join(f"/{step}" for step in error.instance_path)
+        where = f"the answer's {path:.200}" if path else "the answer"
         return f"{where} breaks the schema's {_keyword(error)!r}"
     return None
 

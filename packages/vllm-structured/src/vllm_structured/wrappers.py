@@ -25,17 +25,17 @@ class _Wrapper:
 
 
 class Validated(_Wrapper):
-    """Lets a text end only if `find_breach` has nothing against it."""
+    """Lets a text end only if `find_violation` has nothing against it."""
 
     def __init__(
         self,
         inner: TokenConstraint,
         vocabulary: Vocabulary,
-        find_breach: Callable[[str], str | None],
+        find_violation: Callable[[str], str | None],
     ) -> None:
         self._inner = inner
         self._vocabulary = vocabulary
-        self._find_breach = find_breach
+        self._find_violation = find_violation
         self._text = bytearray()
         self._ended = False
 
@@ -44,10 +44,10 @@ class Validated(_Wrapper):
         ends = self._vocabulary.eos_token_ids
         if self._ended or not allows(mask, ends[0]):
             return
-        if breach := self._find_breach(self._text.decode(errors="replace")):
+        if violation := self._find_violation(self._text.decode(errors="replace")):
             mask &= ~self._vocabulary.mask(ends)
             if not mask.any():  # A bare number may yet get more digits.
-                raise ValueError(breach)
+                raise ValueError(violation)
 
     def fork(self) -> Self | None:
         if (forked := super().fork()) is not None:

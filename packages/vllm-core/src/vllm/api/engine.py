@@ -6,7 +6,7 @@ from vllm.api._lazy import export
 
 if TYPE_CHECKING:
     from vllm import sliced_json as sliced_json
-    from vllm.cache.names import BlockNames as BlockNames
+    from vllm.cache.hashes import BlockHashes as BlockHashes
     from vllm.cache.sizing import format_bytes as format_bytes
     from vllm.cache.sizing import plan_cache as plan_cache
     from vllm.config.args import DTYPES as DTYPES

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from vllm.engine.whole_model import WholeModelExecutor as WholeModelExecutor
     from vllm.layers.model import load_model as load_model
     from vllm.parallel.division import check_division as check_division
-    from vllm.parallel.links import PATIENCE as PATIENCE
+    from vllm.parallel.links import STORE_TIMEOUT as STORE_TIMEOUT
     from vllm.parallel.links import Links as Links
     from vllm.parallel.runner import rank_runner as rank_runner
     from vllm.plugins.kinds import PLATFORMS as PLATFORMS
@@ -26,10 +26,10 @@ if TYPE_CHECKING:
     from vllm.runner.feature import Step as Step
     from vllm.runner.peers import Peers as Peers
     from vllm.runner.runner import Runner as Runner
-    from vllm.sampler.editor import Targets as Targets
+    from vllm.sampler.logits_processor import Targets as Targets
     from vllm.sampler.penalties import Penalties as Penalties
-    from vllm.sampler.sampler import Draws as Draws
     from vllm.sampler.sampler import Sampler as Sampler
+    from vllm.sampler.sampler import SamplingMetadata as SamplingMetadata
     from vllm.scheduler.plan import Admission as Admission
     from vllm.scheduler.plan import Draft as Draft
     from vllm.scheduler.plan import Spans as Spans

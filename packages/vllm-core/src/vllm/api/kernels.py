@@ -23,13 +23,13 @@ if TYPE_CHECKING:
     from vllm.ops.experts import ExpertsOp as ExpertsOp
     from vllm.ops.experts import RouteOp as RouteOp
     from vllm.ops.experts import Routing as Routing
-    from vllm.ops.latent import LatentBackend as LatentBackend
-    from vllm.ops.latent import LatentSpec as LatentSpec
-    from vllm.ops.latent import LatentWeights as LatentWeights
     from vllm.ops.lora import LORA_TILE as LORA_TILE
     from vllm.ops.lora import LoraOp as LoraOp
     from vllm.ops.lora import LoraRouting as LoraRouting
     from vllm.ops.lora import LoraWeights as LoraWeights
+    from vllm.ops.mla import MLABackend as MLABackend
+    from vllm.ops.mla import MLASpec as MLASpec
+    from vllm.ops.mla import MLAWeights as MLAWeights
     from vllm.ops.packing import pack_bits as pack_bits
     from vllm.ops.packing import unpack_bits as unpack_bits
     from vllm.ops.quantized import QuantizedLinearOp as QuantizedLinearOp

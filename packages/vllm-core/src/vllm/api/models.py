@@ -23,14 +23,14 @@ if TYPE_CHECKING:
     from vllm.layers.embedding import PositionEmbedding as PositionEmbedding
     from vllm.layers.experts import Experts as Experts
     from vllm.layers.experts import Router as Router
-    from vllm.layers.latent import LatentAttention as LatentAttention
     from vllm.layers.linear import Linear as Linear
+    from vllm.layers.linear_weights import LinearWeights as LinearWeights
+    from vllm.layers.mla import MLAAttention as MLAAttention
     from vllm.layers.model import CausalLM as CausalLM
     from vllm.layers.norm import LayerNorm as LayerNorm
     from vllm.layers.norm import RMSNorm as RMSNorm
     from vllm.layers.parallel import ColumnParallelLinear as ColumnParallelLinear
     from vllm.layers.parallel import RowParallelLinear as RowParallelLinear
-    from vllm.layers.products import Product as Product
     from vllm.layers.recurrent import Convolution as Convolution
     from vllm.layers.recurrent import Recurrent as Recurrent
     from vllm.layers.recurrent import SelectiveScan as SelectiveScan
@@ -41,8 +41,8 @@ if TYPE_CHECKING:
     from vllm.plugins.kinds import ModelRegistry as ModelRegistry
     from vllm.sharding.split import Part as Part
     from vllm.sharding.split import Partial as Partial
+    from vllm.sharding.split import Shard as Shard
     from vllm.sharding.split import Sharding as Sharding
-    from vllm.sharding.split import Share as Share
     from vllm.sharding.split import Split as Split
     from vllm.types.adapters import AdapterTargets as AdapterTargets
     from vllm.weights.loader import WeightLoader as WeightLoader

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from vllm.cache.names import BlockNames
+from vllm.cache.hashes import BlockHashes
 from vllm.cache.pool import BlockPool
 from vllm.cache.spec import NULL_BLOCK, CacheLayout, StateMove
 from vllm.cache.state import StateSlots
@@ -11,7 +11,7 @@ from vllm.cache.state import StateSlots
 # For each group, the (row, column, block) entries that a step adds to the block table.
 NewBlocks = list[list[tuple[int, int, int]]]
 # From a sequence's block hashes and a limit, to one group's longest prefix hit, in blocks.
-_HitFinder = Callable[[BlockNames, int], int]
+_HitFinder = Callable[[BlockHashes, int], int]
 
 
 class Allocation:
@@ -19,7 +19,7 @@ class Allocation:
 
     __slots__ = ("capacity", "first_columns", "hashes", "num_cached_blocks", "row", "tables")
 
-    def __init__(self, row: int, hashes: BlockNames, groups: int) -> None:
+    def __init__(self, row: int, hashes: BlockHashes, groups: int) -> None:
         self.row = row
         self.hashes = hashes
         self.tables: list[list[int]] = [[] for _ in range(groups)]
@@ -48,14 +48,14 @@ class CacheManager:
     def usage(self) -> float:
         return max((1 - pool.num_free / pool.num_blocks for pool in self._pools), default=0)
 
-    def longest_hit(self, hashes: BlockNames, limit: int) -> int:
+    def longest_hit(self, hashes: BlockHashes, limit: int) -> int:
         """The longest prefix hit that every group has, in tokens: whole blocks, up to `limit`."""
         return self._common_hit(self._hit_finders, hashes, limit)
 
     def allocate(
         self,
         row: int,
-        hashes: BlockNames,
+        hashes: BlockHashes,
         cached: int,
         length: int,
         chunk: int,
@@ -68,7 +68,7 @@ class CacheManager:
             first = retention.first_needed(cached) // size
             columns = range(first, cached // size)
             blocks = [pool.find(hashes[column]) or NULL_BLOCK for column in columns]
-            needed = min(retention.most_blocks(length, chunk, size), -(-length // size) - first)
+            needed = min(retention.max_blocks(length, chunk, size), -(-length // size) - first)
             if needed - sum(map(pool.in_use, blocks)) > pool.num_free:
                 return None
             hits.append((first, blocks))
@@ -126,7 +126,7 @@ class CacheManager:
         if self._states is not None:
             moves += self._states.finish_step()
 
-    def evict_prefix(self, hashes: BlockNames, length: int) -> None:
+    def evict_prefix(self, hashes: BlockHashes, length: int) -> None:
         """Evict a sequence's first `length` tokens from the prefix cache."""
         for column in range(length // self.block_size):
             for pool in self._pools:
@@ -136,7 +136,7 @@ class CacheManager:
         for pool in self._pools:
             pool.evict_all()
 
-    def _common_hit(self, finders: Sequence[_HitFinder], hashes: BlockNames, limit: int) -> int:
+    def _common_hit(self, finders: Sequence[_HitFinder], hashes: BlockHashes, limit: int) -> int:
         if not finders or not (self._prefix_caching or hashes.shared):
             return 0
         # A shorter hit in one group may be no hit in another, so go round until all agree.
@@ -154,7 +154,7 @@ class CacheManager:
             self._groups[group][1].release(block)
         allocation.first_columns[group] = max(allocation.first_columns[group], end)
 
-    def _hit_blocks(self, group: int, hashes: BlockNames, limit: int) -> int:
+    def _hit_blocks(self, group: int, hashes: BlockHashes, limit: int) -> int:
         retention, pool = self._groups[group]
         size = self.block_size
         best = run_start = 0

@@ -26,7 +26,7 @@ def plan_cache(
 
     def min_blocks(length: int) -> list[int]:
         chunk = scheduler.step_tokens(length)
-        return [retention.most_blocks(length, chunk, size) for retention in block_bytes]
+        return [retention.max_blocks(length, chunk, size) for retention in block_bytes]
 
     def min_bytes(length: int) -> int:
         pairs = zip(min_blocks(length), block_bytes.values(), strict=True)

@@ -17,7 +17,7 @@ class Retention:
         """The earliest token that a query at `position`, or later, reads."""
         return 0 if self.window is None else max(0, position + 1 - self.window)
 
-    def most_blocks(self, length: int, chunk: int, block_size: int) -> int:
+    def max_blocks(self, length: int, chunk: int, block_size: int) -> int:
         """The most blocks held at once by `length` tokens, computed `chunk` at a time."""
         whole = -(-length // block_size)
         if self.window is None:

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from vllm.cache.names import BlockNames
+from vllm.cache.hashes import BlockHashes
 from vllm.cache.pool import BlockPool
 from vllm.cache.spec import NULL_BLOCK, StateMove
 
 
 @dataclass(slots=True)
-class _Sequence:
+class _SlotOwner:
     slot: int
-    hashes: BlockNames
+    hashes: BlockHashes
     fork: int  # Where its tokens part from those of earlier sequences, as far as is known.
     last_snapshot: bytes | None = None  # Its block hash, if it is among generated tokens.
 
@@ -25,16 +25,16 @@ class StateSlots:
     def __init__(self, count: int, block_size: int) -> None:
         self.pool = BlockPool(count)
         self._block_size = block_size
-        self._sequences: dict[int, _Sequence] = {}  # By row.
+        self._sequences: dict[int, _SlotOwner] = {}  # By row.
         # Of the step being planned.
         self._moves: dict[int, StateMove] = {}
         self._sources: list[int] = []
         self._snapshots: dict[bytes, int] = {}
 
-    def hit_blocks(self, hashes: BlockNames, limit: int) -> int:
+    def hit_blocks(self, hashes: BlockHashes, limit: int) -> int:
         return next((end for end in range(limit, 0, -1) if self.pool.find(hashes[end - 1])), 0)
 
-    def open(self, row: int, hashes: BlockNames, cached: int, fork: int) -> bool:
+    def open(self, row: int, hashes: BlockHashes, cached: int, fork: int) -> bool:
         """Give `row` a slot, starting from the snapshot at `cached`, or return False."""
         pool = self.pool
         source = pool.find(hashes[cached // self._block_size - 1]) if cached else None
@@ -43,7 +43,7 @@ class StateSlots:
         if source is not None:
             pool.share(source)
             self._sources.append(source)
-        self._sequences[row] = sequence = _Sequence(pool.allocate(), hashes, fork)
+        self._sequences[row] = sequence = _SlotOwner(pool.allocate(), hashes, fork)
         self._moves[row] = StateMove(row, sequence.slot, source or NULL_BLOCK)
         return True
 

@@ -125,7 +125,7 @@ class LoRAConfig:
 class SpeculativeConfig:
     method: str  # A proposer's name.
     num_speculative_tokens: int
-    adaptive: bool  # Guess only where that is measured to pay.
+    adaptive: bool  # Propose draft tokens only where that is measured to pay.
     disable_by_batch_size: int
     options: dict[str, Any] = field(default_factory=dict)  # The proposer's own.
     model_config: ModelConfig | None = None  # Of its model, if it runs one.

@@ -12,7 +12,7 @@ from typing import Any, Self
 from vllm import checks
 from vllm.config import EngineConfig, ModelConfig, PoolerConfig, StructuredOutputsConfig, options
 from vllm.config.hub import ModelFiles
-from vllm.config.options import ignored, option, unbuilt
+from vllm.config.options import ignored, option, unsupported
 from vllm.exceptions import VLLMValidationError
 from vllm.process.startup import importing, prepare_process
 
@@ -235,15 +235,15 @@ class EngineArgs:
     disable_log_stats: bool = option(False, "Log no periodic statistics when serving.")
 
     # Refused, unless they ask for nothing.
-    tokenizer_mode: str = unbuilt("auto", "tokenizers but Transformers'", "hf", "slow")
-    cpu_offload_gb: float = unbuilt(0, "weight offloading")
-    logprobs_mode: str = unbuilt("raw_logprobs", "logprobs but the raw ones")
-    image_input_type: str | None = unbuilt(None, "input of pixel values or image features")
-    image_token_id: int | None = unbuilt(None, "input of pixel values or image features")
-    image_input_shape: str | None = unbuilt(None, "input of pixel values or image features")
-    image_feature_size: int | None = unbuilt(None, "input of pixel values or image features")
-    enable_prompt_embeds: bool = unbuilt(False, "prompt embeddings")
-    kv_transfer_config: dict | None = unbuilt(None, "cache transfer")
+    tokenizer_mode: str = unsupported("auto", "tokenizers but Transformers'", "hf", "slow")
+    cpu_offload_gb: float = unsupported(0, "weight offloading")
+    logprobs_mode: str = unsupported("raw_logprobs", "logprobs but the raw ones")
+    image_input_type: str | None = unsupported(None, "input of pixel values or image features")
+    image_token_id: int | None = unsupported(None, "input of pixel values or image features")
+    image_input_shape: str | None = unsupported(None, "input of pixel values or image features")
+    image_feature_size: int | None = unsupported(None, "input of pixel values or image features")
+    enable_prompt_embeds: bool = unsupported(False, "prompt embeddings")
+    kv_transfer_config: dict | None = unsupported(None, "cache transfer")
 
     # Accepted, with one warning.
     swap_space: float | None = ignored()

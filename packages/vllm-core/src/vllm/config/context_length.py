@@ -1,4 +1,4 @@
-"""How long a sequence may be, before memory has its say."""
+"""`max_model_len` from the model's config. The KV cache's size may lower it later."""
 
 import logging
 from typing import Any
@@ -12,23 +12,23 @@ _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_le
 _UNSTATED_LENGTH = 2048
 
 
-def resolve_max_model_len(hf_config: Any, asked: int | None) -> int:
+def resolve_max_model_len(hf_config: Any, requested: int | None) -> int:
     lengths = _model_lengths(hf_config)
     if lengths is None:
-        if asked is None:
+        if requested is None:
             logger.warning("The model states no context length. Using %d.", _UNSTATED_LENGTH)
-        return asked or _UNSTATED_LENGTH
-    default, most = lengths
-    if asked is not None and asked > most:
-        problem = f"max_model_len is {asked}, but the model is made for {most} tokens."
+        return requested or _UNSTATED_LENGTH
+    default, limit = lengths
+    if requested is not None and requested > limit:
+        problem = f"max_model_len is {requested}, but the model is made for {limit} tokens."
         if not checks.env_flag("VLLM_ALLOW_LONG_MAX_MODEL_LEN"):
             raise VLLMValidationError(
                 f"{problem} Lower it, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go on regardless.",
                 parameter="max_model_len",
-                value=asked,
+                value=requested,
             )
         logger.warning("%s Output past that may be nonsense.", problem)
-    return asked or default
+    return requested or default
 
 
 def _model_lengths(hf_config: Any) -> tuple[int, int] | None:

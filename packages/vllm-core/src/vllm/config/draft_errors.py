@@ -7,7 +7,7 @@ from vllm.exceptions import CheckpointError, VLLMValidationError
 
 
 @contextmanager
-def blaming_the_draft() -> Iterator[None]:
+def draft_model_errors() -> Iterator[None]:
     try:
         yield
     except (CheckpointError, VLLMValidationError) as error:

@@ -35,7 +35,7 @@ def option(default: Any, help: str, secret: bool = False, **details: Any) -> Any
     return dataclasses.field(default=default, repr=not secret, metadata=metadata)
 
 
-def unbuilt(default: Any, feature: str, *harmless: Any, **details: Any) -> Any:
+def unsupported(default: Any, feature: str, *harmless: Any, **details: Any) -> Any:
     """An argument that would change results, so that any other value is refused."""
     return option(default, "", missing=feature, harmless=(default, *harmless), **details)
 
@@ -75,7 +75,7 @@ def _check(name: str, kind: type, value: Any, low: int) -> Any:
 
 
 def refuse_or_warn(args: Any) -> None:
-    """Deal with the unbuilt and the ignored arguments that were given."""
+    """Deal with the unsupported and the ignored arguments that were given."""
     meaningless = []
     for name, _, default, spec in _options(type(args)):
         value = getattr(args, name)

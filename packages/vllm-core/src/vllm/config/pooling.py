@@ -48,7 +48,7 @@ def resolve_pooling(args: EngineArgs, files: ModelFiles, model: ModelConfig) -> 
     if modules and task == "embed":
         pooling = _as_listed(pooling, modules, files)
     elif modules[1:] and (files.read_json(LIBRARY_FILE) or {}).get("model_type") == "CrossEncoder":
-        _unbuilt(files, f"{modules[1][0]} after a classifier")
+        _unsupported(files, f"{modules[1][0]} after a classifier")
     pooling = _overridden(pooling, overrides)
     length = model.max_model_len
     if args.max_model_len is None:  # The length that it was tuned for.
@@ -99,7 +99,7 @@ def _as_listed(
 ) -> PoolingConfig:
     first, *rest = modules
     if first != ("Transformer", "") or not rest or rest[0][0] != "Pooling":
-        _unbuilt(files, " then ".join(kind for kind, _ in modules))
+        _unsupported(files, " then ".join(kind for kind, _ in modules))
     (_, folder), *rest = rest
     if (values := files.read_json(name := f"{folder}/config.json")) is None:
         raise CheckpointError(f"{files.name!r} lacks {name}, which modules.json lists.")
@@ -109,11 +109,11 @@ def _as_listed(
     methods = tuple(checks.choice("pooling_mode", str(each).lower(), _METHODS) for each in listed)
     for kind, folder in rest:
         if kind not in ("Dense", "Normalize"):
-            _unbuilt(files, kind)
+            _unsupported(files, kind)
         settings = files.read_json(f"{folder}/config.json") or {}
         for key in "module_input_name", "module_output_name":
             if settings.get(key) not in (None, "sentence_embedding"):
-                _unbuilt(files, f"a {kind} whose {key} is {settings[key]!r}")
+                _unsupported(files, f"a {kind} whose {key} is {settings[key]!r}")
     normalized = bool(rest) and rest[-1][0] == "Normalize"
     layers = tuple(rest[: len(rest) - normalized])
     return replace(
@@ -137,7 +137,7 @@ def _size(pooling: PoolingConfig, hf_config: Any, files: ModelFiles) -> int:
     return size
 
 
-def _unbuilt(files: ModelFiles, found: str) -> NoReturn:
+def _unsupported(files: ModelFiles, found: str) -> NoReturn:
     raise CheckpointError(
         f"The modules.json of {files.name!r} has {found:.200}, which isn't implemented. It must "
         "have a Transformer in the model's own folder, a Pooling, and then any Dense or Normalize."

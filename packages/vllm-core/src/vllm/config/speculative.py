@@ -8,15 +8,15 @@ from typing import Any
 from vllm import checks
 from vllm.config import ModelConfig, SpeculativeConfig
 from vllm.config.args import EngineArgs
-from vllm.config.draft_errors import blaming_the_draft
+from vllm.config.draft_errors import draft_model_errors
 from vllm.config.pretrained import read_config
 from vllm.config.single_file import SingleFile
 from vllm.exceptions import PluginError
 from vllm.plugins.kinds import PROPOSERS
 
-MOST_TOKENS = 32
+MAX_SPECULATIVE_TOKENS = 32
 
-_SPELLINGS = {
+_ALIASES = {
     "spec_method": "method",
     "spec_model": "model",
     "spec_tokens": "num_speculative_tokens",
@@ -41,12 +41,14 @@ def resolve_speculative(
     method = values.pop("method", None) or _method_for(model, values, args)
     kind = PROPOSERS.load(method := checks.text("method", method))
     tokens = values.pop("num_speculative_tokens", None)
-    most_requests = values.pop("disable_by_batch_size", checks.INT64_MAX)
+    max_batch_size = values.pop("disable_by_batch_size", checks.INT64_MAX)
     config = SpeculativeConfig(
         method=method,
-        num_speculative_tokens=checks.integer("num_speculative_tokens", tokens, 1, MOST_TOKENS),
+        num_speculative_tokens=checks.integer(
+            "num_speculative_tokens", tokens, 1, MAX_SPECULATIVE_TOKENS
+        ),
         adaptive=checks.boolean("adaptive", values.pop("adaptive", True)),
-        disable_by_batch_size=checks.integer("disable_by_batch_size", most_requests, 2),
+        disable_by_batch_size=checks.integer("disable_by_batch_size", max_batch_size, 2),
     )
     if not kind.runs_model:
         if model not in (None, *_NGRAM):
@@ -68,7 +70,7 @@ def resolve_speculative(
 
 def _gather(args: EngineArgs) -> dict[str, Any]:
     values = {key: x for key, x in (args.speculative_config or {}).items() if x is not None}
-    for name, key in _SPELLINGS.items():
+    for name, key in _ALIASES.items():
         if (value := getattr(args, name)) and values.setdefault(key, value) != value:
             checks.refuse(name, value, f"unset, as {key} is already {values[key]!r:.100}")
     return values
@@ -82,7 +84,7 @@ def _method_for(model: Any, values: dict[str, Any], args: EngineArgs) -> str:
         return "ngram"
     shared = {key: getattr(args, key) for key in _TARGET_ARGUMENTS}
     files = EngineArgs(model, revision=values.get("revision"), **shared).files
-    with blaming_the_draft():
+    with draft_model_errors():
         config = {} if SingleFile.find(files) else read_config(files)
     for method in PROPOSERS.names():
         with suppress(PluginError):  # A broken plugin fails only when it is named.
@@ -95,7 +97,7 @@ def _method_for(model: Any, values: dict[str, Any], args: EngineArgs) -> str:
 def _resolve_draft(
     kind: Any, args: EngineArgs, target: ModelConfig, resolve: Callable[[EngineArgs], ModelConfig]
 ) -> ModelConfig:
-    with blaming_the_draft():
+    with draft_model_errors():
         files = args.files
         has_tokenizer = True
         if SingleFile.find(files) is None:

@@ -1,4 +1,4 @@
-"""Encodes images as steps reach them, and keeps the latest results."""
+"""Runs the vision encoder as steps reach images, with an LRU encoder cache."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
@@ -22,12 +22,12 @@ _BATCH_TOKENS = 4096  # Images of one size are encoded together, up to this many
 _CACHE_TOKENS = 16384  # Besides what the current step may need.
 
 
-class _Use(NamedTuple):
+class _Span(NamedTuple):
     """Some of an image's tokens, and where the batch wants them."""
 
     image: Image
     tokens: slice
-    place: int
+    offset: int
 
 
 class Images(RunnerFeature):
@@ -70,41 +70,41 @@ class Images(RunnerFeature):
         if admission.images:
             self._images[row] = admission.images
             if self._processor.axes:
-                self._coordinates[row] = placed = self._place(admission.images)
+                self._coordinates[row] = placed = self._mrope_positions(admission.images)
                 self._shifts[row] = placed.max() + 1 - len(placed)
 
     def stage(self, step: Step, batch: Batch, staging: Staging) -> None:
         """Give `batch` its coordinates and the features of its images."""
         rows, starts, counts, ends = step.spans
-        coordinates, uses = None, []
+        coordinates, spans = None, []
         if axes := self._processor.axes:
             shifts = (self._shifts[rows] + starts + counts - ends).repeat(counts)
             coordinates = (np.arange(ends[-1]) + shifts)[:, None].repeat(axes, axis=1)
         for i in np.flatnonzero(np.isin(rows, list(self._images))) if self._images else ():
             row, start, count = int(rows[i]), int(starts[i]), int(counts[i])
-            end, place = start + count, int(ends[i]) - count
+            end, offset = start + count, int(ends[i]) - count
             if coordinates is not None:
                 placed = self._coordinates[row][start:end]
-                coordinates[place : place + len(placed)] = placed
+                coordinates[offset : offset + len(placed)] = placed
             for image in self._images[row]:
                 first, last = max(start, image.start), min(end, image.end)
                 if first < last:
                     tokens = slice(first - image.start, last - image.start)
-                    uses.append(_Use(image, tokens, place + first - start))
+                    spans.append(_Span(image, tokens, offset + first - start))
             if end >= self._images[row][-1].end:
                 self._drop(row)
         if coordinates is not None:
             size = axes * len(batch.token_ids)
             batch.coordinates = staging.ints(coordinates, size).view(-1, axes)
-        if uses and self._model.encodes:
-            batch.features = list(self._features(uses))
+        if spans and self._model.encodes:
+            batch.features = list(self._features(spans))
             step.replayable = False
 
     def _drop(self, row: int) -> None:
         self._images.pop(row, None)
         self._coordinates.pop(row, None)
 
-    def _place(self, images: tuple[Image, ...]) -> np.ndarray:
+    def _mrope_positions(self, images: tuple[Image, ...]) -> np.ndarray:
         """The coordinates of a prompt, up to the end of its last image."""
         placed = np.empty((images[-1].end, self._processor.axes), np.int32)
         done = following = 0
@@ -116,38 +116,38 @@ class Images(RunnerFeature):
             done, following = image.end, own.max() + 1
         return placed
 
-    def _features(self, uses: list[_Use]) -> Iterator[tuple[int, Tensor]]:
-        by_name = defaultdict(list)
-        for use in uses:
-            by_name[use.image.name].append(use)
-        for name, whole in self._encode(alike[0].image for alike in by_name.values()):
-            for use in by_name[name]:
-                part = whole[use.tokens]
+    def _features(self, spans: list[_Span]) -> Iterator[tuple[int, Tensor]]:
+        by_hash = defaultdict(list)
+        for span in spans:
+            by_hash[span.image.content_hash].append(span)
+        for content_hash, whole in self._encode(same[0].image for same in by_hash.values()):
+            for span in by_hash[content_hash]:
+                part = whole[span.tokens]
                 # A view of a few tokens would keep a large image in memory, past the cache's limit.
-                yield use.place, part if len(part) == len(whole) else part.clone()
+                yield span.offset, part if len(part) == len(whole) else part.clone()
 
     def _encode(self, images: Iterable[Image]) -> Iterator[tuple[bytes, Tensor]]:
         by_size = defaultdict(list)
         for image in images:
-            if image.name in self._cache:
-                self._cache.move_to_end(image.name)
-                yield image.name, self._cache[image.name]
+            if image.content_hash in self._cache:
+                self._cache.move_to_end(image.content_hash)
+                yield image.content_hash, self._cache[image.content_hash]
             else:
                 by_size[image.width, image.height].append(image)
-        for (width, height), alike in by_size.items():
-            most = max(1, _BATCH_TOKENS // self._processor.tokens(width, height))
-            for group in (alike[i : i + most] for i in range(0, len(alike), most)):
+        for (width, height), same in by_size.items():
+            max_images = max(1, _BATCH_TOKENS // self._processor.tokens(width, height))
+            for group in (same[i : i + max_images] for i in range(0, len(same), max_images)):
                 pixels = np.stack([np.frombuffer(image.pixels, np.uint8) for image in group])
                 results = self._run(pixels.reshape(-1, height, width, 3))
                 for image, features in zip(group, results, strict=True):
-                    yield image.name, self._keep(image.name, features.clone())
+                    yield image.content_hash, self._cache_put(image.content_hash, features.clone())
 
     def _run(self, pixels: np.ndarray) -> Tensor:
         values = self._processor.normalize(self._platform.upload(pixels))
         return self._model.encode(values.to(self._dtype))
 
-    def _keep(self, name: bytes, features: Tensor) -> Tensor:
-        self._cache[name] = features
+    def _cache_put(self, content_hash: bytes, features: Tensor) -> Tensor:
+        self._cache[content_hash] = features
         self._cached_tokens += len(features)
         while self._cached_tokens > self._capacity:
             self._cached_tokens -= len(self._cache.popitem(last=False)[1])

@@ -61,8 +61,8 @@ class Engine:
         self._constraints = Constraints(
             self._scheduler, config.model_config.vocab_size, recurrent=bool(layout.state_slots)
         )
-        self.lifeline = executor.lifeline
-        self.takes_functions = executor.takes_functions
+        self.failure_fd = executor.failure_fd
+        self.supports_logits_processors = executor.supports_logits_processors
         self.info = EngineInfo(
             max_model_len=layout.max_model_len,
             block_size=layout.block_size,
@@ -132,7 +132,7 @@ class Engine:
             raise
 
     def check(self) -> None:
-        """Raise if the executor has failed between steps, which `lifeline` announces."""
+        """Raise if the executor has failed between steps, which `failure_fd` announces."""
         if not self.asleep:
             self._live_executor().check()
 
@@ -151,7 +151,7 @@ class Engine:
             raise VLLMValidationError("The engine can't sleep while requests are unfinished.")
         while self._in_flight:
             self.step()
-        self._executor, self.lifeline, self.asleep = None, None, True
+        self._executor, self.failure_fd, self.asleep = None, None, True
         executor.close()
 
     def wake_up(self) -> None:

@@ -17,8 +17,8 @@ class Executor(ABC):
     cache_layout: CacheLayout
     kernels: Sequence[str] = ()  # Which implementation each op got, a line each.
     adapter_targets: AdapterTargets | None = None  # With `enable_lora`, if it runs adapters.
-    takes_functions: bool = True  # Whether it can run a request's `logits_processors`.
-    lifeline: int | None = None  # A file descriptor that is readable once `check` would raise.
+    supports_logits_processors: bool = True  # Whether it can run a request's `logits_processors`.
+    failure_fd: int | None = None  # A file descriptor that is readable once `check` would raise.
 
     @classmethod
     def check_parallel(cls, config: EngineConfig) -> None:
@@ -39,13 +39,13 @@ class Executor(ABC):
     def forward(self, plan: StepPlan) -> None:
         """Start running the model. `sample` is called once before the next `forward`."""
 
-    def guesses(self) -> dict[int, list[int]]:
-        """Between `forward` and `sample`: wait for what `StepResult.guesses` will hold."""
+    def draft_tokens(self) -> dict[int, list[int]]:
+        """Between `forward` and `sample`: wait for what `StepResult.draft_tokens` will hold."""
         return {}
 
     @abstractmethod
     def sample(self, masks: TokenMasks | None) -> Callable[[], StepResult]:
-        """Start picking the latest step's tokens. The function returned waits for them.
+        """Start sampling the latest step's tokens. The function returned waits for them.
 
         Those are called in order, and before the next `sample` unless there are over two stages.
         """

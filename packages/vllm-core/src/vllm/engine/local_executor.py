@@ -40,8 +40,8 @@ class LocalExecutor(Executor):
     def forward(self, plan: StepPlan) -> None:
         self._runner.forward(plan)
 
-    def guesses(self) -> dict[int, list[int]]:
-        return self._runner.guesses()
+    def draft_tokens(self) -> dict[int, list[int]]:
+        return self._runner.draft_tokens()
 
     def sample(self, masks: TokenMasks | None) -> Callable[[], StepResult]:
         return self._runner.sample(masks)

@@ -25,7 +25,7 @@ BLAMELESS_SECONDS = 0.0005  # A late mask that cost less than this was held up b
 _BLOCKED_SECONDS = 0.0002  # A longer wait for a result shows that the device was still at work.
 
 
-class _Sequence(Task):
+class _MaskTask(Task):
     def __init__(self, request: EngineRequest, constraint: TokenConstraint) -> None:
         self.id, self.constraint = request.id, constraint
         # A caller's functions may keep state, so none of their samples may be dropped.
@@ -54,7 +54,7 @@ class _Sequence(Task):
 class MaskedStep(NamedTuple):
     masks: TokenMasks | None
     late: set[int]  # Requests whose samples have no mask, and must be dropped.
-    held: list[_Sequence]  # Those and the others that are held out of the following steps.
+    held: list[_MaskTask]  # Those and the others that are held out of the following steps.
     waited: float  # For its masks, in seconds.
     causes: dict[int, Exception]  # Why the masks of some samples allow nothing.
 
@@ -67,15 +67,15 @@ class Constraints:
         self.wait_for_masks = False  # Whether steps wait for every mask.
         self._scheduler, self._words = scheduler, -(-vocab_size // 32)
         self._workers = MaskWorkers()
-        self._sequences: dict[int, _Sequence] = {}
-        self._held: dict[int, _Sequence] = {}  # Those that wait for nothing but their masks.
+        self._sequences: dict[int, _MaskTask] = {}
+        self._held: dict[int, _MaskTask] = {}  # Those that wait for nothing but their masks.
         self._overlap_seconds = 0.0  # A wait this long lately cost the device nothing.
 
     def __bool__(self) -> bool:
         return bool(self._sequences)
 
     def add(self, request: EngineRequest, constraint: TokenConstraint) -> None:
-        self._sequences[request.id] = _Sequence(request, constraint)
+        self._sequences[request.id] = _MaskTask(request, constraint)
 
     def remove(self, request_id: int) -> None:
         if (sequence := self._sequences.pop(request_id, None)) is not None:
@@ -117,7 +117,7 @@ class Constraints:
 
     def masks(self, plan: StepPlan, executor: Executor, outputs: list[EngineOutput]) -> MaskedStep:
         """For the constrained samples of `plan`, which is running. Failures join `outputs`."""
-        samples: dict[_Sequence, list[int]] = {}
+        samples: dict[_MaskTask, list[int]] = {}
         for index, request_id in enumerate(plan.sampled_ids()):
             if (sequence := self._sequences.get(request_id)) is not None:
                 samples.setdefault(sequence, []).append(index)
@@ -131,9 +131,9 @@ class Constraints:
             and sequence.error is None
         }
         if drafted:
-            from_device = executor.guesses()
+            from_device = executor.draft_tokens()
             for index, sequence in drafted.items():
-                sequence.drafts = plan.guesses(index, from_device)
+                sequence.drafts = plan.draft_tokens(index, from_device)
             self._workers.submit(drafted.values(), urgent=self.wait_for_masks)
             deadline = max(time.perf_counter(), began + self._overlap_seconds) + GRACE_SECONDS
             late |= self._wait(list(drafted.values()), deadline)
@@ -174,7 +174,7 @@ class Constraints:
 
     def advance(self, outputs: list[EngineOutput]) -> None:
         """Take a step's tokens, and begin on the masks that follow them."""
-        tokens: dict[_Sequence, list[int]] = {}
+        tokens: dict[_MaskTask, list[int]] = {}
         for output in outputs:
             if output.finish_reason is not None:
                 self.remove(output.id)
@@ -185,7 +185,7 @@ class Constraints:
         if unfinished := [sequence for sequence in tokens if not sequence.cancelled]:
             self._workers.submit(unfinished, urgent=self.wait_for_masks)
 
-    def _wait(self, sequences: list[_Sequence], deadline: float) -> set[int]:
+    def _wait(self, sequences: list[_MaskTask], deadline: float) -> set[int]:
         """Returns the ids of those that are late."""
         if not self.wait_for_masks:
             self._workers.wait(sequences, deadline - time.perf_counter())
@@ -193,7 +193,7 @@ class Constraints:
             self._workers.wait(needed, math.inf)
         return {sequence.id for sequence in sequences if sequence.busy}
 
-    def _fail(self, sequence: _Sequence) -> EngineOutput:
+    def _fail(self, sequence: _MaskTask) -> EngineOutput:
         self._scheduler.abort(sequence.id)
         self.remove(sequence.id)
         return EngineOutput(sequence.id, [], "error", error=sequence.error)
@@ -201,8 +201,8 @@ class Constraints:
 
 def _fail_ruled_out(result: StepResult, masks: TokenMasks) -> None:
     """A token is sampled even if none is left. Make an error of each that breaks its mask."""
-    sampled = np.array(result.tokens)[masks.places]
+    sampled = np.array(result.tokens)[masks.indices]
     words = masks.bits[np.arange(len(sampled)), sampled >> 5]
-    for index in masks.places[(words >> (sampled & 31) & 1) == 0].tolist():
+    for index in masks.indices[(words >> (sampled & 31) & 1) == 0].tolist():
         problem = "The request's other limits rule out each token that its constraint allows."
         result.errors.setdefault(index, ValueError(problem))

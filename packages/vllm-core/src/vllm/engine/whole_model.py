@@ -87,14 +87,14 @@ class WholeModelExecutor(Executor):
         self._last = [each[-1] for each in compress(logits, plan.samples)]
         where = np.array([plan.rows, np.add(plan.starts, plan.counts)], np.int32)
         rows, lengths = where[:, plan.samples]
-        self._draws = self._sampler.stage(rows, lengths, self._staging, rows)
+        self._metadata = self._sampler.stage(rows, lengths, self._staging, rows)
         self._staging.flush()
 
     @torch.inference_mode()
     def sample(self, masks: TokenMasks | None) -> Callable[[], StepResult]:
         result = StepResult([])
         if self._last:
-            result = self._sampler.sample(torch.stack(self._last), self._draws, masks)()
+            result = self._sampler.sample(torch.stack(self._last), self._metadata, masks)()
         result.prompt_logprobs.update({place: get() for place, get in self._scores.items()})
         return lambda: result
 

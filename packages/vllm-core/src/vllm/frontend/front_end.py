@@ -36,7 +36,7 @@ class FrontEnd:
         engine: EngineHandle,
         info: EngineInfo,
         *,
-        takes_functions: bool,
+        supports_logits_processors: bool,
     ) -> None:
         self.tokenizer, self.info = tokenizer, info
         self.model_config = replace(config.model_config, max_model_len=info.max_model_len)
@@ -44,7 +44,10 @@ class FrontEnd:
         self.scheduler_config = config.scheduler_config
         self.vllm_config = replace(config, model_config=self.model_config)
         self.preparer = Preparer(
-            config, tokenizer, info.max_model_len, takes_functions=takes_functions
+            config,
+            tokenizer,
+            info.max_model_len,
+            supports_logits_processors=supports_logits_processors,
         )
         self._handle = engine
         self._tracker = Tracker()
@@ -69,15 +72,15 @@ class FrontEnd:
 
     def _take_outputs(self, outputs: Iterable[EngineOutput]) -> list[RequestOutput]:
         """At most one output for each request. Sequences that met a stop string are dropped."""
-        request_outputs, unwanted = self._tracker.process(outputs)
-        if unwanted:
-            self._handle.abort(unwanted)
+        request_outputs, to_abort = self._tracker.process(outputs)
+        if to_abort:
+            self._handle.abort(to_abort)
         return request_outputs
 
     def _abort(self, request_ids: Iterable[str]) -> list[RequestOutput]:
         """The last output of each request that was unfinished."""
-        request_outputs, unwanted = self._tracker.abort(request_ids)
-        self._handle.abort(unwanted)
+        request_outputs, to_abort = self._tracker.abort(request_ids)
+        self._handle.abort(to_abort)
         return request_outputs
 
     def _forget_requests(self) -> None:

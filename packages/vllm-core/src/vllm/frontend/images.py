@@ -31,20 +31,20 @@ class ImageReader:
         sources, token = self._sources(data), self._processor.token_id
         if not sources and token not in ids:
             return ids, ()
-        places = [place for place, each in enumerate(ids) if each == token]
-        if len(places) < len(sources) or not sources:
-            self._miscounted(len(places), len(sources))
+        positions = [position for position, each in enumerate(ids) if each == token]
+        if len(positions) < len(sources) or not sources:
+            self._miscounted(len(positions), len(sources))
         processor, images, total = self._processor_for(options), [], 0
         for number, source in enumerate(sources):
             images.append(self._image(number, source, processor, total, salt))
             total = images[-1].end
-        if len(places) == len(images):
-            return _expand(ids, places, images)
-        if len(places) == total:
-            placed = [_moved(image, places[image.start]) for image in images]
-            if all(places[x.end - 1] == y.end - 1 for x, y in zip(images, placed, strict=True)):
+        if len(positions) == len(images):
+            return _expand(ids, positions, images)
+        if len(positions) == total:
+            placed = [_moved(image, positions[image.start]) for image in images]
+            if all(positions[x.end - 1] == y.end - 1 for x, y in zip(images, placed, strict=True)):
                 return ids, tuple(placed)
-        self._miscounted(len(places), len(sources))
+        self._miscounted(len(positions), len(sources))
 
     def within(self, images: tuple[Image, ...], start: int, end: int) -> tuple[Image, ...]:
         """The images of a prompt that keeps only its tokens from `start` to `end`."""
@@ -63,8 +63,8 @@ class ImageReader:
         given = [] if data.get("image") is None else data["image"]
         many = isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 4
         sources = list(given) if many else [given]
-        if len(sources) > (most := self._config.max_images):
-            limit = f"at most {most} images (limit_mm_per_prompt)"
+        if len(sources) > (max_images := self._config.max_images):
+            limit = f"at most {max_images} images (limit_mm_per_prompt)"
             checks.refuse("multi_modal_data", len(sources), limit)
         return sources
 
@@ -73,9 +73,9 @@ class ImageReader:
             return self._processor
         processor = self._processor.with_options(options)
         both = processor, self._processor
-        asked, most = (each.tokens(*each.largest(self._max_model_len)) for each in both)
-        if asked > most:
-            expected = f"such that an image has at most the {most} tokens that the engine allows"
+        asked, allowed = (each.tokens(*each.largest(self._max_model_len)) for each in both)
+        if asked > allowed:
+            expected = f"such that an image has at most the {allowed} tokens that the engine allows"
             checks.refuse("mm_processor_kwargs", options, expected)
         return processor
 
@@ -101,12 +101,12 @@ class ImageReader:
         fitted = processor.fit(image)
         pixels = fitted.tobytes()
         # With the salt, so that how fast an image is encoded tells nothing of others' requests.
-        name = sha256(sha256(repr((salt, fitted.size)).encode()).digest() + pixels).digest()
-        return Image(start, start + processor.tokens(*fitted.size), *fitted.size, pixels, name)
+        digest = sha256(sha256(repr((salt, fitted.size)).encode()).digest() + pixels).digest()
+        return Image(start, start + processor.tokens(*fitted.size), *fitted.size, pixels, digest)
 
-    def _miscounted(self, places: int, images: int) -> NoReturn:
+    def _miscounted(self, found: int, images: int) -> NoReturn:
         raise VLLMValidationError(
-            f"The prompt has {places} image placeholder(s) (token {self._processor.token_id}) and "
+            f"The prompt has {found} image placeholder(s) (token {self._processor.token_id}) and "
             f"{images} image(s). Give one placeholder for each image.",
             parameter="multi_modal_data",
         )
@@ -122,13 +122,13 @@ def _moved(image: Image, start: int) -> Image:
 
 
 def _expand(
-    ids: list[int], places: list[int], images: list[Image]
+    ids: list[int], positions: list[int], images: list[Image]
 ) -> tuple[list[int], tuple[Image, ...]]:
     expanded: list[int] = []
     placed, done = [], 0
-    for place, image in zip(places, images, strict=True):
-        expanded += ids[done:place]
+    for position, image in zip(positions, images, strict=True):
+        expanded += ids[done:position]
         placed.append(_moved(image, len(expanded)))
-        expanded += [ids[place]] * (image.end - image.start)
-        done = place + 1
+        expanded += [ids[position]] * (image.end - image.start)
+        done = position + 1
     return expanded + ids[done:], tuple(placed)

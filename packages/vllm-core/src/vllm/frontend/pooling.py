@@ -125,10 +125,10 @@ class PoolingReader:
             return ids, types
         owners = encoded.sequence_ids()[: len(ids) - wrapped.suffix] + [None] * wrapped.suffix
         if from_left:
-            places = [len(ids) - 1 - x for x in reversed(_kept_places(owners[::-1], keep))]
+            positions = [len(ids) - 1 - x for x in reversed(_kept_positions(owners[::-1], keep))]
         else:
-            places = _kept_places(owners, keep)
-        return [ids[i] for i in places], [types[i] for i in places]
+            positions = _kept_positions(owners, keep)
+        return [ids[i] for i in positions], [types[i] for i in positions]
 
     def _check_dimensions(self, dimensions: int | None) -> None:
         if dimensions is None:
@@ -145,7 +145,7 @@ class PoolingReader:
         checks.integer("dimensions", dimensions, 1, self._config.size)
 
 
-def _kept_places(owners: list[int | None], keep: int) -> list[int]:
+def _kept_positions(owners: list[int | None], keep: int) -> list[int]:
     """Cut texts' ends, the longer text's first. `owners` has None for the tokenizer's own marks."""
     if (room := keep - owners.count(None)) < 0:
         expected = f"at least {owners.count(None)}, for the special tokens"
@@ -153,13 +153,13 @@ def _kept_places(owners: list[int | None], keep: int) -> list[int]:
     shorter = int(owners.count(1) < owners.count(0))
     left = {shorter: min(owners.count(shorter), room // 2)}
     left[1 - shorter] = room - left[shorter]
-    places = []
-    for place, owner in enumerate(owners):
+    positions = []
+    for position, owner in enumerate(owners):
         if owner is not None:
             left[owner] -= 1
         if owner is None or left[owner] >= 0:
-            places.append(place)
-    return places
+            positions.append(position)
+    return positions
 
 
 def _pair_start(types: list[int], length: int) -> int | None:

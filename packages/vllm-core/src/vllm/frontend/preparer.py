@@ -34,11 +34,11 @@ class Preparer:
         tokenizer: Any,
         max_model_len: int,
         *,
-        takes_functions: bool = True,
+        supports_logits_processors: bool = True,
     ) -> None:
         model = config.model_config
         self._config, self.tokenizer = config, tokenizer
-        self._takes_functions = takes_functions  # Whether `logits_processors` can be run.
+        self._supports_logits_processors = supports_logits_processors
         self.max_model_len = max_model_len
         self.vocab_size = model.vocab_size
         own_eos: Any = getattr(tokenizer, "eos_token_id", None)
@@ -117,7 +117,7 @@ class Preparer:
             self.check_generates()
             params = params.clone()
             sampling = self._rules.translate(params)
-            if params.logits_processors and not self._takes_functions:
+            if params.logits_processors and not self._supports_logits_processors:
                 checks.unsupported("logits_processors", "way to send functions to another process")
         else:
             checks.refuse("sampling_params", params, "a SamplingParams")

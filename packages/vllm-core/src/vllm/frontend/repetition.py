@@ -12,16 +12,16 @@ class RepetitionDetector:
         self._sizes = range(max(params.min_pattern_size, 1), params.max_pattern_size + 1)
         self._repeats = params.min_count - 1
         self._length = 0
-        self._places: dict[int, deque[int]] = {}  # Where each token was, lately.
+        self._positions: dict[int, deque[int]] = {}  # Where each token was, lately.
         # For each size: how many tokens in a row, up to the last, equal the one that far back.
         self._runs: dict[int, int] = {}
 
     def feed(self, token: int) -> bool:
-        places, now = self._places.setdefault(token, deque()), self._length
-        while places and now - places[0] >= self._sizes.stop:
-            places.popleft()
-        sizes = (now - place for place in places)
+        positions, now = self._positions.setdefault(token, deque()), self._length
+        while positions and now - positions[0] >= self._sizes.stop:
+            positions.popleft()
+        sizes = (now - position for position in positions)
         self._runs = {size: self._runs.get(size, 0) + 1 for size in sizes if size in self._sizes}
-        places.append(now)
+        positions.append(now)
         self._length += 1
         return any(run >= size * self._repeats for size, run in self._runs.items())

@@ -118,11 +118,11 @@ def results_as_user(chat: Chat) -> Chat:
     calls = (call for message in chat.messages for call in message.get("tool_calls", ()))
     names = {call.get("id"): call["function"]["name"] for call in calls}
 
-    def told(message: Turn) -> Turn:
+    def as_user(message: Turn) -> Turn:
         name = message.get("name") or names.get(message.get("tool_call_id"), "the tool")
         return _headed({"role": "user", "content": message["content"]}, f"Result of {name}:")
 
-    return _each(chat, lambda x: [told(x) if x["role"] == "tool" else x])
+    return _each(chat, lambda x: [as_user(x) if x["role"] == "tool" else x])
 
 
 def calls_as_text(chat: Chat) -> Chat:

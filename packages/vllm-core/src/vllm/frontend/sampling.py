@@ -10,7 +10,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.types.messages import Sampling
 
 _HUGE = 1e30  # The engine's arithmetic is float32.
-_MOST_LOGPROB_TOKEN_IDS = 128  # Unless `max_logprobs` allows more.
+_MAX_LOGPROB_TOKEN_IDS = 128  # Unless `max_logprobs` allows more.
 
 
 class SamplingRules:
@@ -74,16 +74,16 @@ class SamplingRules:
         if (repetition := params.repetition_detection) is not None:
             size, phrase = repetition.max_pattern_size, "has patterns of {} tokens"
             self._within("repetition_detection", size, "max_stop_string_len", phrase)
-        most = max(self._max_logprobs, _MOST_LOGPROB_TOKEN_IDS)
-        if len(params.logprob_token_ids or ()) > most:
-            checks.refuse("logprob_token_ids", params.logprob_token_ids, f"at most {most} ids")
+        maximum = max(self._max_logprobs, _MAX_LOGPROB_TOKEN_IDS)
+        if len(params.logprob_token_ids or ()) > maximum:
+            checks.refuse("logprob_token_ids", params.logprob_token_ids, f"at most {maximum} ids")
 
     def _within(self, name: str, size: int, limit: str, phrase: str) -> None:
-        if size > (most := getattr(self._limits, limit)):
+        if size > (maximum := getattr(self._limits, limit)):
             checks.reject(
                 name,
-                f"{phrase.format(size)}, and the most allowed is {most}. Ask for less, or "
-                f"start the engine with a higher {limit}.",
+                f"{phrase.format(size)}, and the most allowed is {maximum}. Ask for less, "
+                f"or start the engine with a higher {limit}.",
                 value=size,
             )
 

@@ -45,7 +45,7 @@ class Tracker:
         """Take the outputs of one step or of several. Those of dropped sequences are ignored."""
         now, find = time.monotonic(), self._sequences.get
         changed: dict[PreparedRequest, dict[int, Sequence]] = {}
-        unwanted: list[int] = []
+        to_abort: list[int] = []
         for output in outputs:
             if (sequence := find(output.id)) is None:
                 continue
@@ -60,34 +60,35 @@ class Tracker:
             if sequence.finish_reason is not None:
                 del self._sequences[output.id]
                 if output.finish_reason is None:
-                    unwanted.append(output.id)
+                    to_abort.append(output.id)
                 elif sequence.finish_reason == "error":
                     request.error = output.error
                     _log_failure(request)
-                    changed.setdefault(request, {}).update(self._end(request, "error", unwanted))
+                    changed.setdefault(request, {}).update(self._end(request, "error", to_abort))
             if request.kind is not _FINAL_ONLY or not request.unfinished:
                 changed.setdefault(request, {})[sequence.index] = sequence
-        return [self._report(request, news, now) for request, news in changed.items()], unwanted
+        reports = [self._report(request, updates, now) for request, updates in changed.items()]
+        return reports, to_abort
 
     def abort(self, request_ids: Iterable[str]) -> tuple[list[RequestOutput], list[int]]:
         """End requests, each with a last output. Unknown ids are ignored."""
         outputs: list[RequestOutput] = []
-        unwanted: list[int] = []
+        to_abort: list[int] = []
         for request_id in request_ids:
             if sequences := self._requests.get(request_id):
                 request = sequences[0].request
-                ended = self._end(request, "abort", unwanted)
+                ended = self._end(request, "abort", to_abort)
                 outputs.append(self._report(request, ended, time.monotonic()))
-        return outputs, unwanted
+        return outputs, to_abort
 
     def _end(
-        self, request: PreparedRequest, reason: str, unwanted: list[int]
+        self, request: PreparedRequest, reason: str, to_abort: list[int]
     ) -> dict[int, Sequence]:
         ended = {}
         for sequence in self._requests[request.request_id]:
             if self._sequences.pop(sequence.id, None) is not None:
                 sequence.finish(reason)
-                unwanted.append(sequence.id)
+                to_abort.append(sequence.id)
                 ended[sequence.index] = sequence
         return ended
 

@@ -16,22 +16,22 @@ from vllm.layers.norm import RMSNorm
 from vllm.layers.rope import Rope
 from vllm.ops.attention import AttentionSpec, AttentionWeights
 from vllm.sharding.group import Group
-from vllm.sharding.split import Part, Sharding, Share, Split
+from vllm.sharding.split import Part, Shard, Sharding, Split
 
 
 class Attention(Layer):
     """From queries, keys and values side by side, to [tokens, heads * head_dim].
 
-    `qk_norms` are applied to each query and key head before `rope`. The caller keeps them as
+    `qk_norms` are applied to each head's query and key before `rope`. The caller keeps them as
     submodules, under the checkpoint's names. `AttentionSpec` describes the other options.
 
-    If a parallel linear layer names it as its `heads`, ranks divide those before `bind`. From then
+    If a parallel linear layer names it as its `heads`, ranks shard those before `bind`. From then
     on, `num_heads` and `num_kv_heads` count one rank's, and `heads` and `kv_heads` say which.
     """
 
     cache: Tensor  # Set by the runner.
-    heads: Share | None = None
-    kv_heads: Share | None = None
+    heads: Shard | None = None
+    kv_heads: Shard | None = None
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Attention(Layer):
     ) -> None:
         super().__init__()
         if num_heads % num_kv_heads:
-            raise ValueError(f"{num_heads} heads can't share {num_kv_heads} key heads evenly.")
+            raise ValueError(f"{num_heads} heads can't share {num_kv_heads} KV heads evenly.")
         self.num_heads, self.num_kv_heads, self.head_dim = num_heads, num_kv_heads, head_dim
         self.scale = head_dim**-0.5 if scale is None else scale
         self.window, self.rope, self.qk_norms = window, rope, qk_norms
@@ -66,20 +66,20 @@ class Attention(Layer):
         return x.new_empty(len(x), math.prod(self.output_part()))
 
     def divides(self, ranks: int) -> bool:
-        """With fewer key heads than ranks, several keep the same one."""
+        """With fewer KV heads than ranks, several keep the same one."""
         keys = self.num_kv_heads
         return self.num_heads % ranks == 0 and max(keys, ranks) % min(keys, ranks) == 0
 
     def shard(self, group: Group, config: EngineConfig) -> Sharding:
-        qkv = Split(self.input_parts(), group).share()
-        output = Split((self.output_part(),), group).share()
+        qkv = Split(self.input_parts(), group).shard()
+        output = Split((self.output_part(),), group).shard()
         self.split_heads(group)
         return Sharding(inputs={0: qkv}, output=output)
 
     def split_heads(self, group: Group) -> None:
-        self.heads = Split((Part(self.num_heads, 1),), group).share()
-        self.kv_heads = Split((Part(self.num_kv_heads, 1),), group).share()
-        self.num_heads, self.num_kv_heads = self.heads.kept, self.kv_heads.kept
+        self.heads = Split((Part(self.num_heads, 1),), group).shard()
+        self.kv_heads = Split((Part(self.num_kv_heads, 1),), group).shard()
+        self.num_heads, self.num_kv_heads = self.heads.local_size, self.kv_heads.local_size
         self.alibi_slopes = self.alibi_slopes[self.heads.spans[0].start :][: self.num_heads]
 
     def spec(self, context: BuildContext) -> AttentionSpec:

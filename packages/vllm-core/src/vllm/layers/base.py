@@ -17,7 +17,7 @@ from vllm.ops.base import OpBinder
 from vllm.platform import Platform
 from vllm.plugins.kinds import ATTENTION_BACKENDS, QUANTIZATION_METHODS
 from vllm.sharding.group import Group
-from vllm.sharding.split import Part, Sharding, Share, Split
+from vllm.sharding.split import Part, Shard, Sharding, Split
 from vllm.weights.packed import PackedWeights, TargetGroups
 from vllm.weights.sliced import Adjusted, sliced
 from vllm.weights.slots import Slots
@@ -28,7 +28,7 @@ T = TypeVar("T")
 class Layer(nn.Module):
     """A module whose constructor only notes sizes. Its tensors and kernels come with `bind`."""
 
-    # Whether tensor parallelism divides it, through `shard`.
+    # Whether tensor parallelism shards it, through `shard`.
     parallel: bool = False
     # If it treats each of its `channels` apart from the others: the places of the tensors among its
     # arguments whose features are those of its result. It then needs only `split_features`.
@@ -43,10 +43,10 @@ class Layer(nn.Module):
         """Before `bind`: keep only this rank's part. Returns what it then takes and gives."""
         split = feature_split(self.channels, group, config)
         self.split_features(split)
-        return Sharding(inputs=dict.fromkeys(self.featurewise, split.share()), output=split.share())
+        return Sharding(inputs=dict.fromkeys(self.featurewise, split.shard()), output=split.shard())
 
     def split_features(self, split: Split) -> None:
-        """Before `bind`: keep only this rank's share of the features."""
+        """Before `bind`: keep only this rank's shard of the features."""
         raise NotImplementedError
 
     def bind(self, context: BuildContext, name: str) -> None:
@@ -103,14 +103,14 @@ class BuildContext:
         name: str,
         target: Tensor,
         is_gain: bool = False,
-        share: Share | None = None,
+        shard: Shard | None = None,
         adjust: Callable[[Tensor], object] | None = None,
     ) -> Tensor:
         """Have the checkpoint's tensor `name` copied into `target`, which is returned.
 
-        With a `share`, only that much of its first axis is. `adjust` then changes it in place.
+        With a `shard`, only that much of its first axis is. `adjust` then changes it in place.
         """
-        self.slots.add(name, sliced(Adjusted(target, adjust) if adjust else target, share), is_gain)
+        self.slots.add(name, sliced(Adjusted(target, adjust) if adjust else target, shard), is_gain)
         return target
 
     def expect_packed(

@@ -17,7 +17,7 @@ class Batch:
     token_ids: Tensor  # int32 [tokens]
     positions: Tensor
     plans: dict[AttentionBackend, Any]
-    wanted: Tensor | None = None  # If set, only these tokens' hidden states will be read.
+    logits_indices: Tensor | None = None  # If set, only these tokens' hidden states will be read.
     narrowed: bool = False
     states: StateLayout | None = None  # If the model has recurrent layers.
     count: Tensor | None = None  # int32 [1]. If set, the tokens from this one on are padding.
@@ -35,7 +35,7 @@ class Batch:
 
     def narrow(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Drop the tokens that nobody will read. Optional; call it once no layer mixes tokens."""
-        if self.wanted is None:
+        if self.logits_indices is None:
             return tensors
         self.narrowed = True
-        return tuple(tensor.index_select(0, self.wanted) for tensor in tensors)
+        return tuple(tensor.index_select(0, self.logits_indices) for tensor in tensors)

@@ -11,18 +11,18 @@ from vllm.config import EngineConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.layers.base import BuildContext, Layer
 from vllm.layers.linear import Linear
-from vllm.layers.products import Product
+from vllm.layers.linear_weights import LinearWeights
 from vllm.ops.dense import GatherOp, LinearOp, ScaleOp
 from vllm.sharding.group import Group
-from vllm.sharding.split import Part, Sharding, Share, Split
+from vllm.sharding.split import Part, Shard, Sharding, Split
 
 
 class Embedding(Layer):
-    """Ranks divide the vocabulary, and each gets the whole result."""
+    """Ranks shard the vocabulary, and each gets the whole result."""
 
     parallel = True
     packable: ClassVar[bool] = True
-    rows: Share | None = None  # What this rank keeps of the table, if not all.
+    rows: Shard | None = None  # What this rank keeps of the table, if not all.
     # If LoRA is on: from the ids and the base model's rows, to each token's own.
     adapter: Callable[[Tensor, Tensor], Tensor] | None = None
 
@@ -35,18 +35,18 @@ class Embedding(Layer):
 
     def shard(self, group: Group, config: EngineConfig) -> Sharding:
         if part := Part.aligned(self.count, group.size):
-            self.rows, self._group = Split((part,), group).share(), group
+            self.rows, self._group = Split((part,), group).shard(), group
         return Sharding()
 
     def bind(self, context: BuildContext, name: str) -> None:
         self._name = name
         table = LinearOp(self.size, self.count, False, context.dtype)
-        product = Product(context, [{name: self.count}], table, "embedding", self.packable)
+        matrix = LinearWeights(context, [{name: self.count}], table, "embedding", self.packable)
         if self.rows:
-            product.keep_outputs(self.rows)
-        find_targets = partial(product.targets, {name: self.count})
-        self.stored = context.expect_packed(product.op.tensors(), find_targets)
-        self.packed = context.ops.bind(product.op) if product.scheme else None
+            matrix.keep_outputs(self.rows)
+        find_targets = partial(matrix.targets, {name: self.count})
+        self.stored = context.expect_packed(matrix.op.tensors(), find_targets)
+        self.packed = context.ops.bind(matrix.op) if matrix.scheme else None
         self.weight = self.stored.tensors["weight"]
         if not self.packed:
             self.op = context.ops.bind(GatherOp(self.size, context.dtype))
@@ -78,9 +78,9 @@ class Embedding(Layer):
         """Without any adapter's changes."""
         if self.rows is None:
             return self._look_up(ids)
-        places = ids - self.rows.spans[0].start
-        own = places.clamp(0, self.rows.kept - 1)
-        rows = self._look_up(own).masked_fill_((own != places)[..., None], 0)
+        indices = ids - self.rows.spans[0].start
+        own = indices.clamp(0, self.rows.local_size - 1)
+        rows = self._look_up(own).masked_fill_((own != indices)[..., None], 0)
         return self._group.all_reduce(rows)
 
     def _look_up(self, ids: Tensor) -> Tensor:
@@ -116,7 +116,7 @@ class LMHead(Linear):
     """
 
     role = "head"
-    parallel = True  # Ranks divide the vocabulary, and gather the logits.
+    parallel = True  # Ranks shard the vocabulary, and gather the logits.
 
     def __init__(self, embedding: Embedding, tied: bool) -> None:
         super().__init__(embedding.size, embedding.count)
@@ -143,7 +143,7 @@ class LMHead(Linear):
         if not self._tied_to:
             return super().bind(context, name)
         (embedding,) = self._tied_to
-        count = self.rows.kept if self.rows else embedding.count
+        count = self.rows.local_size if self.rows else embedding.count
         plain = LinearOp(embedding.size, count, False, context.dtype)
         self.op = embedding.packed or context.ops.bind(plain)
 

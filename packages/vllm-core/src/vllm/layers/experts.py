@@ -1,4 +1,4 @@
-"""The two halves of a mixture of experts."""
+"""The two halves of a mixture of experts (MoE)."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -13,12 +13,12 @@ from vllm.exceptions import CheckpointError
 from vllm.layers.base import BuildContext, Layer
 from vllm.layers.batch import Batch
 from vllm.layers.linear import activation_name
-from vllm.layers.products import Product
+from vllm.layers.linear_weights import LinearWeights
 from vllm.ops.dense import ActivatedLinearOp, ActivationOp, LinearOp
 from vllm.ops.experts import ExpertsOp, RouteOp, Routing
 from vllm.ops.scheme import Tensors
 from vllm.sharding.group import Group
-from vllm.sharding.split import Part, Partial, Sharding, Split, deal
+from vllm.sharding.split import Part, Partial, Sharding, Split, partition
 from vllm.weights.packed import TargetGroups
 from vllm.weights.sliced import Target
 
@@ -29,7 +29,7 @@ _ADDEND = 3  # Its place among the tensors that `Experts` takes.
 
 
 class Router(Layer):
-    """Each token's experts and their shares. `bias` names a stored tensor that sways the choice."""
+    """Each token's top-k experts and weights. `bias` names a stored correction to the scores."""
 
     def __init__(self, size: int, routing: Routing, bias: str | None = None) -> None:
         super().__init__()
@@ -47,8 +47,8 @@ class Router(Layer):
             )
 
     def outline(self, x: Tensor, *others: object) -> tuple[Tensor, Tensor]:
-        shares = x.new_zeros(len(x), self.routing.top_k, dtype=torch.float32)
-        return shares.int(), shares
+        topk_weights = x.new_zeros(len(x), self.routing.top_k, dtype=torch.float32)
+        return topk_weights.int(), topk_weights
 
     def bind(self, context: BuildContext, name: str) -> None:
         experts = self.routing.experts
@@ -64,7 +64,7 @@ class Router(Layer):
 
 
 class Experts(Layer):
-    """Gated MLPs, stored as numbered modules whose gate, up and down products have `names`.
+    """Gated MLPs, stored as numbered modules whose gate, up and down projections have `names`.
 
     Ranks take a part of every expert's inner features, or else whole experts.
     """
@@ -93,27 +93,27 @@ class Experts(Layer):
 
     def bind(self, context: BuildContext, name: str) -> None:
         own, inner = range(self.count), None
-        self._numbers: Tensor | None = None
+        self._expert_map: Tensor | None = None
         if self._group and (inner := self._inner_split(context, name, self._group)) is None:
-            own = self._deal(context, name, self._group)
+            own = self._assign_experts(context, name, self._group)
         gate, up, down = self.names
-        widening = _by_expert(name, own, {gate: self.inner, up: self.inner})
-        narrowing = _by_expert(name, own, {down: self.size})
-        first = _product(context, widening, self.size)
-        second = _product(context, narrowing, self.inner)
+        gate_up_sources = _by_expert(name, own, {gate: self.inner, up: self.inner})
+        down_sources = _by_expert(name, own, {down: self.size})
+        first = _linear_weights(context, gate_up_sources, self.size)
+        second = _linear_weights(context, down_sources, self.inner)
         if inner:
-            first.keep_outputs(inner.repeated(2).share())
-            second.keep_inputs(inner.share())
-        widen, narrow = context.ops.bind(first.op), context.ops.bind(second.op)
-        forms = _joined(widen.tensors(), narrow.tensors())
+            first.keep_outputs(inner.repeated(2).shard())
+            second.keep_inputs(inner.shard())
+        gate_up_op, down_op = context.ops.bind(first.op), context.ops.bind(second.op)
+        forms = _joined(gate_up_op.tensors(), down_op.tensors())
         self.stored = context.expect_packed(
             {kind: ((len(own), *shape), dtype) for kind, (shape, dtype) in forms.items()},
-            partial(_targets, (first, second), (widening, narrowing)),
+            partial(_targets, (first, second), (gate_up_sources, down_sources)),
         )
         activation = context.ops.bind(ActivationOp(self.activation, True, context.dtype))
-        gate_up = context.ops.bind(ActivatedLinearOp(widen, activation))
-        most = context.config.step_tokens
-        self.op = context.ops.bind(ExpertsOp(len(own), self.top_k, gate_up, narrow, most))
+        gate_up = context.ops.bind(ActivatedLinearOp(gate_up_op, activation))
+        max_tokens = context.config.step_tokens
+        self.op = context.ops.bind(ExpertsOp(len(own), self.top_k, gate_up, down_op, max_tokens))
 
     def prepare(self) -> None:
         self.weights = self.stored.pack(lambda stacks: self.op.prepare(*_halves(stacks)))
@@ -123,14 +123,14 @@ class Experts(Layer):
     refresh = Layer.refresh  # Packing is repeated without it.
 
     def forward(
-        self, x: Tensor, ids: Tensor, shares: Tensor, addend: Tensor | None = None
+        self, x: Tensor, ids: Tensor, topk_weights: Tensor, addend: Tensor | None = None
     ) -> Tensor:
-        """`ids` and `shares` are a `Router`'s. `addend` may be a shared expert's result."""
+        """`ids` and `topk_weights` are a `Router`'s. `addend` may be a shared expert's result."""
         if self._group is None:
-            return self.op(x, ids, shares, self.weights, addend)
-        ids = ids if self._numbers is None else self._numbers[ids]
+            return self.op(x, ids, topk_weights, self.weights, addend)
+        ids = ids if self._expert_map is None else self._expert_map[ids]
         addend = addend if self._adds else None
-        return self._group.all_reduce(self.op(x, ids, shares, self.weights, addend))
+        return self._group.all_reduce(self.op(x, ids, topk_weights, self.weights, addend))
 
     def _inner_split(self, context: BuildContext, name: str, group: Group) -> Split | None:
         """None if the experts must stay whole."""
@@ -139,16 +139,22 @@ class Experts(Layer):
             return None
         split = Split((part,), group)
         downs = _by_expert(name, range(self.count), {self.names[2]: self.size})
-        return split if _product(context, downs, self.inner).can_split_inputs(split) else None
+        return (
+            split if _linear_weights(context, downs, self.inner).can_split_inputs(split) else None
+        )
 
-    def _deal(self, context: BuildContext, name: str, group: Group) -> range:
+    def _assign_experts(self, context: BuildContext, name: str, group: Group) -> range:
         if self.count < group.size:
             expected = f"at most {self.count}, as these experts are quantized and can't be cut"
             checks.refuse("tensor_parallel_size", group.size, expected)
-        own = deal(self.count, group.rank, group.size)
-        # Others' experts become -1. So does -1 itself, through the last place.
-        numbers = [own.index(expert) if expert in own else -1 for expert in range(self.count + 1)]
-        self._numbers = torch.tensor(numbers, dtype=torch.int32, device=context.platform.device)
+        own = partition(self.count, group.rank, group.size)
+        # Others' experts become -1. So does -1 itself, through the last entry.
+        expert_map = [
+            own.index(expert) if expert in own else -1 for expert in range(self.count + 1)
+        ]
+        self._expert_map = torch.tensor(
+            expert_map, dtype=torch.int32, device=context.platform.device
+        )
         for expert in set(range(self.count)).difference(own):
             context.slots.ignore(f"{name}.{expert}")
         return own
@@ -166,12 +172,12 @@ def _halves(joined: Tensors) -> tuple[Tensors, Tensors]:
 
 
 def _targets(
-    products: Sequence[Product], sources: Sequence[list[dict[str, int]]], joined: Tensors
+    matrices: Sequence[LinearWeights], sources: Sequence[list[dict[str, int]]], joined: Tensors
 ) -> TargetGroups:
     groups: list[Mapping[str, Target]] = []
-    for product, experts, stacks in zip(products, sources, _halves(joined), strict=True):
+    for matrix, experts, stacks in zip(matrices, sources, _halves(joined), strict=True):
         for expert, modules in enumerate(experts):
-            groups += product.targets(modules, {kind: x[expert] for kind, x in stacks.items()})
+            groups += matrix.targets(modules, {kind: x[expert] for kind, x in stacks.items()})
     return groups
 
 
@@ -179,6 +185,8 @@ def _by_expert(name: str, experts: range, parts: dict[str, int]) -> list[dict[st
     return [{f"{name}.{each}.{part}": size for part, size in parts.items()} for each in experts]
 
 
-def _product(context: BuildContext, experts: list[dict[str, int]], inputs: int) -> Product:
+def _linear_weights(
+    context: BuildContext, experts: list[dict[str, int]], inputs: int
+) -> LinearWeights:
     plain = LinearOp(inputs, sum(experts[0].values()), False, context.dtype)
-    return Product(context, experts, plain)
+    return LinearWeights(context, experts, plain)

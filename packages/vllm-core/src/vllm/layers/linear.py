@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Linear layers."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,10 +9,10 @@ from torch import Tensor
 
 from vllm.exceptions import CheckpointError
 from vllm.layers.base import BuildContext, Layer
-from vllm.layers.products import Product
+from vllm.layers.linear_weights import LinearWeights
 from vllm.ops.dense import ACTIVATIONS, ActivatedLinearOp, ActivationOp, LinearOp
 from vllm.ops.scheme import QuantScheme
-from vllm.sharding.split import Share, Split
+from vllm.sharding.split import Shard, Split
 from vllm.weights.quantization import Role
 
 # What Transformers' configs call them.
@@ -35,8 +35,8 @@ class Linear(Layer):
 
     role: ClassVar[Role] = "linear"
     # What this rank keeps of the stored weight, if not all.
-    rows: Share | None = None
-    columns: Share | None = None
+    rows: Shard | None = None
+    columns: Shard | None = None
     # If LoRA is on, it is called in place of the op, to add each token's delta.
     adapter: Callable[[Tensor], Tensor] | None = None
 
@@ -65,39 +65,39 @@ class Linear(Layer):
 
     @property
     def outputs(self) -> int:
-        """Of the whole product, before any activation."""
+        """Of the whole matmul, before any activation."""
         return sum(self.sources("").values())
 
     def outline(self, x: Tensor, *others: object) -> Tensor:
         return x.new_empty(*x.shape[:-1], self.outputs // (2 if self.gated else 1))
 
     def split_outputs(self, split: Split) -> None:
-        """Before `bind`: work out only this rank's share of the result."""
-        self.rows = split.repeated(2 if self.gated else 1).share()
+        """Before `bind`: work out only this rank's shard of the result."""
+        self.rows = split.repeated(2 if self.gated else 1).shard()
         if self.transform:  # It would need every row, so the rows are read in its order instead.
             stored = self.transform(torch.arange(self.outputs, device="cpu")[:, None])[:, 0]
-            self.rows = Share.of(self.outputs, self.rows.take(stored).tolist())
+            self.rows = Shard.of(self.outputs, self.rows.take(stored).tolist())
             self.transform = None
 
-    def keep_share(self, context: BuildContext, product: Product, name: str) -> None:
+    def keep_shard(self, context: BuildContext, matrix: LinearWeights, name: str) -> None:
         """Cut the weight down to this rank's part, now that its format is known."""
         if self.rows:
-            product.keep_outputs(self.rows)
+            matrix.keep_outputs(self.rows)
 
     def bind(self, context: BuildContext, name: str) -> None:
         sources = self.sources(name)
         linear = LinearOp(self.in_features, sum(sources.values()), self.has_bias, context.dtype)
         packed = not self.transform or moves_rows(self.transform, linear.out_features)
-        product = Product(context, [sources], linear, self.role, packed)
-        self.keep_share(context, product, name)
-        linear = context.ops.bind(product.op)
+        matrix = LinearWeights(context, [sources], linear, self.role, packed)
+        self.keep_shard(context, matrix, name)
+        linear = context.ops.bind(matrix.op)
         self.op: LinearOp | ActivatedLinearOp = linear
         if self.activation:
             activation = context.ops.bind(ActivationOp(self.activation, self.gated, context.dtype))
             self.op = ActivatedLinearOp(linear, activation)
             if context.config.lora_config is None:  # An adapter's delta goes between the two.
                 self.op = context.ops.bind(self.op)
-        find_targets = partial(product.targets, sources, transposed=self.transposed)
+        find_targets = partial(matrix.targets, sources, transposed=self.transposed)
         self.stored = context.expect_packed(linear.tensors(), find_targets)
 
     def prepare(self) -> None:

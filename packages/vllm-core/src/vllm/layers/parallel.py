@@ -1,4 +1,4 @@
-"""Linear layers that tensor parallelism divides. On one rank, each is a plain `Linear`."""
+"""Linear layers that tensor parallelism shards. On one rank, each is a plain `Linear`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from vllm.layers.attention import Attention
 from vllm.layers.base import BuildContext, feature_split
 from vllm.layers.experts import Experts
 from vllm.layers.linear import Linear, moves_rows
-from vllm.layers.products import Product
+from vllm.layers.linear_weights import LinearWeights
 from vllm.sharding.group import Group
 from vllm.sharding.split import Part, Partial, Sharding, Split
 
@@ -21,8 +21,8 @@ from vllm.sharding.split import Part, Partial, Sharding, Split
 class ColumnParallelLinear(Linear):
     """Each rank computes some of the outputs, which a `RowParallelLinear` later takes.
 
-    `heads` is the attention layer that they go to, and is then divided too. Heads of any other kind
-    are given as `parts` of the result. Otherwise, each module that the layer merges is divided
+    `heads` is the attention layer that they go to, and is then sharded too. Heads of any other kind
+    are given as `parts` of the result. Otherwise, each module that the layer merges is sharded
     apart, as is each of `chunks` equal chunks of its result.
     """
 
@@ -56,7 +56,7 @@ class ColumnParallelLinear(Linear):
         )
         split = Split(parts, group)
         self.split_outputs(split)
-        return Sharding(output=split.share())
+        return Sharding(output=split.shard())
 
     def _widths(self) -> list[int]:
         if self.gated or self.chunks > 1:
@@ -76,9 +76,9 @@ def _adjacent_parts(parts: tuple[Part, ...], width: int) -> tuple[Part, ...]:
 
 
 class RowParallelLinear(Linear):
-    """Each rank takes its share of the inputs, and an all-reduce adds up their results.
+    """Each rank takes its shard of the inputs, and an all-reduce adds up their results.
 
-    `heads` is the attention layer that they come from, and is then divided too. Heads of any other
+    `heads` is the attention layer that they come from, and is then sharded too. Heads of any other
     kind are given as `parts` of the input. If the result is the addend of the experts
     `reduced_by`, their all-reduce serves both.
     """
@@ -113,14 +113,14 @@ class RowParallelLinear(Linear):
         for experts in self._reduced_by:
             experts.partial_addend = True
         output = Partial(group.size) if self._reduced_by else None
-        return Sharding(inputs={0: self._inputs.share()}, output=output)
+        return Sharding(inputs={0: self._inputs.shard()}, output=output)
 
-    def keep_share(self, context: BuildContext, product: Product, name: str) -> None:
+    def keep_shard(self, context: BuildContext, matrix: LinearWeights, name: str) -> None:
         if (group := self._group) is None:
             return
-        if product.can_split_inputs(self._inputs):
-            self.columns = self._inputs.share()
-            product.keep_inputs(self.columns, self.has_bias and not group.rank)
+        if matrix.can_split_inputs(self._inputs):
+            self.columns = self._inputs.shard()
+            matrix.keep_inputs(self.columns, self.has_bias and not group.rank)
             if self.has_bias:
                 context.slots.ignore(f"{name}.bias")
             return
@@ -130,7 +130,7 @@ class RowParallelLinear(Linear):
             outputs = Split((part,), group)
             self.split_outputs(outputs)
             self._output_widths = outputs.widths()
-        super().keep_share(context, product, name)
+        super().keep_shard(context, matrix, name)
 
     def forward(self, x: Tensor) -> Tensor:
         if (group := self._group) is None:

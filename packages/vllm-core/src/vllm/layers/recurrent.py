@@ -12,7 +12,7 @@ from vllm.layers.batch import Batch
 from vllm.layers.linear import activation_name
 from vllm.ops.state import ConvolutionOp, ScanOp, ScanWeights
 from vllm.sharding.group import Group
-from vllm.sharding.split import Part, Sharding, Share, Split
+from vllm.sharding.split import Part, Shard, Sharding, Split
 
 
 class StateSpec(NamedTuple):
@@ -25,31 +25,31 @@ class StateSpec(NamedTuple):
 class Recurrent(Layer):
     """Sets `spec` in `bind`, and moves through `state` as `batch.states` says."""
 
-    # Whether a step with it may be recorded and replayed, as a CUDA graph is. Its `forward` must
+    # Whether a step with it may be captured and replayed, as a CUDA graph is. Its `forward` must
     # then read only the shape and the tensors of `batch.states`, and never wait for the device.
-    recordable: ClassVar[bool] = False
+    capturable: ClassVar[bool] = False
     spec: StateSpec
     state: Tensor  # [slots, *spec.shape], set by the runner. A new slot may hold anything.
-    share: Share | None = None  # Once it is set, `channels` counts one rank's.
+    channel_shard: Shard | None = None  # Once it is set, `channels` counts one rank's.
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if "forward" in vars(cls) and "recordable" not in vars(cls):
-            cls.recordable = False  # What its base said was about another `forward`.
+        if "forward" in vars(cls) and "capturable" not in vars(cls):
+            cls.capturable = False  # What its base said was about another `forward`.
 
     def split_features(self, split: Split) -> None:
-        self.share = split.share()
-        self.channels = self.share.kept
+        self.channel_shard = split.shard()
+        self.channels = self.channel_shard.local_size
 
 
 class Convolution(Recurrent):
     """Mixes each channel with its last `width - 1` values. Stored as a depthwise `nn.Conv1d`.
 
-    If it is `parallel`, ranks divide the channels, in the `parts` of the layer that makes them.
+    If it is `parallel`, ranks shard the channels, in the `parts` of the layer that makes them.
     """
 
     featurewise: ClassVar[tuple[int, ...]] = (0,)
-    recordable = True  # If its op is.
+    capturable = True  # If its op is.
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Convolution(Recurrent):
             return super().shard(group, config)
         split = Split(self._parts, group)
         self.split_features(split)
-        return Sharding(inputs={0: split.share()}, output=split.share())
+        return Sharding(inputs={0: split.shard()}, output=split.shard())
 
     def bind(self, context: BuildContext, name: str) -> None:
         self.spec = StateSpec((self.width - 1, self.channels), context.dtype)
@@ -84,9 +84,9 @@ class Convolution(Recurrent):
 
     def expect(self, context: BuildContext, name: str) -> None:
         """Say where the checkpoint keeps `weight` and `bias`."""
-        context.expect(f"{name}.weight", self.weight.t()[:, None], share=self.share)
+        context.expect(f"{name}.weight", self.weight.t()[:, None], shard=self.channel_shard)
         if self.bias is not None:
-            context.expect(f"{name}.bias", self.bias, share=self.share)
+            context.expect(f"{name}.bias", self.bias, shard=self.channel_shard)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         assert batch.states is not None
@@ -97,7 +97,7 @@ class SelectiveScan(Recurrent):
     """See `ScanOp`. It takes its parent's `A_log`, `D` and `dt_proj.bias`, as Mamba stores them."""
 
     featurewise = 0, 1, 4
-    recordable = True  # If its op is.
+    capturable = True  # If its op is.
 
     def __init__(self, channels: int, size: int, *, parallel: bool = False) -> None:
         super().__init__()
@@ -110,7 +110,7 @@ class SelectiveScan(Recurrent):
 
         def expect(source: str, shape: tuple[int, ...], **options: Any) -> Tensor:
             room = context.allocate(shape, torch.float32)
-            return context.expect(parent + source, room, share=self.share, **options)
+            return context.expect(parent + source, room, shard=self.channel_shard, **options)
 
         self.weights = ScanWeights(
             expect("A_log", self.spec.shape, adjust=lambda logs: logs.exp_().neg_()),

@@ -71,7 +71,7 @@ class RopeTables:
     """A model's tables by position, of which some may depend on the sequence's length.
 
     Only long sequences reach the rows past `original_length`. Those before it are swapped in place,
-    so kernels and recorded steps read one table and know nothing of this.
+    so kernels and graphs read one table and know nothing of this.
     """
 
     def __init__(self, max_model_len: int) -> None:

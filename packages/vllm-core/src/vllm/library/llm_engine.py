@@ -38,7 +38,11 @@ class LLMEngine(FrontEnd):
         tokenizer = load_tokenizer(config.model_config)  # First, as it is quick to fail.
         engine = self._engine = Engine(config)
         super().__init__(
-            config, tokenizer, engine, engine.info, takes_functions=engine.takes_functions
+            config,
+            tokenizer,
+            engine,
+            engine.info,
+            supports_logits_processors=engine.supports_logits_processors,
         )
         self._loader = SequenceLoader(engine, lambda: tokenizer)
         self._ready: list[RequestOutput] = []  # Made, but not yet returned.

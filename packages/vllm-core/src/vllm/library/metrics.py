@@ -38,9 +38,9 @@ def engine_metrics(stats: EngineStats, model: str) -> list[Metric]:
     ]
     labels, by_position = {"model_name": model}, []
     if stats.drafts is not None:
-        drafts, guesses, kept = stats.drafts
-        counts = {"drafts": drafts, "draft_tokens": guesses, "accepted_tokens": sum(kept)}
+        drafts, draft_tokens, accepted = stats.drafts
+        counts = {"drafts": drafts, "draft_tokens": draft_tokens, "accepted_tokens": sum(accepted)}
         rows += [(Counter, f"spec_decode_num_{name}", count) for name, count in counts.items()]
         name = "vllm:spec_decode_num_accepted_tokens_per_pos"
-        by_position.append(Vector(name, labels, sum(kept), kept))
+        by_position.append(Vector(name, labels, sum(accepted), accepted))
     return [*(kind(f"vllm:{name}", labels, value) for kind, name, value in rows), *by_position]

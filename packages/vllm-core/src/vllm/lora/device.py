@@ -11,15 +11,15 @@ from vllm.config import EngineConfig
 from vllm.layers.batch import Batch
 from vllm.layers.embedding import LMHead
 from vllm.layers.norm import RMSNorm
-from vllm.lora.layers import AdaptedLayer, Current, adapt_norm, adaptable
+from vllm.lora.layers import AdaptedLayer, CurrentRouting, adapt_norm, adaptable
 from vllm.lora.replacements import Replacements, replaceable_tensors
 from vllm.ops.base import OpBinder
 from vllm.ops.lora import LORA_TILE, LoraRouting
 from vllm.ops.staging import Staging
 from vllm.platform import Platform, StepShape
 from vllm.runner.feature import RunnerFeature, Step
+from vllm.runner.profile_run import dummy_plan, fullest_step
 from vllm.runner.runner import Runner
-from vllm.runner.trial import fullest_step, made_up_plan
 from vllm.scheduler.plan import Admission, StepPlan
 from vllm.types.adapters import AdapterTargets, AdapterUse
 from vllm.types.messages import Sampling
@@ -39,14 +39,14 @@ class DeviceAdapters(RunnerFeature):
         self._config, self._platform = config.lora_config, platform
         self._like = torch.empty(0, dtype=config.model_config.dtype, device=platform.device)
         self._slots = np.full(config.scheduler_config.max_num_seqs, -1, np.int32)  # By row.
-        self._current = Current()
+        self._current = CurrentRouting()
         self._layers: list[AdaptedLayer] = []
         self._replacements: list[Replacements] = []
-        self._heads: set[str] = set()  # They run after a step, and not as part of its recording.
-        self._unrecorded: set[int] = set()  # The slots whose adapters replace any other module.
+        self._heads: set[str] = set()  # They run after a step, and not as part of its graph.
+        self._eager_slots: set[int] = set()  # The slots whose adapters replace any other module.
 
     def staging_words(self, max_tokens: int) -> int:
-        return max_tokens + 3 * self._most_tiles(max_tokens)
+        return max_tokens + 3 * self._max_tiles(max_tokens)
 
     def attach(self, runner: Runner) -> None:
         """Give slots to the layers that a step's tokens go through."""
@@ -74,9 +74,9 @@ class DeviceAdapters(RunnerFeature):
         }
         self.targets = AdapterTargets(sizes, dict(model.renames), replaceable, tied)
 
-    def trial_plans(self, groups: int) -> Iterator[StepPlan]:
+    def profile_plans(self, groups: int) -> Iterator[StepPlan]:
         counts = self._fullest_step
-        yield made_up_plan(counts, [Sampling()] * len(counts), groups, AdapterUse(0, None))
+        yield dummy_plan(counts, [Sampling()] * len(counts), groups, AdapterUse(0, None))
 
     def capture(self, runner: Runner, shapes: Sequence[StepShape]) -> None:
         if runner.can_capture(self._ops):
@@ -90,17 +90,17 @@ class DeviceAdapters(RunnerFeature):
                 layer.load(slot, adapter)
             for replacements in self._replacements:
                 replacements.load(slot, adapter)
-            self._unrecorded.discard(slot)
+            self._eager_slots.discard(slot)
             if any(x.name not in self._heads and slot in x.by_slot for x in self._replacements):
-                self._unrecorded.add(slot)
+                self._eager_slots.add(slot)
 
     def begin(self, step: Step) -> None:
         slots = self._slots[step.spans.rows]
         if slots.max() < 0:
             return
         step.variant, step.all_tokens = self, True
-        # A graph holds the adapters' factors, but none of their replacements.
-        if self._unrecorded and not self._unrecorded.isdisjoint(slots.tolist()):
+        # A graph holds the adapters' matrices, but none of their replacements.
+        if self._eager_slots and not self._eager_slots.isdisjoint(slots.tolist()):
             step.replayable = False
 
     def stage(self, step: Step, batch: Batch, staging: Staging) -> None:
@@ -118,7 +118,7 @@ class DeviceAdapters(RunnerFeature):
             upload = self._platform.upload
             self._current.routing = LoraRouting(upload(order), upload(tiles.ravel()), groups)
 
-    def _most_tiles(self, tokens: int) -> int:
+    def _max_tiles(self, tokens: int) -> int:
         return min(tokens, tokens // LORA_TILE + self._config.max_loras + 1)
 
     def _group(
@@ -135,6 +135,6 @@ class DeviceAdapters(RunnerFeature):
             for slot, first, count in groups
             for done in range(0, count, LORA_TILE)
         ]
-        tiles = np.zeros((self._most_tiles(size), 3), np.int32)
+        tiles = np.zeros((self._max_tiles(size), 3), np.int32)
         tiles[: len(pieces)] = pieces
         return slots.argsort(kind="stable").astype(np.int32), tiles, groups

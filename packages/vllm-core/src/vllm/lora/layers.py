@@ -17,23 +17,23 @@ from vllm.lora.replacements import Replacements
 from vllm.ops.base import OpBinder
 from vllm.ops.dense import ActivatedLinearOp
 from vllm.ops.lora import LoraOp, LoraRouting, LoraWeights
-from vllm.sharding.split import Share
+from vllm.sharding.split import Shard
 from vllm.types.adapters import Adapter
 
 
 @dataclass
-class Current:
+class CurrentRouting:
     """The routing of the tokens that are passing through the model. None if all are the base's."""
 
     routing: LoraRouting | None = None
-    # Whether any has an adapter with its own embedding or norms. Such a step is never recorded.
+    # Whether any has an adapter with its own embedding or norms. Such a step is never replayed.
     replacing: bool = False
 
 
 class AdaptedLayer:
     """The slots of one layer. It adds to the layer's output, however its weight is held.
 
-    A rank keeps as much of the factors as it does of the weight, so its delta needs no exchange.
+    A rank keeps as much of A and B as it does of the weight, so its delta needs no exchange.
     """
 
     def __init__(
@@ -44,11 +44,11 @@ class AdaptedLayer:
         config: LoRAConfig,
         ops: OpBinder,
         like: Tensor,
-        current: Current,
+        current: CurrentRouting,
     ) -> None:
         self._current, self._replacements, activation = current, replacements, None
         self._transform: Callable[[Tensor], Tensor] | None
-        self._columns: Share | None = None
+        self._columns: Shard | None = None
         rows = None
         if isinstance(layer, Embedding):
             self.inputs, self.sources = layer.count, {name: layer.size}
@@ -63,11 +63,11 @@ class AdaptedLayer:
             layer.adapter = self._multiply
         sizes = self.sources.values()
         self._rows = [
-            rows.within(end - size, size) if rows else Share(size, (range(size),))
+            rows.within(end - size, size) if rows else Shard(size, (range(size),))
             for end, size in zip(accumulate(sizes), sizes, strict=True)
         ]
-        inputs = self._columns.kept if self._columns else self.inputs
-        parts, slots = tuple(share.kept for share in self._rows), config.max_loras
+        inputs = self._columns.local_size if self._columns else self.inputs
+        parts, slots = tuple(shard.local_size for shard in self._rows), config.max_loras
         rank, lookup = (
             config.max_lora_rank + -config.max_lora_rank % 16,
             isinstance(layer, Embedding),
@@ -80,17 +80,17 @@ class AdaptedLayer:
         )
 
     def load(self, slot: int, adapter: Adapter) -> None:
-        down, up, ranks = (each[slot] for each in self._weights)
-        pairs = [adapter.factors.get(source) for source in self.sources]
+        lora_a, lora_b, ranks = (each[slot] for each in self._weights)
+        pairs = [adapter.matrices.get(source) for source in self.sources]
         ranks.fill_(max((len(pair[0]) for pair in pairs if pair), default=0))
         if not any(pairs):
             return
-        places = down.zero_().split(self._op.rank), up.zero_().split(list(self._op.parts))
-        for pair, rows, down, up in zip(pairs, self._rows, *places, strict=True):
+        places = lora_a.zero_().split(self._op.rank), lora_b.zero_().split(list(self._op.parts))
+        for pair, rows, lora_a, lora_b in zip(pairs, self._rows, *places, strict=True):
             if pair:
                 first, second = pair[0], self._transform(pair[1]) if self._transform else pair[1]
-                down[: len(first)] = self._columns.take(first, 1) if self._columns else first
-                up[:, : len(first)] = rows.take(second)
+                lora_a[: len(first)] = self._columns.take(first, 1) if self._columns else first
+                lora_b[:, : len(first)] = rows.take(second)
 
     def _multiply(self, x: Tensor) -> Tensor:
         weights = self._linear.weights
@@ -110,7 +110,7 @@ class AdaptedLayer:
         return self._op(ids, rows, self._weights, routing)
 
 
-def adapt_norm(norm: RMSNorm, replacements: Replacements, current: Current) -> None:
+def adapt_norm(norm: RMSNorm, replacements: Replacements, current: CurrentRouting) -> None:
     def after(normed: Tensor, total: Tensor) -> None:
         if current.routing is not None and current.replacing:
             replacements.normalize(norm, total, normed, current.routing)

@@ -47,16 +47,16 @@ class Replacements:
             out[tokens] = rows.where(found[:, None].to(out.device), out[tokens])
 
     def multiply(self, head: Linear, x: Tensor, out: Tensor, routing: LoraRouting) -> None:
-        """Each rank works out the adapter's logits whole, and keeps its share."""
+        """Each rank works out the adapter's logits whole, and keeps its shard."""
         for tokens, own in self._groups(routing):
             logits = F.linear(x[tokens].to(own.weight.device), own.weight, own.bias).to(out.device)
             if own.token_ids is not None:
                 ids = own.token_ids.to(out.device)
                 whole = out.new_zeros(len(tokens), head.outputs).index_copy_(1, ids, logits)
                 changed = torch.zeros_like(whole[:1], dtype=torch.bool).index_fill_(1, ids, True)
-                logits = _share(head, whole).where(_share(head, changed), out[tokens])
+                logits = _own_shard(head, whole).where(_own_shard(head, changed), out[tokens])
             else:
-                logits = _share(head, logits)
+                logits = _own_shard(head, logits)
             out[tokens] = logits
 
     def normalize(self, norm: RMSNorm, total: Tensor, out: Tensor, routing: LoraRouting) -> None:
@@ -82,5 +82,5 @@ def replaceable_tensors(layer: nn.Module) -> dict[str, tuple[int, ...]]:
     return {}
 
 
-def _share(head: Linear, logits: Tensor) -> Tensor:
+def _own_shard(head: Linear, logits: Tensor) -> Tensor:
     return head.rows.take(logits, 1) if head.rows else logits

@@ -1,4 +1,4 @@
-"""What PEFT saves besides factors: whole modules, copies of the base's, and trainable tokens."""
+"""What PEFT saves besides A and B: whole modules, copies of the base's, and trainable tokens."""
 
 import re
 from collections.abc import Mapping
@@ -31,12 +31,12 @@ def read_replacements(
     base = Slots(targets.renames, (), peek=loader.peek)
     listed = checks.items("modules_to_save", settings.get("modules_to_save") or ())
     modules: dict[str, dict[str, Tensor]] = {}
-    spellings, tokens = {}, {}
+    stored_names, tokens = {}, {}
     for key, tensor in stored.items():
         if (match := _KEY.fullmatch(key)) is None:
-            raise CheckpointError(f"It holds {key:.200}, which is no LoRA factor or weight.")
+            raise CheckpointError(f"It holds {key:.200}, which is no LoRA matrix or weight.")
         module = base.renamed(f"{match['module']}.weight").removesuffix(".weight")
-        spellings[module] = match["module"]
+        stored_names[module] = match["module"]
         if match["kind"]:
             modules.setdefault(module, {})[match["kind"]] = tensor
         else:
@@ -46,13 +46,13 @@ def read_replacements(
             raise CheckpointError(f"Its modules_to_save has {name!r:.100}, but its weights don't.")
 
     found = {
-        module: _whole(spellings[module], tensors, targets.replaceable.get(module))
+        module: _whole(stored_names[module], tensors, targets.replaceable.get(module))
         for module, tensors in modules.items()
         if not all(_is_the_bases(base, targets, module, *each) for each in tensors.items())
     }
     for head, embedding in targets.tied.items():  # In PEFT they are one tensor, unless wrapped.
         for source, other in (embedding, head), (head, embedding):
-            wrapped = spellings.get(source, "").endswith(tuple(map(str, listed)))
+            wrapped = stored_names.get(source, "").endswith(tuple(map(str, listed)))
             shared = not wrapped or settings.get("ensure_weight_tying")
             if shared and source in found and other not in modules:
                 found[other] = found[source]
@@ -74,36 +74,42 @@ def _is_the_bases(
 
 
 def _whole(
-    spelling: str, tensors: dict[str, Tensor], shapes: Mapping[str, tuple[int, ...]] | None
+    stored_name: str, tensors: dict[str, Tensor], shapes: Mapping[str, tuple[int, ...]] | None
 ) -> Replacement:
     if shapes is None:
         raise CheckpointError(
-            f"It has its own {' and '.join(tensors)} for {spelling:.200}, which this model lacks "
-            "or can't replace. Merge it into the base."
+            f"It has its own {' and '.join(tensors)} for {stored_name:.200}, which this model "
+            "lacks or can't replace. Merge it into the base."
         )
     if (own := {kind: tuple(tensor.shape) for kind, tensor in tensors.items()}) != shapes:
         raise CheckpointError(
-            f"Its {spelling} has the shapes {own}, where this model needs {shapes}. If it adds "
+            f"Its {stored_name} has the shapes {own}, where this model needs {shapes}. If it adds "
             "tokens, merge it into the base."
         )
     return Replacement(tensors["weight"], tensors.get("bias"))
 
 
 def _trained_tokens(
-    settings: Mapping[str, Any], spelling: str, rows: Tensor, targets: AdapterTargets, module: str
+    settings: Mapping[str, Any],
+    stored_name: str,
+    rows: Tensor,
+    targets: AdapterTargets,
+    module: str,
 ) -> Replacement:
     """PEFT calls them deltas, but they replace the tokens' rows."""
     shapes = targets.replaceable.get(module, {})
     if shapes.keys() != {"weight"} or len(shapes["weight"]) != 2:
-        raise CheckpointError(f"It trains tokens of {spelling:.200}, which this model can't adapt.")
+        raise CheckpointError(
+            f"It trains tokens of {stored_name:.200}, which this model can't adapt."
+        )
     name, (count, size) = "trainable_token_indices", shapes["weight"]
     given = settings.get(name)
     if isinstance(given, Mapping):
-        given = next((ids for key, ids in given.items() if spelling.endswith(key)), None)
+        given = next((ids for key, ids in given.items() if stored_name.endswith(key)), None)
     ids = [checks.integer(name, each, 0, count - 1) for each in checks.items(name, given)]
     if not ids or rows.shape != (len(ids), size):
         raise CheckpointError(
-            f"Its tokens of {spelling} have the shape {tuple(rows.shape)}, where this model and "
+            f"Its tokens of {stored_name} have the shape {tuple(rows.shape)}, where this model and "
             f"its {name} need {(len(ids), size)}."
         )
     return Replacement(rows, token_ids=torch.tensor(ids))

@@ -1,4 +1,4 @@
-"""Attention over the paged cache: the interface of a backend, and the reference one."""
+"""Attention over the paged KV cache: the interface of a backend, and the reference one."""
 
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, ClassVar, NamedTuple
@@ -27,7 +27,7 @@ class AttentionSpec:
     head_dim: int
     scale: float
     retention: Retention
-    qk_norm_eps: float | None  # If set, each query and key head gets an RMSNorm before RoPE.
+    qk_norm_eps: float | None  # If set, each head's query and key get an RMSNorm before RoPE.
     rotary_dim: int  # RoPE pairs feature i of a head with i + rotary_dim / 2. 0 is none.
     dtype: torch.dtype
     block_size: int
@@ -96,10 +96,10 @@ class AttentionBackend:
     A block's unwritten slots may hold anything, NaN included, and so may blocks behind a window.
     """
 
-    # Whether `forward` can be recorded: it must then depend on a step only through its shape and
+    # Whether `forward` can be captured: it must then depend on a step only through its shape and
     # through tensors that `plan` staged.
-    recordable: ClassVar[bool] = False
-    records_prompts: ClassVar[bool] = True  # If not, only `decode_only` and `verifying` steps.
+    capturable: ClassVar[bool] = False
+    captures_prefill: ClassVar[bool] = True  # If not, only `decode_only` and `verifying` steps.
     block_size: ClassVar[int | None] = None  # The default, where the user asks for this backend.
     # The spec's options that it implements. A subclass doesn't inherit them, but lists its own.
     options: ClassVar[tuple[str, ...]] = (
@@ -168,8 +168,8 @@ class AttentionBackend:
         slots = plan.slots.clamp(min=0)  # Padding goes to the null block.
         pairs = torch.stack([key, value], dim=2)
         if weights.cache_scales is not None:
-            most = torch.finfo(cache.dtype).max
-            pairs = (pairs / weights.cache_scales[:, None]).clamp_(-most, most).to(cache.dtype)
+            limit = torch.finfo(cache.dtype).max
+            pairs = (pairs / weights.cache_scales[:, None]).clamp_(-limit, limit).to(cache.dtype)
         cache[slots // spec.block_size, :, :, slots % spec.block_size] = pairs
         return query
 
@@ -203,12 +203,12 @@ class AttentionBackend:
             visible = (distance >= 0) | spec.bidirectional
             mask = visible & (distance < (spec.retention.window or end))
             if spec.soft_cap or spec.alibi_slopes:
-                return self._attend_edited(query, key[0], value[0], mask, distance)
+                return self._attend_with_bias(query, key[0], value[0], mask, distance)
         return F.scaled_dot_product_attention(
             query.transpose(0, 1)[None], key, value, mask, scale=spec.scale, enable_gqa=True
         )[0].transpose(0, 1)
 
-    def _attend_edited(
+    def _attend_with_bias(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, distance: Tensor
     ) -> Tensor:
         spec = self.spec
@@ -226,8 +226,8 @@ class AttentionBackend:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
     """RoPE on the first features of `x`, two for each angle."""
     half = cos.shape[-1]
-    turning, rest = x.float().split([2 * half, x.shape[-1] - 2 * half], dim=-1)
+    rotary, rest = x.float().split([2 * half, x.shape[-1] - 2 * half], dim=-1)
     axis = -1 if interleaved else -2
-    low, high = turning.unflatten(-1, (half, 2) if interleaved else (2, half)).unbind(axis)
-    turned = torch.stack([low * cos - high * sin, high * cos + low * sin], axis).flatten(-2)
-    return torch.cat([turned, rest], -1).to(x.dtype)
+    low, high = rotary.unflatten(-1, (half, 2) if interleaved else (2, half)).unbind(axis)
+    rotated = torch.stack([low * cos - high * sin, high * cos + low * sin], axis).flatten(-2)
+    return torch.cat([rotated, rest], -1).to(x.dtype)

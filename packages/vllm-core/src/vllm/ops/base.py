@@ -17,7 +17,7 @@ class Op:
     """
 
     priority: ClassVar[int] = 0
-    recordable: ClassVar[bool] = True  # It never waits for the device.
+    capturable: ClassVar[bool] = True  # It never waits for the device.
 
     def refusal(self) -> str | None:
         """Why this kernel can't serve its spec, if it can't."""
@@ -39,10 +39,10 @@ class OpBinder:
         names = os.environ.get("VLLM_DISABLED_KERNELS", "").split(",")
         self._disabled = {name.strip(): "VLLM_DISABLED_KERNELS lists it" for name in names}
         self.choices: dict[str, None] = {}  # An ordered set of lines.
-        self.recordable = True
+        self.capturable = True
 
     def fork(self) -> "OpBinder":
-        """One that reports its choices here, but whose kernels don't count in `recordable`."""
+        """One that reports its choices here, but whose kernels don't count in `capturable`."""
         other = OpBinder(self._platform, self._offers)
         other.choices = self.choices
         return other
@@ -61,7 +61,7 @@ class OpBinder:
                 chosen = kernel
                 break
         chosen.setup(self._platform)
-        self.recordable &= chosen.recordable
+        self.capturable &= chosen.capturable
         name = "reference" if chosen is op else type(chosen).__name__
         self.record(type(op).__name__, name, refusals)
         return chosen

@@ -1,4 +1,4 @@
-"""A mixture of experts: choosing each token's experts, and running them."""
+"""A mixture of experts (MoE): choosing each token's experts, and running them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -14,12 +14,12 @@ from vllm.ops.dense import ActivatedLinearOp, LinearOp
 
 @dataclass(frozen=True, kw_only=True)
 class Routing:
-    """How a token's scores become its choice of experts, and their shares of its result."""
+    """How a token's scores become its choice of experts, and their routing weights."""
 
     experts: int
     top_k: int
     sigmoid: bool = False  # Scores are the logits' sigmoids, and else their softmax.
-    normalize: bool = False  # Shares are the chosen scores, made to add up to one if so,
+    normalize: bool = False  # Weights are the chosen scores, made to add up to one if so,
     scale: float = 1.0  # times this.
     # Experts form equal `groups`, of which only the best `top_groups` may be chosen from.
     groups: int = 1
@@ -29,9 +29,9 @@ class Routing:
 
 @dataclass(eq=False)
 class RouteOp(Op):
-    """From tokens to their experts (int32) and those experts' shares (float32), [tokens, top_k].
+    """From tokens to their experts (int32) and routing weights (float32), [tokens, top_k].
 
-    The logits are `x @ weight.T`, in float32. `bias` sways the choice but not the shares. Tokens
+    The logits are `x @ weight.T`, in float32. `bias` affects the choice, not the weights. Tokens
     from `count[0]` on are padding, and get the expert -1. A token's experts differ, even from NaN.
     """
 
@@ -45,24 +45,24 @@ class RouteOp(Op):
         routing = self.routing
         logits = F.linear(x.float(), weight.float())
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
-        merits = scores if bias is None else scores + bias
+        choice_scores = scores if bias is None else scores + bias
         if routing.top_groups < routing.groups:
-            merits = merits.unflatten(1, (routing.groups, -1))
-            best = merits.topk(routing.group_leaders).values.sum(-1).topk(routing.top_groups)
-            closed = torch.full_like(merits[..., 0], -torch.inf).scatter_(1, best.indices, 0)
-            merits = (merits + closed[..., None]).flatten(1)
-        ids = merits.topk(routing.top_k).indices
-        shares = scores.gather(1, ids)
+            choice_scores = choice_scores.unflatten(1, (routing.groups, -1))
+            best = choice_scores.topk(routing.group_leaders).values.sum(-1).topk(routing.top_groups)
+            closed = torch.full_like(choice_scores[..., 0], -torch.inf).scatter_(1, best.indices, 0)
+            choice_scores = (choice_scores + closed[..., None]).flatten(1)
+        ids = choice_scores.topk(routing.top_k).indices
+        topk_weights = scores.gather(1, ids)
         if routing.normalize:
-            shares /= shares.sum(-1, keepdim=True) + 1e-20
+            topk_weights /= topk_weights.sum(-1, keepdim=True) + 1e-20
         if count is not None:
             ids.masked_fill_(torch.arange(len(x), device=x.device)[:, None] >= count, -1)
-        return ids.int(), shares * routing.scale
+        return ids.int(), topk_weights * routing.scale
 
 
 @dataclass(eq=False)
 class ExpertsOp(Op):
-    """For each token, `addend` plus the sum over its experts of `share * down(gate_up(x))`.
+    """For each token, `addend` plus the sum over its experts of `weight * down(gate_up(x))`.
 
     `gate_up` and `down` are one expert's ops, already bound. The expert -1 adds nothing.
     """
@@ -73,11 +73,11 @@ class ExpertsOp(Op):
     down: LinearOp
     max_tokens: int
 
-    recordable: ClassVar[bool] = False  # The reference asks the device which experts to run.
+    capturable: ClassVar[bool] = False  # The reference asks the device which experts to run.
 
     @property
     def plain(self) -> bool:
-        """Whether each product is just a weight: not quantized, and with no bias."""
+        """Whether each projection is just a weight: not quantized, and with no bias."""
         linears = self.gate_up.linear, self.down
         return all(len(fields(op)) == len(fields(LinearOp)) and not op.bias for op in linears)
 
@@ -96,12 +96,17 @@ class ExpertsOp(Op):
         return None
 
     def __call__(
-        self, x: Tensor, ids: Tensor, shares: Tensor, weights: Any, addend: Tensor | None = None
+        self,
+        x: Tensor,
+        ids: Tensor,
+        topk_weights: Tensor,
+        weights: Any,
+        addend: Tensor | None = None,
     ) -> Tensor:
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in ids[ids >= 0].unique().tolist():
-            tokens, places = (ids == expert).nonzero(as_tuple=True)
+            tokens, ranks = (ids == expert).nonzero(as_tuple=True)
             gate_up, down = weights[expert]
             result = self.down(self.gate_up(x[tokens], gate_up), down)
-            total.index_add_(0, tokens, result * shares[tokens, places, None])
+            total.index_add_(0, tokens, result * topk_weights[tokens, ranks, None])
         return (total if addend is None else total + addend).to(x.dtype)

@@ -16,28 +16,28 @@ class LoraRouting(NamedTuple):
     """A step's tokens, grouped by their adapter's slot. Slot -1 is the base model, and padding."""
 
     order: Tensor  # int32 [tokens]: each group's tokens in turn.
-    # int32 [n * 3]: the groups in pieces of up to LORA_TILE, each as (slot, place in `order`,
+    # int32 [n * 3]: the groups in pieces of up to LORA_TILE, each as (slot, index in `order`,
     # count). `n` depends only on the step's shape, and spare tiles have a count of 0.
     tiles: Tensor
-    groups: list[tuple[int, int, int]]  # Whole, in the same form. Not for a recordable kernel.
+    groups: list[tuple[int, int, int]]  # Whole, in the same form. Not for a capturable kernel.
 
 
 class LoraWeights(NamedTuple):
-    """One layer's factors in every slot, padded with zeros."""
+    """One layer's A and B matrices in every slot, padded with zeros."""
 
-    down: Tensor  # [slots, parts * rank, inputs]
-    up: Tensor  # [slots, outputs, rank]
-    ranks: Tensor  # int32 [slots]: the most that any part uses. At 0, the factors are stale.
+    lora_a: Tensor  # [slots, parts * rank, inputs]
+    lora_b: Tensor  # [slots, outputs, rank]
+    ranks: Tensor  # int32 [slots]: the most that any part uses. At 0, the matrices are stale.
 
 
 @dataclass(eq=False)
 class LoraOp(Op):
-    """Adds `x @ down.T @ up.T` to `base`, each token with its own slot's, and then activates.
+    """Adds `x @ lora_a.T @ lora_b.T` to `base`, each token with its own slot's, and then activates.
 
-    `base` may be overwritten. The outputs are `parts` side by side, each with its own factors.
+    `base` may be overwritten. The outputs are `parts` side by side, each with its own A and B.
     """
 
-    recordable: ClassVar[bool] = False
+    capturable: ClassVar[bool] = False
 
     in_features: int
     parts: tuple[int, ...]
@@ -55,10 +55,13 @@ class LoraOp(Op):
                 continue
             tokens = routing.order[first : first + count]
             inputs = x.index_select(0, tokens)
-            downs = weights.down[slot].split(self.rank)
+            parts_a = weights.lora_a[slot].split(self.rank)
             deltas = [
-                (down[:used, inputs].T if self.lookup else inputs @ down[:used].T) @ up[:, :used].T
-                for down, up in zip(downs, weights.up[slot].split(list(self.parts)), strict=True)
+                (lora_a[:used, inputs].T if self.lookup else inputs @ lora_a[:used].T)
+                @ lora_b[:, :used].T
+                for lora_a, lora_b in zip(
+                    parts_a, weights.lora_b[slot].split(list(self.parts)), strict=True
+                )
             ]
             base.index_add_(0, tokens, torch.cat(deltas, dim=1))
         return self.activation(base) if self.activation else base

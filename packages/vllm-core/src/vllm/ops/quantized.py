@@ -12,12 +12,12 @@ from torch import Tensor
 from vllm.ops.dense import LinearOp
 from vllm.ops.scheme import QuantScheme, Tensors
 
-_CHUNK = 2**24  # Weights that the reference expands at a time.
+_CHUNK = 2**24  # Weights that the reference dequantizes at a time.
 
 
 @dataclass(eq=False)
 class QuantizedLinearOp(LinearOp):
-    """The reference expands the weights on every call, so it saves memory but not time."""
+    """The reference dequantizes on every call, so it saves memory but not time."""
 
     scheme: QuantScheme
 
@@ -33,7 +33,7 @@ class QuantizedLinearOp(LinearOp):
         if self.scheme.activations:
             order = weights.get("order", slice(None))  # Groups follow the weight's columns.
             inputs = inputs.clone()
-            inputs[..., order] = self.scheme.round_activations(
+            inputs[..., order] = self.scheme.quantize_activations(
                 inputs[..., order], weights.get("input_scale")
             )
         step = max(1, _CHUNK // self.in_features)

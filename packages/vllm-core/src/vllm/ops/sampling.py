@@ -7,9 +7,9 @@ from torch import Tensor
 
 from vllm.ops.base import Op
 
-# Edited logits stay inside this, so that dividing by a temperature can't overflow.
+# Processed logits stay inside this, so that dividing by a temperature can't overflow.
 LOGIT_LIMIT = 1e30
-# Why a row's draw means nothing: every logit is minus infinity, or one is NaN or plus infinity.
+# Why a row's sample means nothing: every logit is minus infinity, or one is NaN or plus infinity.
 NO_TOKEN_LEFT, NOT_FINITE = 1, 2
 
 
@@ -72,12 +72,12 @@ class CutoffOp(Op):
 
 @dataclass(eq=False)
 class SampleOp(Op):
-    """Draws an int32 token for each row, among the logits that reach its `cutoff`.
+    """Samples an int32 token for each row, among the logits that reach its `cutoff`.
 
-    The draw is the argmax of `logit / temperature` plus Gumbel noise, or of the logits alone at
-    temperature 0. The noise is a hash of the token and the row's two int32 `keys`, so a draw
+    It takes the argmax of `logit / temperature` plus Gumbel noise, or of the logits alone at
+    temperature 0. The noise is a hash of the token and the row's two int32 `keys`, so a token
     depends on nothing else in the batch, and rounding in the logits rarely changes it.
-    NaN is never drawn, and the lowest id wins a tie.
+    NaN is never sampled, and the lowest id wins a tie.
     """
 
     vocab_size: int
@@ -96,7 +96,7 @@ class SampleOp(Op):
     def checked(
         self, logits: Tensor, temperature: Tensor, keys: Tensor, cutoff: Tensor | None
     ) -> Tensor:
-        """int32 [2, rows]: the draws, then 0, `NO_TOKEN_LEFT` (1) or `NOT_FINITE` (2) for each.
+        """int32 [2, rows]: the tokens, then 0, `NO_TOKEN_LEFT` (1) or `NOT_FINITE` (2) for each.
 
         A kernel overrides it to find both in one pass over the logits.
         """
@@ -107,7 +107,7 @@ class SampleOp(Op):
     def _noise(self, keys: Tensor) -> Tensor:
         tokens = torch.arange(self.vocab_size, dtype=torch.int32, device=keys.device)
         bits = _mix(_mix(tokens + keys[:, :1]) ^ keys[:, 1:]) & 0x7FFFFFFF
-        # Small draws decide the argmax, and float32 keeps all their bits.
+        # Small values decide the argmax, and float32 keeps all their bits.
         uniform = ((bits.float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
         return -(-(-uniform).log1p()).log()
 
@@ -130,6 +130,6 @@ class LogprobsOp(Op):
         above = [(logits > column[:, None]).sum(1) for column in logits.gather(1, tokens.long()).T]
         return logits.logsumexp(1), torch.stack(above, 1).int() + 1
 
-    def likeliest(self, logits: Tensor, count: int) -> Tensor:
+    def top_tokens(self, logits: Tensor, count: int) -> Tensor:
         """Each row's `count` best tokens, in order, as int64."""
         return logits.topk(count).indices

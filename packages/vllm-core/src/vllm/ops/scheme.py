@@ -127,17 +127,17 @@ class QuantScheme:
                 )
         return tensors
 
-    def round_activations(self, x: Tensor, input_scale: Tensor | None) -> Tensor:
-        """float32 `x` as the product sees it."""
+    def quantize_activations(self, x: Tensor, input_scale: Tensor | None) -> Tensor:
+        """float32 `x` as the matmul sees it."""
         if not self.activations:
             return x
-        most = FP8_MAX if self.activations == "fp8" else 127.5
+        limit = FP8_MAX if self.activations == "fp8" else 127.5
         groups = x.unflatten(-1, (-1, self.group or x.shape[-1]))
         if input_scale is None:
-            input_scale = F.threshold(groups.abs().amax(-1, keepdim=True), 0, 1) / most
+            input_scale = F.threshold(groups.abs().amax(-1, keepdim=True), 0, 1) / limit
         values = groups / input_scale
         if self.activations == "fp8":
-            values = values.clamp_(-most, most).to(FP8).float()
+            values = values.clamp_(-limit, limit).to(FP8).float()
         else:
             values = values.round_().clamp_(-128, 127)
         return (values * input_scale).flatten(-2)

@@ -16,7 +16,7 @@ STAGING_SLACK = 1024  # Words to add to a step's arrays, for their alignment.
 class Staging:
     """Packs arrays into one buffer on the device.
 
-    The same sizes in the same order land at the same addresses, which lets a recorded step read
+    The same sizes in the same order land at the same addresses, which lets a captured graph read
     new inputs. They get the same tensors too, as making a view costs more than filling it.
     """
 

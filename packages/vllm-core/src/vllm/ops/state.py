@@ -25,7 +25,7 @@ class StateLayout(NamedTuple):
     null block, and leaves its last state in `slot`. Unless `snapshot` is the null block, it gets
     the state after the first `mark` tokens, which may be none.
 
-    An op that can be recorded reads only the shape and the tensors.
+    An op that can be captured reads only the shape and the tensors.
     """
 
     shape: StepShape
@@ -51,7 +51,7 @@ class ConvolutionOp(Op):
     slot's state [width - 1, channels], both with the oldest token first.
     """
 
-    recordable: ClassVar[bool] = False
+    capturable: ClassVar[bool] = False
 
     channels: int
     width: int
@@ -92,7 +92,7 @@ class ScanOp(Op):
     with any stride between tokens. h is float32 [channels, size].
     """
 
-    recordable: ClassVar[bool] = False
+    capturable: ClassVar[bool] = False
 
     channels: int
     size: int

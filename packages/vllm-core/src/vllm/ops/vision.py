@@ -10,9 +10,9 @@ from vllm.ops.base import Op
 
 @dataclass(eq=False)
 class GridRopeOp(Op):
-    """RoPE in which each run of frequencies follows its own axis. It works in place.
+    """M-RoPE: each run of frequencies follows its own axis. It works in place.
 
-    It turns the first `heads` heads of `x`, [tokens, features], pairing feature i of each with
+    It rotates the first `heads` heads of `x`, [tokens, features], pairing feature i of each with
     i + head_dim / 2. `table` is float32 [positions, head_dim], cosines and then sines, and
     `coordinates` int32 [tokens, axes].
     """
@@ -24,8 +24,8 @@ class GridRopeOp(Op):
 
     def __call__(self, x: Tensor, table: Tensor, coordinates: Tensor) -> Tensor:
         parts = table.unflatten(1, (2, -1)).split(list(self.sections), dim=2)
-        turns = torch.cat([part[coordinates[:, axis]] for axis, part in enumerate(parts)], dim=2)
-        cos, sin = turns[:, None].unbind(2)
+        angles = torch.cat([part[coordinates[:, axis]] for axis, part in enumerate(parts)], dim=2)
+        cos, sin = angles[:, None].unbind(2)
         heads = x[:, : self.heads * self.head_dim].unflatten(1, (self.heads, -1))
         low, high = heads.float().chunk(2, dim=2)
         heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2))

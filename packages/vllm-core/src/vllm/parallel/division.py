@@ -1,4 +1,4 @@
-"""Checking that a model can be divided as asked, with no weights and before any rank starts."""
+"""Checking that a model can be sharded as asked, with no weights and before any rank starts."""
 
 import logging
 from collections import Counter
@@ -23,7 +23,7 @@ from vllm.plugins.kinds import FALLBACK_MODEL, PROPOSERS
 logger = logging.getLogger(__name__)
 
 _TENSOR, _PIPELINE = "tensor_parallel_size", "pipeline_parallel_size"
-_MOST_RANKS = 128  # Of the sizes that a refusal lists.
+_MAX_RANKS = 128  # Of the sizes that a refusal lists.
 _NOTABLE = 0.1  # If more of a model's weights are whole and used at each step, that is a warning.
 
 
@@ -86,14 +86,14 @@ def _check_ranks(config: EngineConfig, devices: int | None) -> list[int]:
     model = construct_model(config, torch.device("cpu"))
     with _following(config, _TENSOR):
         plan = TensorPlan(model, config)
-    has_experts = any(isinstance(layer, Experts) for layer in plan.divided.values())
+    has_experts = any(isinstance(layer, Experts) for layer in plan.sharded.values())
     if config.parallel_config.enable_expert_parallel and not has_experts:
         checks.refuse("enable_expert_parallel", True, f"off, as {_name(config)} has no experts")
-    sizes = [n for n in range(1, (devices or _MOST_RANKS) + 1) if not plan.refusal(n)]
+    sizes = [n for n in range(1, (devices or _MAX_RANKS) + 1) if not plan.refusal(n)]
     if reason := plan.refusal(ranks):
         checks.refuse(_TENSOR, ranks, f"{_either(sizes)} here, as {_name(config)} has {reason}")
     if reasons := plan.check():
-        logger.warning("%s can't be divided as it declares: %s.", _name(config), reasons[0])
+        logger.warning("%s can't be sharded as it declares: %s.", _name(config), reasons[0])
     _log_whole_layers(config, plan, wrongly_declared=bool(reasons))
     return sizes
 
@@ -115,7 +115,7 @@ def _log_whole_layers(config: EngineConfig, plan: TensorPlan, wrongly_declared: 
     attention = any(isinstance(plan.layers.get(name), Attention) for name in whole)
     in_steps = sum(count for name, count in whole.items() if name in plan.called)
     if wrongly_declared or attention or in_steps > _NOTABLE * plan.parameters().total():
-        remedy = "A model divides them with ColumnParallelLinear and RowParallelLinear."
+        remedy = "A model shards them with ColumnParallelLinear and RowParallelLinear."
         logger.warning("%s %s", message, remedy)
     else:
         logger.info("%s", message)

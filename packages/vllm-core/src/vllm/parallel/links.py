@@ -11,7 +11,9 @@ from vllm.config import EngineConfig
 from vllm.parallel.stages import Stage
 from vllm.platform import Platform
 
-PATIENCE = timedelta(days=1)  # A rank may wait for another's download. The engine notices deaths.
+STORE_TIMEOUT = timedelta(
+    days=1
+)  # A rank may wait for another's download. The engine notices deaths.
 
 
 class Links:

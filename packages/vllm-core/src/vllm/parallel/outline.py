@@ -25,11 +25,11 @@ _METADATA = {"__get__", "__len__", "dim", "is_contiguous", "is_floating_point", 
 @dataclass(eq=False)
 class Value:
     tensor: Tensor  # Only its shape and type mean anything.
-    maker: Call | None = None  # None for the batch's tensors, and for parameters.
+    maker: TracedCall | None = None  # None for the batch's tensors, and for parameters.
 
 
 @dataclass(eq=False)
-class Call:
+class TracedCall:
     what: Layer | nn.Module | str  # A layer, a whole block, or the name of a function of PyTorch's.
     inputs: list[Value]
     blocks_before: int
@@ -46,9 +46,9 @@ class Outline(TorchFunctionMode):
 
     def __init__(self, model: CausalLM, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[TracedCall] = []
         self.blocks = _find_blocks(model)
-        self.block_calls: list[Call] = []
+        self.block_calls: list[TracedCall] = []
         self._values: dict[int, Value] = {}  # By the tensor's `id`.
         self._dtype, self._watching, self._in_block = dtype, True, False
         for parameter in model.requires_grad_(False).parameters():
@@ -92,12 +92,12 @@ class Outline(TorchFunctionMode):
 
     def _leave_block(self, block: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         inputs = self._find([args, kwargs])
-        call = Call(block, inputs, len(self.block_calls), True, self._find(result))
+        call = TracedCall(block, inputs, len(self.block_calls), True, self._find(result))
         call.single, self._in_block = isinstance(result, Tensor), False
         self.block_calls.append(call)
 
     def _note(self, what: Layer | str, arguments: Any, result: Any) -> None:
-        call = Call(what, self._find(arguments), len(self.block_calls), self._in_block)
+        call = TracedCall(what, self._find(arguments), len(self.block_calls), self._in_block)
         call.single = isinstance(result, Tensor)
         for tensor in tensors_in(result):  # One that was changed in place is a new value.
             self._values[id(tensor)] = value = Value(tensor, call)

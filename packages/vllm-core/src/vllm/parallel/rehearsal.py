@@ -1,8 +1,8 @@
-"""Checks what a model's layers declare about their division, by running it with no weights.
+"""Checks what a model's layers declare about their sharding, by running it with no weights.
 
 First each layer answers with random numbers. Then, on one rank's part of the model, each answers
-with that rank's share of the same numbers. If the declarations are right, every layer is again
-given what it was given at first, or the share that it declares, whatever code lies between.
+with that rank's shard of the same numbers. If the declarations are right, every layer is again
+given what it was given at first, or the shard that it declares, whatever code lies between.
 """
 
 from collections.abc import Callable, Mapping
@@ -29,7 +29,7 @@ class LayerCall(NamedTuple):
 
 
 class Mismatch(NamedTuple):
-    place: int  # Among the calls.
+    call_index: int  # Among the calls.
     reason: str
 
 
@@ -42,7 +42,7 @@ def record(model: CausalLM) -> list[LayerCall]:
     calls: list[LayerCall] = []
     generator = torch.Generator().manual_seed(0)
 
-    def made_up(like: Tensor) -> Tensor:
+    def random_like(like: Tensor) -> Tensor:
         if not like.is_floating_point():
             return torch.zeros_like(like)
         return torch.randn(like.shape, generator=generator)
@@ -50,7 +50,7 @@ def record(model: CausalLM) -> list[LayerCall]:
     def answer(name: str, layer: Layer | None, inputs: list[Tensor]) -> Any:
         if not inputs:
             raise TypeError(f"the flow inside its {type(layer).__name__} can't be followed")
-        result = tree_map_only(Tensor, made_up, layer.outline(*inputs)) if layer else None
+        result = tree_map_only(Tensor, random_like, layer.outline(*inputs)) if layer else None
         calls.append(LayerCall(name, [each.clone() for each in inputs], result))
         return tree_map_only(Tensor, torch.clone, result)
 
@@ -62,18 +62,18 @@ def replay(
     model: CausalLM, shardings: Mapping[str, Sharding], calls: list[LayerCall]
 ) -> Mismatch | None:
     """`model` is one rank's, and `shardings` has what its layers declared, by name."""
-    place = 0
+    call_index = 0
 
     def answer(name: str, layer: Layer | None, inputs: list[Tensor]) -> Any:
-        nonlocal place
-        call, sharding = calls[place], shardings.get(name, Sharding())
+        nonlocal call_index
+        call, sharding = calls[call_index], shardings.get(name, Sharding())
         if name != call.name:
             raise _WrongInput
         for index, (given, whole) in enumerate(zip(inputs, call.inputs, strict=True)):
-            share = sharding.inputs.get(index)
-            if not _same(given, share.take(whole, -1) if share else whole):
+            shard = sharding.inputs.get(index)
+            if not _same(given, shard.take(whole, -1) if shard else whole):
                 raise _WrongInput
-        place += 1
+        call_index += 1
         output = sharding.output
         return tree_map_only(
             Tensor, lambda x: (output.take(x, -1) if output else x).clone(), call.result
@@ -82,10 +82,12 @@ def replay(
     try:
         _run(model, answer)
     except _WrongInput:
-        return Mismatch(place, f"{calls[place].name} would get wrong features")
+        return Mismatch(call_index, f"{calls[call_index].name} would get wrong features")
     except Exception as error:  # A plugin's forward may fail in any way.
         cause = f"{type(error).__name__}: {error}"
-        return Mismatch(place, f"a rank's step fails before {calls[place].name} ({cause})")
+        return Mismatch(
+            call_index, f"a rank's step fails before {calls[call_index].name} ({cause})"
+        )
     return None
 
 

@@ -19,7 +19,7 @@ from vllm.parallel.tensor import shard_model
 from vllm.platform import Platform
 from vllm.runner.cache import DeviceCache
 from vllm.runner.feature import RunnerFeature, Step
-from vllm.runner.graphs import most_tokens
+from vllm.runner.graphs import max_padded_tokens
 from vllm.runner.peers import Peers
 from vllm.runner.runner import Runner
 from vllm.scheduler.plan import StepPlan
@@ -63,14 +63,14 @@ def _load_own_part(
         shard_model(model, links.group, config)
         ops.record("Collectives", links.group.description, links.group.refusals)
     if links.stage and outline:
-        links.stage.cut(model, outline, most_tokens(config, platform))
+        links.stage.cut(model, outline, max_padded_tokens(config, platform))
     load_model(model, config, platform, ops)
     links.exchange("loaded")  # A collective would not wait as long.
     return model
 
 
 class TokenBroadcast(RunnerFeature):
-    """Gives all of a stage's ranks the tokens that its first one drew."""
+    """Gives all of a stage's ranks the tokens that its first one sampled."""
 
     def __init__(self, group: Group, only_drafts: bool) -> None:
         self._group, self._only_drafts = group, only_drafts
@@ -105,11 +105,11 @@ class StageTransfer(RunnerFeature):
         return [self._latest] if plan.drafts and self._has_draft_model else []
 
     def _read_drafts(self, plan: StepPlan) -> Callable[[], dict[int, list[int]]]:
-        """From a copy, as the step's draws will take their places."""
+        """From a copy, as the step's samples will overwrite them."""
         wait = self._platform.download(self._latest.clone())
         return lambda: {
-            place: wait()[[-1 - token for token in plan.given[place][1:]]].tolist()
-            for place in plan.drafts
+            index: wait()[[-1 - token for token in plan.input_ids[index][1:]]].tolist()
+            for index in plan.drafts
         }
 
 
@@ -138,7 +138,7 @@ class RankPeers(Peers):
     def all_can_capture(self, can_capture: bool) -> bool:
         """Capturing runs a step, so a stage's ranks must all do it or none."""
         group = self._links.group
-        votes = self._links.exchange(can_capture and (not group or group.recordable))
+        votes = self._links.exchange(can_capture and (not group or group.capturable))
         return all(votes[rank] for rank in self._links.peers)
 
     def own_part(self, plan: StepPlan) -> StepPlan:
@@ -154,7 +154,7 @@ class RankPeers(Peers):
 
 
 def _noise(sampling: Sampling) -> Sampling:
-    """All that a draft model needs, to draw as the last stage will."""
+    """All that a draft model needs, to sample as the last stage will."""
     return Sampling(
         temperature=sampling.temperature,
         top_k=sampling.top_k,

@@ -12,8 +12,8 @@ from vllm.layers.embedding import LMHead
 from vllm.layers.linear import Linear
 from vllm.layers.model import CausalLM
 from vllm.layers.vision import VisionLM
-from vllm.parallel.outline import Call, Outline, Value, tensors_in
-from vllm.sharding.split import deal
+from vllm.parallel.outline import Outline, TracedCall, Value, tensors_in
+from vllm.sharding.split import partition
 
 
 def pipeline_refusal(outline: Outline) -> str | None:
@@ -36,7 +36,7 @@ def pipeline_refusal(outline: Outline) -> str | None:
 class _Absent(nn.Module):
     """Stands in for another stage's module, whose result nothing here reads."""
 
-    def __init__(self, call: Call | None) -> None:
+    def __init__(self, call: TracedCall | None) -> None:
         super().__init__()
         self._call = call
 
@@ -52,7 +52,7 @@ class _Absent(nn.Module):
 class _Entrance(_Absent):
     """Stands in for the block before this stage's first."""
 
-    def __init__(self, call: Call, tokens: int) -> None:
+    def __init__(self, call: TracedCall, tokens: int) -> None:
         super().__init__(call)
         self.inbox = [tensor.zero_() for tensor in super().results(call.outputs, tokens)]
 
@@ -63,27 +63,27 @@ class _Entrance(_Absent):
 class _Exit(_Absent):
     """Stands in for the block after this stage's last, and keeps what that one returned."""
 
-    def __init__(self, last: Call, call: Call, tokens: int) -> None:
+    def __init__(self, last: TracedCall, call: TracedCall, tokens: int) -> None:
         super().__init__(call)
         self.outbox = self.results(last.outputs, tokens)
-        places = {id(value.tensor): place for place, value in enumerate(call.inputs)}
+        indices = {id(value.tensor): index for index, value in enumerate(call.inputs)}
         self._rooms = [
-            (room, places[id(value.tensor)])
+            (room, indices[id(value.tensor)])
             for room, value in zip(self.outbox, last.outputs, strict=True)
-            if id(value.tensor) in places  # Nothing reads any other.
+            if id(value.tensor) in indices  # Nothing reads any other.
         ]
 
     def forward(self, *args: Any, **options: Any) -> Any:
         given = list(tensors_in([args, options]))
-        for room, place in self._rooms:
-            room[: len(given[place])].copy_(given[place])
+        for room, index in self._rooms:
+            room[: len(given[index])].copy_(given[index])
         return super().forward(*args, **options)
 
 
 class Stage:
     """Cuts an unbound model down to one stage's part, and passes on what flows between blocks.
 
-    A step reads and writes that at fixed addresses, so it can be recorded. `before` and `after`
+    A step reads and writes that at fixed addresses, so it can be captured. `before` and `after`
     are process groups of two, with the earlier stage first.
     """
 
@@ -96,11 +96,11 @@ class Stage:
     def cut(self, model: CausalLM, outline: Outline, max_tokens: int) -> None:
         assert outline.blocks is not None
         passes = outline.block_calls
-        own = deal(len(passes), self.index, self.count)
+        own = partition(len(passes), self.index, self.count)
         absent: dict[nn.Module, nn.Module] = {
             block: _Absent(call)
-            for place, (block, call) in enumerate(zip(outline.blocks, passes, strict=True))
-            if place not in own
+            for index, (block, call) in enumerate(zip(outline.blocks, passes, strict=True))
+            if index not in own
         }
         if own.start:
             entrance = _Entrance(passes[own.start - 1], max_tokens)

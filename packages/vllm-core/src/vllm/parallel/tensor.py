@@ -1,4 +1,4 @@
-"""Tensor parallelism: divides the layers that declare it, once a rehearsal has borne them out."""
+"""Tensor parallelism: shards the layers that declare it, once a rehearsal has borne them out."""
 
 import re
 from collections import Counter
@@ -22,7 +22,7 @@ _CPU = torch.device("cpu")
 
 
 class TensorPlan:
-    """Which of a model's layers are divided, by name. Every rank works out the same plan."""
+    """Which of a model's layers are sharded, by name. Every rank works out the same plan."""
 
     def __init__(self, model: CausalLM, config: EngineConfig) -> None:
         """`model` is a spare copy on the CPU, which can't be used afterward."""
@@ -39,11 +39,11 @@ class TensorPlan:
         # Their collectives are in `forward`, where no rehearsal looks. They may share one weight.
         if all(type(declared[x]).forward in (Embedding.forward, LMHead.forward) for x in tables):
             checked |= tables
-        self.divided = {name: layer for name, layer in declared.items() if name in checked}
+        self.sharded = {name: layer for name, layer in declared.items() if name in checked}
 
     def refusal(self, ranks: int) -> str | None:
-        """Why the model can't be divided among that many, if it can't."""
-        layers = self.divided.values()
+        """Why the model can't be sharded among that many, if it can't."""
+        layers = self.sharded.values()
         for layer in layers:
             if isinstance(layer, Attention) and not layer.divides(ranks):
                 return f"{layer.num_heads} attention heads and {layer.num_kv_heads} KV heads"
@@ -67,12 +67,12 @@ class TensorPlan:
             suspects, reason = failure
             reasons.append(reason)
             patterns = set(map(pattern, suspects))
-            self.divided = {x: y for x, y in self.divided.items() if pattern(x) not in patterns}
+            self.sharded = {x: y for x, y in self.sharded.items() if pattern(x) not in patterns}
         return reasons
 
     def apply(self, model: CausalLM, group: Group) -> dict[str, Sharding]:
         """Before the model is bound."""
-        layers = {name: layer for name, layer in model.named_modules() if name in self.divided}
+        layers = {name: layer for name, layer in model.named_modules() if name in self.sharded}
         # Experts come last, as another layer may leave its all-reduce to them.
         order = sorted(layers, key=lambda name: isinstance(layers[name], Experts))
         return {name: layers[name].shard(group, self._config) for name in order}
@@ -97,7 +97,7 @@ class TensorPlan:
         self.apply(model, stand_in_group(0, self._config.parallel_config.tensor_parallel_size))
         counts, whole = self.parameters(), Counter[str]()
         for name, module in model.named_modules():
-            if name in self.divided or (isinstance(module, Linear) and module.rows):
+            if name in self.sharded or (isinstance(module, Linear) and module.rows):
                 continue
             if name in counts or (isinstance(module, Attention) and name in self.called):
                 whole[name] = counts[name]
@@ -115,7 +115,7 @@ class TensorPlan:
         }
         if not exposed or not (mismatch := rehearsal.replay(model, shardings, self._calls)):
             return None
-        *before, failed = (call.name for call in self._calls[: mismatch.place + 1])
+        *before, failed = (call.name for call in self._calls[: mismatch.call_index + 1])
         if failed in exposed and exposed[failed].inputs:
             return [failed], mismatch.reason
         makers = [name for name in before if name in exposed and exposed[name].output]
@@ -130,7 +130,7 @@ def shard_model(model: CausalLM, group: Group, config: EngineConfig) -> None:
 
 
 def stand_in_group(rank: int, size: int) -> Group:
-    """Layers can be divided for it and loaded, but not run."""
+    """Layers can be sharded for it and loaded, but not run."""
     return Group(SimpleNamespace(rank=lambda: rank, size=lambda: size, name=str))
 
 

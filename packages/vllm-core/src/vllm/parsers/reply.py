@@ -14,7 +14,7 @@ class ToolCallDelta:
     id: str | None = None
     name: str | None = None
     arguments: str = ""
-    place: int = 0  # How much of the delta's content came before it.
+    content_offset: int = 0  # How much of the delta's content came before it.
 
 
 @dataclass(slots=True)
@@ -64,7 +64,9 @@ class Reply:
         self._space.clear()
         self._in_call = self.calls < self._max_calls
         if self._in_call:
-            call = ToolCallDelta(self.calls, self._new_id(), _encodable(name), place=self._length)
+            call = ToolCallDelta(
+                self.calls, self._new_id(), _encodable(name), content_offset=self._length
+            )
             self._calls.append((call, []))
             self.calls += 1
 

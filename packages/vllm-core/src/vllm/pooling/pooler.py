@@ -72,9 +72,9 @@ class Pooler(RunnerFeature):
             ended = list(compress(each, plan.samples))
             pooled: list[bytes | None] = [values.tobytes() for values in ended]
             if not np.isfinite(wait()).all():
-                for place, values in enumerate(ended):
+                for index, values in enumerate(ended):
                     if not np.isfinite(values).all():
-                        pooled[place], result.errors[place] = None, NumericalError()
+                        pooled[index], result.errors[index] = None, NumericalError()
             result.tokens, result.pooled = [0] * len(pooled), pooled
 
         step.on_result.append(add_pooled)
@@ -95,8 +95,8 @@ class Pooler(RunnerFeature):
         if method == "max":
             return bags(mode="max")
         if method == "weightedmean":
-            places = tokens + 1 - (firsts - skipped).repeat(counts)
-            weights = places / np.add.reduceat(places, offsets, dtype=np.int64).repeat(counts)
+            positions = tokens + 1 - (firsts - skipped).repeat(counts)
+            weights = positions / np.add.reduceat(positions, offsets, dtype=np.int64).repeat(counts)
         else:
             weights = lengths ** (-1.0 if method == "mean" else -0.5)
         return bags(mode="sum", per_sample_weights=upload(weights.astype(np.float32)))

@@ -46,8 +46,8 @@ class BatchBuilder:
         for i in (starts < self._known[rows]).nonzero()[0].tolist():
             known = self._tokens[rows[i]][starts[i] : starts[i] + counts[i]]
             ids[ends[i] - counts[i] :][: len(known)] = known
-        for i, given in plan.given.items():
-            ids[ends[i] - counts[i] : ends[i]] = given
+        for i, input_ids in plan.input_ids.items():
+            ids[ends[i] - counts[i] : ends[i]] = input_ids
         batch = Batch(staging.ints(ids, shape.tokens), staging.ints(positions, shape.tokens), {})
         batch.count = staging.ints(ends[-1:])
         columns, offsets = np.divmod(positions, self._block_size)

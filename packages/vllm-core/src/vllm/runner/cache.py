@@ -30,7 +30,7 @@ class BlockTable(NamedTuple):
 class DeviceCache:
     """Starts with only the null block, which is enough to try out a step.
 
-    A `draft` model's keys lie beside the model's, in the blocks of the group that keeps all tokens.
+    A `draft` model's KV lies beside the model's, in the blocks of the group that keeps all tokens.
     """
 
     layout: CacheLayout
@@ -43,13 +43,13 @@ class DeviceCache:
         draft: nn.Module | None = None,
     ) -> None:
         self._platform = platform
-        own, guests = _attention_layers(model), _attention_layers(draft) if draft else []
+        own, draft_layers = _attention_layers(model), _attention_layers(draft) if draft else []
         self._layers = {layer: layer.backend.spec.retention for layer in own}
-        self._layers |= dict.fromkeys(guests, Retention())
+        self._layers |= dict.fromkeys(draft_layers, Retention())
         recurrent = [each for each in model.modules() if isinstance(each, Recurrent)]
         if not self._layers and not recurrent:
             raise PluginError("A model must have a vllm.api.Attention or Recurrent layer.")
-        self._recurrent_recordable = all(layer.recordable for layer in recurrent)
+        self._recurrent_capturable = all(layer.capturable for layer in recurrent)
         rows = config.scheduler_config.max_num_seqs
         self.states = DeviceStates(recurrent, rows, platform) if recurrent else None
         self.slot_bytes = self.states.slot_bytes if self.states else 0
@@ -69,13 +69,15 @@ class DeviceCache:
             )
             for group, retention in enumerate(self.block_bytes)
         ]
-        if guests:
+        if draft_layers:
             table = self.tables[list(self.block_bytes).index(Retention())]
-            self.draft_table = table._replace(backends=[*dict.fromkeys(x.backend for x in guests)])
+            self.draft_table = table._replace(
+                backends=[*dict.fromkeys(x.backend for x in draft_layers)]
+            )
 
-    def recordable(self, prompts: bool = False) -> bool:
-        backends = (x.recordable and (x.records_prompts or not prompts) for x in self.backends)
-        return self._recurrent_recordable and all(backends)
+    def capturable(self, prefill: bool = False) -> bool:
+        backends = (x.capturable and (x.captures_prefill or not prefill) for x in self.backends)
+        return self._recurrent_capturable and all(backends)
 
     def allocate(self, layout: CacheLayout) -> None:
         self.layout = layout
@@ -91,8 +93,8 @@ class DeviceCache:
                 rows, columns, blocks = np.array(entries, np.int32).T
                 table.host[rows, columns] = blocks
                 changes = np.stack([rows * table.host.shape[1] + columns, blocks])
-                places, values = self._platform.upload(changes)
-                table.device.view(-1).index_put_((places,), values)
+                indices, values = self._platform.upload(changes)
+                table.device.view(-1).index_put_((indices,), values)
 
 
 def _attention_layers(model: nn.Module) -> list[Attention]:

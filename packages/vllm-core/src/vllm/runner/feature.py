@@ -27,7 +27,7 @@ class Step:
     replayable: bool = True
     samples: bool = True  # If not, no logits are computed.
     all_tokens: bool = False  # Whether the model must return every token's hidden state.
-    draft_tokens: Callable[[], dict[int, list[int]]] = dict  # As `Executor.guesses`.
+    draft_tokens: Callable[[], dict[int, list[int]]] = dict  # As `Executor.draft_tokens`.
     # Each adds to the step's result. Only these and `draft_tokens` may wait for the device.
     on_result: list[Callable[[StepResult], None]] = field(default_factory=list)
 
@@ -49,9 +49,9 @@ class RunnerFeature:
         """The model is loaded and can run, and the cache has yet to be sized."""
 
     def reserve_memory(self) -> object:
-        """Take as much memory as its own work can. The result is held during the trial steps."""
+        """Take as much memory as its own work can. The result is held during the profile run."""
 
-    def trial_plans(self, groups: int) -> Iterable[StepPlan]:
+    def profile_plans(self, groups: int) -> Iterable[StepPlan]:
         """Its largest steps, for a cache of so many groups."""
         return ()
 
@@ -69,7 +69,7 @@ class RunnerFeature:
     def stage(self, step: Step, batch: Batch, staging: Staging) -> None:
         """Add to what the model reads. Steps of one shape and variant must stage the same sizes.
 
-        The made-up steps that graphs are captured from reach only this method.
+        The dummy steps that graphs are captured from reach only this method.
         """
 
     def after_model(self, step: Step, hidden: Tensor) -> None:
@@ -82,7 +82,7 @@ class RunnerFeature:
         """The step's tokens are in `Sampler.latest`."""
 
 
-class Hooks:
+class FeatureHooks:
     """For each of a step's hooks, the features' methods that override it."""
 
     def __init__(self, features: Sequence[RunnerFeature]) -> None:

@@ -1,4 +1,4 @@
-"""Which steps are recorded, and which recording serves a batch."""
+"""Which step shapes get a graph, such as a CUDA graph, and which graph serves a batch."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -11,17 +11,17 @@ from vllm.platform import Platform, StepShape
 _MIXED, _DECODING, _VERIFYING = _KINDS = (False, False), (True, False), (False, True)
 
 
-def shapes_to_record(config: EngineConfig, platform: Platform) -> list[StepShape]:
+def shapes_to_capture(config: EngineConfig, platform: Platform) -> list[StepShape]:
     """The platform's shapes that a step can reach, largest first: later ones reuse its memory."""
     device, scheduler = config.device_config, config.scheduler_config
     if device.enforce_eager:
         return []
-    most = config.step_tokens
+    limit = config.step_tokens
     depth = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
     limits = {
-        _MIXED: most,
-        _DECODING: 0 if config.model_config.pooling else min(most, scheduler.max_num_seqs),
-        _VERIFYING: min(most, scheduler.max_num_seqs * (2 + depth)) if depth else 0,
+        _MIXED: limit,
+        _DECODING: 0 if config.model_config.pooling else min(limit, scheduler.max_num_seqs),
+        _VERIFYING: min(limit, scheduler.max_num_seqs * (2 + depth)) if depth else 0,
     }
     covered = dict.fromkeys(limits, 0)
     shapes = []
@@ -33,14 +33,14 @@ def shapes_to_record(config: EngineConfig, platform: Platform) -> list[StepShape
     return shapes[::-1]
 
 
-def most_tokens(config: EngineConfig, platform: Platform) -> int:
+def max_padded_tokens(config: EngineConfig, platform: Platform) -> int:
     """In a step, with its padding."""
     return max(
-        [config.step_tokens, *(shape.tokens for shape in shapes_to_record(config, platform))]
+        [config.step_tokens, *(shape.tokens for shape in shapes_to_capture(config, platform))]
     )
 
 
-class Recordings:
+class CapturedGraphs:
     def __init__(self, replays: dict[StepShape, Callable[[], Tensor]]) -> None:
         self.replays = replays
         self._sizes = {
@@ -48,8 +48,8 @@ class Recordings:
         }
 
     def fit(self, shape: StepShape) -> StepShape:
-        """The smallest recorded shape that holds `shape`, or else one of just its size."""
+        """The smallest captured shape that holds `shape`, or else one of just its size."""
         sizes = self._sizes[kind := shape[1:]]
-        if (place := bisect_left(sizes, shape.tokens)) < len(sizes):
-            return StepShape(sizes[place], *kind)
+        if (index := bisect_left(sizes, shape.tokens)) < len(sizes):
+            return StepShape(sizes[index], *kind)
         return self.fit(StepShape(shape.tokens, False)) if shape.verifying else shape

@@ -24,6 +24,6 @@ class PromptScoring(RunnerFeature):
             return
 
         def add_scores(result: StepResult) -> None:
-            result.prompt_logprobs.update({place: wait() for place, wait in waits.items()})
+            result.prompt_logprobs.update({index: wait() for index, wait in waits.items()})
 
         step.on_result.append(add_scores)

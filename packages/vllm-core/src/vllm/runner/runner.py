@@ -21,11 +21,11 @@ from vllm.ops.staging import STAGING_SLACK, Staging
 from vllm.platform import Platform, StepShape
 from vllm.runner.batch import BatchBuilder
 from vllm.runner.cache import DeviceCache
-from vllm.runner.feature import Hooks, RunnerFeature, Step
-from vllm.runner.graphs import Recordings, most_tokens, shapes_to_record
+from vllm.runner.feature import FeatureHooks, RunnerFeature, Step
+from vllm.runner.graphs import CapturedGraphs, max_padded_tokens, shapes_to_capture
 from vllm.runner.peers import Peers
-from vllm.runner.trial import made_up_plan, trial_plans
-from vllm.sampler.sampler import Draws, Sampler
+from vllm.runner.profile_run import dummy_plan, profile_plans
+from vllm.sampler.sampler import Sampler, SamplingMetadata
 from vllm.scheduler.plan import Spans, StepPlan, StepResult, TokenMasks
 from vllm.types.messages import Sampling
 
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=RunnerFeature)
 
-_NO_GRAPHS = Recordings({})
+_NO_GRAPHS = CapturedGraphs({})
 
 
 class Runner:
@@ -56,13 +56,13 @@ class Runner:
     ) -> None:
         """Also sizes the cache and captures the graphs."""
         self.model, self.cache, self.sampler = model, cache, sampler
-        self.max_tokens = most_tokens(config, platform)  # In a step, with its padding.
+        self.max_tokens = max_padded_tokens(config, platform)  # In a step, with its padding.
         self._config, self._platform, self._peers = config, platform, peers
-        self._features, self._hooks = features, Hooks(features)
+        self._features, self._hooks = features, FeatureHooks(features)
         self._fill_pending = ops.bind(PendingTokensOp())
         self._builder = BatchBuilder(config, cache.tables, cache.states)
-        self._graphs: dict[RunnerFeature | None, Recordings] = {}  # By variant.
-        self._to_sample: tuple[Tensor, Draws] | None = None
+        self._graphs: dict[RunnerFeature | None, CapturedGraphs] = {}  # By variant.
+        self._to_sample: tuple[Tensor, SamplingMetadata] | None = None
 
         words = self._builder.staging_words(self.max_tokens) + sampler.staging_words()
         words += sum(feature.staging_words(self.max_tokens) for feature in features)
@@ -96,27 +96,29 @@ class Runner:
         shape = graphs.fit(StepShape(tokens, tokens == len(plan.rows), bool(plan.drafts)))
         batch = self._stage(step, shape)
         replay = graphs.replays.get(shape) if step.replayable else None
-        hidden = draws = sampled_tokens = None
-        if replay and plan.drafts:  # The device is idle, so it starts before the draws are staged.
+        hidden = metadata = sampled_tokens = None
+        if replay and plan.drafts:  # The device is idle, so it starts before sampling is staged.
             self._staging.flush(more=True)
             hidden = replay()
         if step.samples and any(plan.samples):
-            draws, sampled_tokens = self.sampler.stage_step(plan, step.spans, batch, self._staging)
+            metadata, sampled_tokens = self.sampler.stage_step(
+                plan, step.spans, batch, self._staging
+            )
         self._staging.flush()
 
         if hidden is None:
-            batch.wanted = None if step.all_tokens else sampled_tokens
+            batch.logits_indices = None if step.all_tokens else sampled_tokens
             hidden = replay() if replay else self._run_model(batch)
         for after_model in hooks.after_model:
             after_model(step, hidden)
         self._to_sample = None
-        if draws is not None:
+        if metadata is not None:
             if sampled_tokens is not None and not batch.narrowed:
                 hidden = hidden.index_select(0, sampled_tokens)
-            self._to_sample = self.logits(hidden[: len(draws.rows)], draws.rows), draws
+            self._to_sample = self.logits(hidden[: len(metadata.rows)], metadata.rows), metadata
 
-    def guesses(self) -> dict[int, list[int]]:
-        """As `Executor.guesses`."""
+    def draft_tokens(self) -> dict[int, list[int]]:
+        """As `Executor.draft_tokens`."""
         return self._step.draft_tokens()
 
     @torch.inference_mode()
@@ -130,7 +132,7 @@ class Runner:
 
         def finish() -> StepResult:
             result = wait()
-            result.guesses.update(step.draft_tokens())
+            result.draft_tokens.update(step.draft_tokens())
             for add_to in step.on_result:
                 add_to(result)
             return result
@@ -161,12 +163,12 @@ class Runner:
 
     @torch.inference_mode()
     def probe(self, tokens: int) -> None:
-        """Run a made-up prompt through the model, and each of its tokens through the head."""
-        self.model.logits(self._run_model(self._made_up_batch(tokens, StepShape(tokens, False))))
+        """Run a dummy prompt through the model, and each of its tokens through the head."""
+        self.model.logits(self._run_model(self._dummy_batch(tokens, StepShape(tokens, False))))
 
-    def can_capture(self, ops: OpBinder, prompts: bool = False) -> bool:
+    def can_capture(self, ops: OpBinder, prefill: bool = False) -> bool:
         """Whether a graph may hold the kernels of `ops`. Every rank must ask equally often."""
-        return self._peers.all_can_capture(ops.recordable and self.cache.recordable(prompts))
+        return self._peers.all_can_capture(ops.capturable and self.cache.capturable(prefill))
 
     @torch.inference_mode()
     def capture(self, shapes: Sequence[StepShape], variant: RunnerFeature | None = None) -> None:
@@ -174,35 +176,35 @@ class Runner:
             return
         started, replays = time.monotonic(), {}
         for shape in shapes:
-            batch = self._made_up_batch(1, shape, variant)
+            batch = self._dummy_batch(1, shape, variant)
             if (replay := self._platform.capture(partial(self._run_model, batch))) is None:
                 break
             replays[shape] = replay
-        self._graphs[variant] = Recordings(replays)
-        logger.info("Recorded %d step shapes in %.1f s.", len(replays), time.monotonic() - started)
+        self._graphs[variant] = CapturedGraphs(replays)
+        logger.info("Captured %d graphs in %.1f s.", len(replays), time.monotonic() - started)
 
-    def _made_up_batch(
+    def _dummy_batch(
         self, tokens: int, shape: StepShape, variant: RunnerFeature | None = None
     ) -> Batch:
-        plan = made_up_plan([tokens], [Sampling()], groups=0)
+        plan = dummy_plan([tokens], [Sampling()], groups=0)
         self._builder.admit(plan.admissions[0])
         batch = self._stage(Step(plan, Spans.of(plan), variant), shape)
         self._staging.flush()
         return batch
 
     def _allocate_cache(self) -> None:
-        budget = self._platform.cache_budget(self._config.cache_config, self._run_trials)
+        budget = self._platform.cache_budget(self._config.cache_config, self._profile_run)
         layout = self._peers.cache_layout(self._config, self.cache, budget)
         original_length = self.model._rope_tables.original_length
         self.cache.allocate(replace(layout, rope_original_length=original_length))
 
     @torch.inference_mode()
-    def _run_trials(self) -> None:
+    def _profile_run(self) -> None:
         _held = [feature.reserve_memory() for feature in self._features]
         groups = len(self.cache.tables)
-        trials = list(trial_plans(self._config, groups))
-        trials += [(plan, None) for each in self._features for plan in each.trial_plans(groups)]
-        for plan, masks in trials:
+        plans = list(profile_plans(self._config, groups))
+        plans += [(plan, None) for each in self._features for plan in each.profile_plans(groups)]
+        for plan, masks in plans:
             self.forward(plan)
             self.sample(masks)()
 
@@ -211,13 +213,13 @@ class Runner:
         for op, _, kernel in (line.partition(": ") for line in self.kernels):
             if kernel.startswith("reference"):
                 refuse_batch_invariance(f"{op} runs on its PyTorch reference")
-        batch = self._made_up_batch(1, StepShape(1, True))
+        batch = self._dummy_batch(1, StepShape(1, True))
         if what := self._platform.batch_variance(lambda: self.model.logits(self._run_model(batch))):
             refuse_batch_invariance(f"the model uses {what}")
 
     def _capture_all(self, ops: OpBinder) -> None:
-        shapes = shapes_to_record(self._config, self._platform)
-        if not self.can_capture(ops, prompts=True):
+        shapes = shapes_to_capture(self._config, self._platform)
+        if not self.can_capture(ops, prefill=True):
             shapes = [shape for shape in shapes if shape.decode_only or shape.verifying]
         if not self.can_capture(ops):
             shapes = []

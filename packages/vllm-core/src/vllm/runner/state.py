@@ -40,10 +40,10 @@ class DeviceStates:
         spans[:, 0], spans[:, 1] = counts.cumsum() - counts, counts
         spans[:, 2:4] = self._slots[rows, None]
         if moves:
-            places = {row: place for place, row in enumerate(rows.tolist())}
+            indices = {row: index for index, row in enumerate(rows.tolist())}
             for row, *move in moves:
-                spans[places[row], 2:] = move
+                spans[indices[row], 2:] = move
             self._slots[rows] = spans[:, 2]
-        most = min(shape.tokens, len(self._slots))
-        staged = staging.ints(spans, most * _SPAN_WORDS)
+        limit = min(shape.tokens, len(self._slots))
+        staged = staging.ints(spans, limit * _SPAN_WORDS)
         return StateLayout(shape, spans, staged, staging.ints(np.array([len(rows)])))

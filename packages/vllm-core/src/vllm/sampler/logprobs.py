@@ -1,4 +1,4 @@
-"""Log-probabilities of the model's own logits, before any edit or temperature."""
+"""Log-probabilities of the model's own logits, before any logits processor or temperature."""
 
 from collections.abc import Callable, Sequence
 
@@ -44,20 +44,21 @@ class Logprobs:
         if width := max(map(len, extras)):
             padded = np.array([extra + (0,) * (width - len(extra)) for extra in extras], np.int32)
             named = torch.cat([named, self.platform.upload(padded)], dim=1)
-        total, ranks = self._op(logits, named)
-        best = self._op.likeliest(logits, min(max(tops), self._op.vocab_size))
+        logsumexp, ranks = self._op(logits, named)
+        best = self._op.top_tokens(logits, min(max(tops), self._op.vocab_size))
         ids = torch.cat([named[:, :1], best, named[:, 1:]], dim=1)
-        results = ids.int(), logits.gather(1, ids).float(), total, ranks
+        results = ids.int(), logits.gather(1, ids).float(), logsumexp, ranks
         waits = [self.platform.download(each) for each in results]
-        most = best.shape[1]
+        max_top = best.shape[1]
 
         def unpack() -> list[TokenLogprobs]:
             scores = []
-            all_ids, picked, totals, all_ranks = (wait() for wait in waits)
-            logprobs = picked - np.where(np.isfinite(totals), totals, np.nan)[:, None]
+            all_ids, picked, logsumexps, all_ranks = (wait() for wait in waits)
+            logprobs = picked - np.where(np.isfinite(logsumexps), logsumexps, np.nan)[:, None]
             arrays = all_ids, logprobs, all_ranks
             for top, extra, ids, values, ranks in zip(tops, extras, *arrays, strict=True):
-                head, tail = slice(1 + min(top, most)), slice(1 + most, 1 + most + len(extra))
+                head = slice(1 + min(top, max_top))
+                tail = slice(1 + max_top, 1 + max_top + len(extra))
                 rank, *extra_ranks = ranks[: 1 + len(extra)].tolist()
                 scores.append(
                     TokenLogprobs(

@@ -6,14 +6,14 @@ from torch import Tensor
 
 from vllm.ops.sampling import PenaltyOp
 from vllm.platform import Platform
-from vllm.sampler.editor import LogitsEditor, Targets
+from vllm.sampler.logits_processor import LogitsProcessor, Targets
 from vllm.scheduler.plan import Admission
 
 _OFF = (1, 0, 0)
 _FLOAT32 = np.finfo(np.float32)
 
 
-class Penalties(LogitsEditor):
+class Penalties(LogitsProcessor):
     """Counts tokens on the device, so that no step waits for the one before."""
 
     def __init__(self, platform: Platform, op: PenaltyOp, rows: int) -> None:
@@ -36,12 +36,12 @@ class Penalties(LogitsEditor):
         seen.index_add_(0, output, torch.full_like(output, 2, dtype=torch.int32))
         return True
 
-    def edit(self, logits: Tensor, targets: Targets) -> None:
+    def apply(self, logits: Tensor, targets: Targets) -> None:
         upload = self._platform.upload
-        self._places, self._rows = upload(targets.places), upload(targets.rows)
-        self._op(logits, self._places, self._seen, self._rows, upload(self._values[targets.rows]))
+        self._indices, self._rows = upload(targets.indices), upload(targets.rows)
+        self._op(logits, self._indices, self._seen, self._rows, upload(self._values[targets.rows]))
 
     def observe(self, tokens: Tensor, targets: Targets) -> None:
-        drawn = tokens.index_select(0, self._places)
-        index = self._rows.long() * self._op.vocab_size + drawn
-        self._seen.view(-1).index_add_(0, index, torch.full_like(drawn, 2))
+        sampled = tokens.index_select(0, self._indices)
+        index = self._rows.long() * self._op.vocab_size + sampled
+        self._seen.view(-1).index_add_(0, index, torch.full_like(sampled, 2))

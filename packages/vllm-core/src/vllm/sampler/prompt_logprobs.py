@@ -1,4 +1,4 @@
-"""Scores for a prompt's own tokens."""
+"""Logprobs of a prompt's own tokens."""
 
 from collections.abc import Callable
 from itertools import accumulate
@@ -26,17 +26,17 @@ class PromptScorer:
         return bool(self._prompts) and not self._prompts.keys().isdisjoint(plan.rows)
 
     def score(self, plan: StepPlan, hidden: Tensor) -> dict[int, Scores]:
-        """By place in the plan."""
+        """By index in the plan."""
         if not self.wants(plan):
             return {}
         scores = {}
-        for place, offset in enumerate(accumulate(plan.counts[:-1], initial=0)):
-            if (prompt := self._prompts.get(plan.rows[place])) is None:
+        for index, offset in enumerate(accumulate(plan.counts[:-1], initial=0)):
+            if (prompt := self._prompts.get(plan.rows[index])) is None:
                 continue
-            following = prompt.tokens[plan.starts[place] + 1 :][: plan.counts[place]]
+            following = prompt.tokens[plan.starts[index] + 1 :][: plan.counts[index]]
             states = hidden[offset : offset + len(following)]
-            scores[place] = self._score(states, following, prompt)
-            if plan.samples[place]:
+            scores[index] = self._score(states, following, prompt)
+            if plan.samples[index]:
                 del self._prompts[prompt.row]
         return scores
 

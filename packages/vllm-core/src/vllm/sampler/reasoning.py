@@ -6,13 +6,13 @@ from torch import Tensor
 
 from vllm.ops.sampling import LOGIT_LIMIT
 from vllm.platform import Platform
-from vllm.sampler.editor import LogitsEditor, Targets
+from vllm.sampler.logits_processor import LogitsProcessor, Targets
 from vllm.scheduler.plan import Admission
 
 _OPENS_WITHIN = 2  # Tokens, as a line break may come first. A later tag is part of the answer.
 
 
-class ReasoningLimit(LogitsEditor):
+class ReasoningLimit(LogitsProcessor):
     """Follows the tags on the device, so that no step waits for the one before."""
 
     def __init__(self, platform: Platform, rows: int) -> None:
@@ -31,16 +31,16 @@ class ReasoningLimit(LogitsEditor):
         self._reasoning[admission.row].fill_(opened and budget.end not in output)
         return True
 
-    def edit(self, logits: Tensor, targets: Targets) -> None:
+    def apply(self, logits: Tensor, targets: Targets) -> None:
         starts, ends, opens_before, limits = self._rules[targets.rows].T
         starts = np.where(targets.lengths < opens_before, starts, -1)
-        table = np.stack([targets.places, targets.rows, starts, ends, targets.lengths >= limits])
-        self._places, self._rows, self._starts, self._ends, spent = self._platform.upload(table)
+        table = np.stack([targets.indices, targets.rows, starts, ends, targets.lengths >= limits])
+        self._indices, self._rows, self._starts, self._ends, spent = self._platform.upload(table)
         forced = self._reasoning[self._rows] & spent.bool()
-        index = self._places, self._ends
+        index = self._indices, self._ends
         logits[index] = logits[index].masked_fill(forced, LOGIT_LIMIT)
 
     def observe(self, tokens: Tensor, targets: Targets) -> None:
-        drawn = tokens[self._places]
-        opened = self._reasoning[self._rows] | (drawn == self._starts)
-        self._reasoning[self._rows] = opened & (drawn != self._ends)
+        sampled = tokens[self._indices]
+        opened = self._reasoning[self._rows] | (sampled == self._starts)
+        self._reasoning[self._rows] = opened & (sampled != self._ends)

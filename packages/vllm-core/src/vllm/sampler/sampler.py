@@ -1,4 +1,4 @@
-"""Draws each request's next token."""
+"""Samples each request's next token."""
 
 import math
 from collections.abc import Callable
@@ -15,29 +15,29 @@ from vllm.ops.base import OpBinder
 from vllm.ops.sampling import NOT_FINITE, CutoffOp, LogprobsOp, MaskOp, PenaltyOp, SampleOp
 from vllm.ops.staging import Staging
 from vllm.platform import Platform
-from vllm.sampler.bias import AllowedTokens, Bias, MinTokens
-from vllm.sampler.editor import LogitsEditor, Targets
+from vllm.sampler.bias import AllowedTokens, LogitBias, MinTokens
+from vllm.sampler.host_processors import HostProcessors
+from vllm.sampler.logits_processor import LogitsProcessor, Targets
 from vllm.sampler.logprobs import Logprobs
 from vllm.sampler.penalties import Penalties
-from vllm.sampler.processors import HostProcessors
 from vllm.sampler.reasoning import ReasoningLimit
 from vllm.scheduler.plan import Admission, Spans, StepPlan, StepResult, TokenMasks
 from vllm.types.messages import Sampling, TokenLogprobs
 
-# Bits of a row's features. Editor `i` has the bit `_EDITOR << i`.
-_RANDOM, _FILTER, _LOGPROBS, _EDITOR = 1, 2, 4, 8
+# Bits of a row's features. Logits processor `i` has the bit `_PROCESSOR << i`.
+_RANDOM, _FILTER, _LOGPROBS, _PROCESSOR = 1, 2, 4, 8
 WORDS_PER_DRAW = 9  # The most that a step stages for one.
 
 
-class Draws(NamedTuple):
-    """What one step's draws depend on, staged along with its batch."""
+class SamplingMetadata(NamedTuple):
+    """What one step's sampling depends on, staged along with its batch."""
 
     rows: np.ndarray
     lengths: np.ndarray
     features: int  # Those that any of the rows uses.
     slots: Tensor  # Where in `latest` they go.
     temperature: Tensor
-    keys: Tensor
+    keys: Tensor  # Of the Gumbel noise: a hash of the seed and the position.
     filters: tuple[Tensor, Tensor, Tensor] | None  # top_k, top_p, min_p
 
 
@@ -55,12 +55,12 @@ class Sampler:
         self._platform = platform
         self._mask = ops.bind(MaskOp(vocab_size))
         self._cutoff = ops.bind(CutoffOp(vocab_size))
-        self._draw = ops.bind(SampleOp(vocab_size))
+        self._sample_op = ops.bind(SampleOp(vocab_size))
         self.logprobs = Logprobs(platform, ops.bind(LogprobsOp(vocab_size)))
         self.latest = torch.zeros(rows, dtype=torch.int32, device=platform.device)  # By row.
-        self._editors: list[LogitsEditor] = [
+        self._processors: list[LogitsProcessor] = [
             HostProcessors(platform),
-            Bias(platform),
+            LogitBias(platform),
             penalties(platform, ops.bind(PenaltyOp(vocab_size)), rows),
             MinTokens(platform),
             ReasoningLimit(platform, rows),
@@ -78,116 +78,121 @@ class Sampler:
     def admit(self, admission: Admission) -> None:
         row, sampling = admission.row, admission.sampling
         self._samplings[row] = sampling
-        self._seeds[row] = _scramble(np.array([sampling.seed], np.int64).view(np.uint64))[0]
+        self._seeds[row] = _splitmix64(np.array([sampling.seed], np.int64).view(np.uint64))[0]
         self._temperature[row] = sampling.temperature
-        self._top_k[row] = min(sampling.top_k, self._draw.vocab_size)
+        self._top_k[row] = min(sampling.top_k, self._sample_op.vocab_size)
         self._top_p[row], self._min_p[row] = sampling.top_p, sampling.min_p
         filtered = sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
         scored = sampling.logprobs is not None or bool(sampling.logprob_token_ids)
-        edits = sum(editor.admit(admission) << i for i, editor in enumerate(self._editors))
+        active = sum(each.admit(admission) << i for i, each in enumerate(self._processors))
         features = _RANDOM * (sampling.temperature != 0) + _FILTER * filtered + _LOGPROBS * scored
-        self._features[row] = features + _EDITOR * edits
+        self._features[row] = features + _PROCESSOR * active
 
     def stage_step(
         self, plan: StepPlan, spans: Spans, batch: Batch, staging: Staging
-    ) -> tuple[Draws, Tensor | None]:
-        """A step's draws, and the batch's tokens that they follow, unless that is all of them."""
+    ) -> tuple[SamplingMetadata, Tensor | None]:
+        """Also returns the indices of the tokens that need logits, unless that is all of them."""
         sampled = slice(None) if all(plan.samples) else np.flatnonzero(plan.samples)
         rows = spans.rows[sampled]
-        draws = self.stage(rows, (spans.starts + spans.counts)[sampled], staging, rows)
-        return draws, None if len(rows) == spans.ends[-1] else staging.ints(spans.ends[sampled] - 1)
+        metadata = self.stage(rows, (spans.starts + spans.counts)[sampled], staging, rows)
+        if len(rows) == spans.ends[-1]:
+            return metadata, None
+        return metadata, staging.ints(spans.ends[sampled] - 1)
 
     def stage(
         self, rows: np.ndarray, lengths: np.ndarray, staging: Staging, slots: np.ndarray
-    ) -> Draws:
-        """`lengths` counts each row's tokens before the one to draw."""
+    ) -> SamplingMetadata:
+        """`lengths` counts each row's tokens before the one to sample."""
         features = int(np.bitwise_or.reduce(self._features[rows]))
         keys = self._seeds[rows]
         if features & _RANDOM:
-            keys = _scramble(keys + lengths.astype(np.uint64))
+            keys = _splitmix64(keys + lengths.astype(np.uint64))
         filters = None
         if features & _FILTER:
             top_p, min_p = staging.floats(self._top_p[rows]), staging.floats(self._min_p[rows])
             filters = staging.ints(self._top_k[rows]), top_p, min_p
-        return Draws(
-            rows,
-            lengths,
-            features,
-            staging.longs(slots),
-            staging.floats(self._temperature[rows]),
-            staging.ints(keys.view(np.int32)).view(len(rows), 2),
-            filters,
+        return SamplingMetadata(
+            rows=rows,
+            lengths=lengths,
+            features=features,
+            slots=staging.longs(slots),
+            temperature=staging.floats(self._temperature[rows]),
+            keys=staging.ints(keys.view(np.int32)).view(len(rows), 2),
+            filters=filters,
         )
 
     def sample(
-        self, raw: Tensor, draws: Draws, masks: TokenMasks | None
+        self, raw: Tensor, metadata: SamplingMetadata, masks: TokenMasks | None
     ) -> Callable[[], StepResult]:
-        edits = [
-            (editor, self._targets(draws, _EDITOR << i))
-            for i, editor in enumerate(self._editors)
-            if draws.features & _EDITOR << i
+        active = [
+            (processor, self._targets(metadata, _PROCESSOR << i))
+            for i, processor in enumerate(self._processors)
+            if metadata.features & _PROCESSOR << i
         ]
-        logits = raw.to(torch.float32, copy=True) if edits or masks else raw
+        logits = raw.to(torch.float32, copy=True) if active or masks else raw
         errors: dict[int, Exception] = {}
-        for editor, targets in edits:
-            errors |= editor.edit(logits, targets) or {}
+        for processor, targets in active:
+            errors |= processor.apply(logits, targets) or {}
         if masks:
             self._mask(logits, *map(self._platform.upload, masks))
-        checked = self._draw.checked(logits, *self._draw_arguments(logits, draws))
+        checked = self._sample_op.checked(logits, *self._sample_arguments(logits, metadata))
         tokens = checked[0]
-        self.latest.index_copy_(0, draws.slots, tokens)
-        for editor, targets in edits:
-            editor.observe(tokens, targets)
-        scores = self._score(raw, tokens, draws) if draws.features & _LOGPROBS else dict
+        self.latest.index_copy_(0, metadata.slots, tokens)
+        for processor, targets in active:
+            processor.observe(tokens, targets)
+        scores = self._score(raw, tokens, metadata) if metadata.features & _LOGPROBS else dict
         wait = self._platform.download(checked)
         return lambda: _result(wait(), scores(), errors)
 
-    def draw(self, logits: Tensor, draws: Draws) -> Tensor:
-        """With no edit and no check, as for draft tokens."""
-        tokens = self._draw(logits, *self._draw_arguments(logits, draws))
-        self.latest.index_copy_(0, draws.slots, tokens)
+    def sample_drafts(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
+        """With no logits processor and no check, as for draft tokens."""
+        tokens = self._sample_op(logits, *self._sample_arguments(logits, metadata))
+        self.latest.index_copy_(0, metadata.slots, tokens)
         return tokens
 
-    def _draw_arguments(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor, Tensor | None]:
-        cutoff = self._cutoff(logits, draws.temperature, *draws.filters) if draws.filters else None
-        return draws.temperature, draws.keys, cutoff
+    def _sample_arguments(
+        self, logits: Tensor, metadata: SamplingMetadata
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        temperature, filters = metadata.temperature, metadata.filters
+        cutoff = self._cutoff(logits, temperature, *filters) if filters else None
+        return temperature, metadata.keys, cutoff
 
-    def _targets(self, draws: Draws, feature: int) -> Targets:
-        places = np.flatnonzero(self._features[draws.rows] & feature).astype(np.int32)
-        return Targets(places, draws.rows[places], draws.lengths[places])
+    def _targets(self, metadata: SamplingMetadata, feature: int) -> Targets:
+        indices = np.flatnonzero(self._features[metadata.rows] & feature).astype(np.int32)
+        return Targets(indices, metadata.rows[indices], metadata.lengths[indices])
 
     def _score(
-        self, logits: Tensor, tokens: Tensor, draws: Draws
+        self, logits: Tensor, tokens: Tensor, metadata: SamplingMetadata
     ) -> Callable[[], dict[int, TokenLogprobs]]:
-        places, rows, _ = self._targets(draws, _LOGPROBS)
+        indices, rows, _ = self._targets(metadata, _LOGPROBS)
         samplings = [self._samplings[row] for row in rows.tolist()]
-        index = self._platform.upload(places)
+        index = self._platform.upload(indices)
         wait = self.logprobs.score(
             lambda part: logits.index_select(0, index[part]),
             tokens.index_select(0, index),
             [sampling.logprobs or 0 for sampling in samplings],
             [sampling.logprob_token_ids for sampling in samplings],
         )
-        return lambda: dict(zip(places.tolist(), wait(), strict=True))
+        return lambda: dict(zip(indices.tolist(), wait(), strict=True))
 
 
 def _result(
     checked: np.ndarray, scores: dict[int, TokenLogprobs], errors: dict[int, Exception]
 ) -> StepResult:
     tokens, faults = checked.tolist()
-    for place, scored in scores.items():  # A mask may have hidden the NaN from the draw.
+    for index, scored in scores.items():  # A mask may have hidden the NaN from the sampling op.
         if math.isnan(scored.logprobs[0]):
-            faults[place] = NOT_FINITE
+            faults[index] = NOT_FINITE
     if any(faults):
-        for place, fault in enumerate(faults):
+        for index, fault in enumerate(faults):
             if fault == NOT_FINITE:
-                errors[place] = NumericalError()
+                errors[index] = NumericalError()
             elif fault:
-                errors.setdefault(place, ValueError("The request's limits rule out each token."))
+                errors.setdefault(index, ValueError("The request's limits rule out each token."))
     return StepResult(tokens, scores, errors)
 
 
-def _scramble(x: np.ndarray) -> np.ndarray:
+def _splitmix64(x: np.ndarray) -> np.ndarray:
     """SplitMix64's output function, on uint64."""
     x = x + 0x9E3779B97F4A7C15
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9

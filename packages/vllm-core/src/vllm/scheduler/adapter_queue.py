@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 
 from vllm.scheduler.policy import WaitingQueue
-from vllm.scheduler.request import Request
+from vllm.scheduler.request import RequestState
 from vllm.types.adapters import Adapter, AdapterUse
 
 
@@ -26,19 +26,19 @@ class AdapterQueue:
     def __len__(self) -> int:
         return self._length
 
-    def add(self, request: Request) -> None:
+    def add(self, request: RequestState) -> None:
         self._queues.setdefault(_key(request), WaitingQueue()).add(request)
         self._length += 1
         self._latest = max(self._latest, request.order[-1])
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: RequestState) -> None:
         queue = self._queues[key := _key(request)]
         queue.remove(request)
         self._length -= 1
         if not queue:
             del self._queues[key]
 
-    def first(self) -> Request | None:
+    def first(self) -> RequestState | None:
         """None if all must wait for a slot."""
         heads = sorted((queue.first() for queue in self._queues.values()), key=lambda x: x.order)
         key = _key(heads[0])
@@ -79,5 +79,5 @@ class AdapterQueue:
         return list(self._names.values()), [adapter.name for adapter in waiting if adapter]
 
 
-def _key(request: Request) -> bytes:
+def _key(request: RequestState) -> bytes:
     return request.adapter.identity if request.adapter else b""

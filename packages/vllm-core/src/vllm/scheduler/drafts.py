@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from vllm.cache.manager import CacheManager
 from vllm.scheduler.plan import StepPlan, StepResult
-from vllm.scheduler.request import Request
+from vllm.scheduler.request import RequestState
 from vllm.types.messages import DraftStats
 
 
@@ -14,7 +14,7 @@ class DraftPlanner(ABC):
 
     @abstractmethod
     def add_drafts(
-        self, plan: StepPlan, requests: Mapping[int, Request], cache: CacheManager, room: int
+        self, plan: StepPlan, requests: Mapping[int, RequestState], cache: CacheManager, room: int
     ) -> None:
         """Add up to `room` draft tokens, in blocks that are free."""
 
@@ -23,7 +23,7 @@ class DraftPlanner(ABC):
         self,
         plan: StepPlan,
         result: StepResult,
-        requests: Mapping[int, Request],
+        requests: Mapping[int, RequestState],
         dropped: Collection[int],
     ) -> Sequence[int | None]:
         """For each sampled token, its request's id, or None if it follows a rejected draft token.

@@ -2,7 +2,7 @@
 
 import sys
 
-from vllm.scheduler.request import Request
+from vllm.scheduler.request import RequestState
 
 _BACKLOG_STEPS = 8  # A backlog of prompts is worked off at this share a step, or faster.
 _TILE = 128  # A step that grows does so by this many tokens, as CUDA graphs and GEMM tiles do.
@@ -21,16 +21,16 @@ class Pacer:
         self._step_tokens = step_tokens
         self._queued_tokens = 0
         self._streams = 0  # Running requests that are streamed.
-        self._prefilling: list[Request] = []
+        self._prefilling: list[RequestState] = []
         self._decoding = self._backlog = 0  # As the step began.
 
-    def enqueued(self, request: Request) -> None:
+    def enqueued(self, request: RequestState) -> None:
         self._queued_tokens += request.prompt_len
 
-    def dequeued(self, request: Request) -> None:
+    def dequeued(self, request: RequestState) -> None:
         self._queued_tokens -= request.prompt_len
 
-    def admitted(self, request: Request) -> None:
+    def admitted(self, request: RequestState) -> None:
         self._streams += request.streamed
         self._prefilling.append(request)
         if self.limit != _UNBOUNDED and request.computed:  # A cached prefix was no backlog.
@@ -38,7 +38,7 @@ class Pacer:
             before, self.limit = self.limit, self._limit()
             self.room = max(1, self.room - (before - self.limit))
 
-    def evicted(self, request: Request) -> None:
+    def evicted(self, request: RequestState) -> None:
         self._streams -= request.streamed
 
     def begin_step(self, running: int) -> None:

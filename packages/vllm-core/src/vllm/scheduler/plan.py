@@ -37,7 +37,7 @@ class StepPlan:
     """Request `i` computes `counts[i]` tokens from position `starts[i]`, in row `rows[i]`.
 
     A position past its admission's tokens holds the token that the row sampled last, unless
-    `given` has the request's tokens for this step.
+    `input_ids` has the request's tokens for this step.
     """
 
     admissions: list[Admission]
@@ -48,27 +48,27 @@ class StepPlan:
     counts: list[int]
     samples: list[bool]  # Whether it reaches its last token, and so samples another.
     state_moves: list[StateMove]
-    given: dict[int, list[int]] = field(default_factory=dict)  # By index in the plan.
+    input_ids: dict[int, list[int]] = field(default_factory=dict)  # By index in the plan.
     drafts: dict[int, Draft] = field(default_factory=dict)  # Likewise.
 
     def sampled_ids(self) -> list[int]:
         """The request of each token to sample."""
         if not self.drafts:
             return list(compress(self.ids, self.samples))
-        return np.repeat(self.ids, self.draws()).tolist()
+        return np.repeat(self.ids, self.num_samples()).tolist()
 
-    def draws(self) -> list[int]:
+    def num_samples(self) -> list[int]:
         """How many tokens each request samples."""
-        draws = list(map(int, self.samples))
+        counts = list(map(int, self.samples))
         for index, draft in self.drafts.items():
-            draws[index] *= 1 + draft.count
-        return draws
+            counts[index] *= 1 + draft.count
+        return counts
 
-    def guesses(self, index: int, from_device: dict[int, list[int]]) -> list[int]:
+    def draft_tokens(self, index: int, from_device: dict[int, list[int]]) -> list[int]:
         """The draft tokens of request `index`, from a draft model or from the host."""
         if index not in self.drafts:
             return []
-        return from_device.get(index) or self.given[index][1:]
+        return from_device.get(index) or self.input_ids[index][1:]
 
 
 class Spans(NamedTuple):
@@ -88,7 +88,7 @@ class Spans(NamedTuple):
 class TokenMasks(NamedTuple):
     """Grammar bitmasks."""
 
-    places: np.ndarray  # Among the step's sampled tokens.
+    indices: np.ndarray  # Among the step's sampled tokens.
     bits: np.ndarray  # int32 [len(places), vocabulary / 32]
 
 
@@ -101,5 +101,5 @@ class StepResult:
     errors: dict[int, Exception] = field(default_factory=dict)
     # By index in the plan: for each position computed, the scores of the prompt's next token.
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
-    guesses: dict[int, list[int]] = field(default_factory=dict)  # From a draft model.
+    draft_tokens: dict[int, list[int]] = field(default_factory=dict)  # From a draft model.
     pooled: Sequence[bytes | None] = ()  # From a model that pools, in place of each token.

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable
 
-from vllm.scheduler.request import Request
+from vllm.scheduler.request import RequestState
 from vllm.types.messages import EngineRequest
 
 # From a request and its number of arrival to a unique sort key.
@@ -18,21 +18,21 @@ class WaitingQueue:
 
     def __init__(self) -> None:
         self._heap: list[tuple[int, ...]] = []  # May hold the keys of removed requests.
-        self._requests: dict[tuple[int, ...], Request] = {}
+        self._requests: dict[tuple[int, ...], RequestState] = {}
 
     def __len__(self) -> int:
         return len(self._requests)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: RequestState) -> None:
         self._requests[request.order] = request
         heapq.heappush(self._heap, request.order)
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: RequestState) -> None:
         del self._requests[request.order]
         if len(self._heap) > 2 * len(self._requests):
             self._heap = sorted(self._requests)
 
-    def first(self) -> Request:
+    def first(self) -> RequestState:
         while self._heap[0] not in self._requests:
             heapq.heappop(self._heap)
         return self._requests[self._heap[0]]

@@ -1,13 +1,13 @@
 """A request, as the scheduler sees it."""
 
+from vllm.cache.hashes import BlockHashes
 from vllm.cache.manager import Allocation
-from vllm.cache.names import BlockNames
 from vllm.cache.spec import CacheLayout
 from vllm.types.adapters import Adapter
 from vllm.types.messages import EngineOutput, EngineRequest, FirstOutput, TokenLogprobs
 
 
-class Request:
+class RequestState:
     """Tokens, a count computed, and a count in flight."""
 
     __slots__ = (
@@ -50,7 +50,7 @@ class Request:
         room = max(1, layout.max_model_len - self.prompt_len)
         self.max_len = self.prompt_len + min(request.max_tokens, room)
         self.images, self.adapter = request.images, adapter
-        self.block_hashes = BlockNames(
+        self.block_hashes = BlockHashes(
             self.tokens,
             layout.block_size,
             salt=request.cache_salt,

@@ -1,6 +1,6 @@
 """Scheduling for a RoPE scaling that changes once a sequence passes the original length."""
 
-from vllm.scheduler.request import Request
+from vllm.scheduler.request import RequestState
 
 
 class RopeTurns:
@@ -17,12 +17,12 @@ class RopeTurns:
     def begin_step(self) -> None:
         self._long, self._long_next = self._long_next, None
 
-    def outgrown(self, request: Request) -> bool:
+    def outgrown(self, request: RequestState) -> bool:
         """Whether its next token needs the long frequencies, and it has had the short ones."""
         length = len(request.tokens) + request.pending
         return not request.is_long and self.original_length < length < request.max_len
 
-    def join(self, request: Request, insist: bool) -> bool:
+    def join(self, request: RequestState, insist: bool) -> bool:
         """Whether it may be in this step. If not, the next step is its turn."""
         if request.computed >= self.original_length:
             return True

@@ -16,7 +16,7 @@ from vllm.scheduler.drafts import DraftPlanner
 from vllm.scheduler.pacing import Pacer
 from vllm.scheduler.plan import Admission, StepPlan, StepResult
 from vllm.scheduler.policy import POLICIES, WaitingQueue
-from vllm.scheduler.request import Request
+from vllm.scheduler.request import RequestState
 from vllm.scheduler.rope import RopeTurns
 from vllm.types.adapters import Adapter
 from vllm.types.messages import EngineOutput, EngineRequest, EngineStats
@@ -52,10 +52,10 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._cache = CacheManager(layout, prefix_caching)
         self._rope = RopeTurns(layout.rope_original_length) if layout.rope_original_length else None
-        self._requests: dict[int, Request] = {}
+        self._requests: dict[int, RequestState] = {}
         self._adapters = AdapterQueue(adapter_slots)
         self._waiting = self._adapters if adapter_slots else WaitingQueue()
-        self._running: list[Request] = []  # By their order.
+        self._running: list[RequestState] = []  # By their order.
         self._free_rows = list(reversed(range(config.max_num_seqs)))
         # Request ids. Their last token is not the one that their row sampled on the device.
         self._needs_input_ids: set[int] = set()
@@ -77,7 +77,7 @@ class Scheduler:
             )
         arrival = next(self._arrivals)
         order = (*beside, arrival) if beside else self._order(request, arrival)
-        self._requests[request.id] = queued = Request(request, order, self._layout, adapter)
+        self._requests[request.id] = queued = RequestState(request, order, self._layout, adapter)
         self._enqueue(queued)
         return order
 
@@ -251,17 +251,17 @@ class Scheduler:
             self._needs_input_ids.update(each for each in drafted if each in self._requests)
         return [None if each in dropped else each for each in ids] if dropped else ids
 
-    def _enqueue(self, request: Request) -> None:
+    def _enqueue(self, request: RequestState) -> None:
         if not request.held:
             self._waiting.add(request)
             self._pacer.enqueued(request)
 
-    def _dequeue(self, request: Request) -> None:
+    def _dequeue(self, request: RequestState) -> None:
         if not request.held:
             self._waiting.remove(request)
             self._pacer.dequeued(request)
 
-    def _rewind(self, request: Request) -> None:
+    def _rewind(self, request: RequestState) -> None:
         """Have a request compute its last token again, and sample again."""
         request.pending -= 1
         if request.allocation is None:
@@ -305,14 +305,14 @@ class Scheduler:
                 remaining[index] = None
         return remaining
 
-    def _discard_blocks(self, request: Request) -> None:
+    def _discard_blocks(self, request: RequestState) -> None:
         """Send a request back to wait, and let no later one reuse what it has computed or read."""
         if request.allocation is not None:
             self._free(request)
             self._enqueue(request)
         self._cache.evict_prefix(request.block_hashes, len(request.tokens))
 
-    def _admit(self, request: Request, budget: int, plan: StepPlan) -> bool:
+    def _admit(self, request: RequestState, budget: int, plan: StepPlan) -> bool:
         """Give a waiting request a row, if all of its tokens will fit in the cache."""
         if request.pending:  # Preempted with a token on the way.
             return False
@@ -342,7 +342,7 @@ class Scheduler:
         self._add_admission(request, plan)
         return True
 
-    def _add_admission(self, request: Request, plan: StepPlan) -> None:
+    def _add_admission(self, request: RequestState, plan: StepPlan) -> None:
         assert request.allocation is not None
         row, tokens, slot = request.allocation.row, request.tokens.copy(), None
         if request.adapter is not None:
@@ -351,14 +351,16 @@ class Scheduler:
             Admission(row, tokens, request.prompt_len, request.sampling, request.images, slot)
         )
 
-    def _prefill(self, request: Request, budget: int, plan: StepPlan) -> int:
+    def _prefill(self, request: RequestState, budget: int, plan: StepPlan) -> int:
         count = self._schedule_tokens(
             request, len(request.tokens), min(budget, self._pacer.room), plan
         )
         self._pacer.room -= count
         return count
 
-    def _schedule_tokens(self, request: Request, length: int, budget: int, plan: StepPlan) -> int:
+    def _schedule_tokens(
+        self, request: RequestState, length: int, budget: int, plan: StepPlan
+    ) -> int:
         """Put a running request's next tokens in the plan, and return how many."""
         allocation, start = request.allocation, request.computed
         assert allocation is not None
@@ -388,9 +390,9 @@ class Scheduler:
                 self._needs_input_ids.discard(request_id)
                 request = self._requests[request_id]
                 if request.computed > request.prompt_len:
-                    plan.given[index] = request.tokens[plan.starts[index] : request.computed]
+                    plan.input_ids[index] = request.tokens[plan.starts[index] : request.computed]
 
-    def _preempt(self) -> Request:
+    def _preempt(self) -> RequestState:
         """Preempt the running request that is last in order. It is not in the plan being made."""
         request = self._running[-1]
         self._free(request)
@@ -398,7 +400,7 @@ class Scheduler:
         self._preemptions += 1
         return request
 
-    def _free(self, request: Request) -> None:
+    def _free(self, request: RequestState) -> None:
         allocation, request.allocation = request.allocation, None
         assert allocation is not None
         self._cache.cache_blocks(allocation, min(request.computed, len(request.tokens)))

@@ -15,9 +15,9 @@ class Group:
     `handle` is a process group of torch.distributed. A platform may subclass this.
     """
 
-    def __init__(self, handle: Any, recordable: bool = False) -> None:
+    def __init__(self, handle: Any, capturable: bool = False) -> None:
         self.handle = handle
-        self.recordable = recordable  # Whether a recorded step may hold these calls.
+        self.capturable = capturable  # Whether a graph may hold these calls.
         self.rank: int = handle.rank()
         self.size: int = handle.size()
         self.description: str = handle.name()  # For `vllm plugins`, as is the next.

@@ -36,14 +36,14 @@ class Part(NamedTuple):
         return parts
 
 
-def deal(units: int, rank: int, ranks: int) -> range:
+def partition(units: int, rank: int, ranks: int) -> range:
     """One rank's units. With fewer units than ranks, neighbours have the same one."""
     first = units * rank // ranks
     return range(first, max(first + 1, units * (rank + 1) // ranks))
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """What one rank keeps of an axis of `size` features: `spans`, end to end."""
 
     size: int
@@ -58,7 +58,7 @@ class Share:
         return cls(size, tuple(spans))
 
     @property
-    def kept(self) -> int:
+    def local_size(self) -> int:
         return sum(map(len, self.spans))
 
     def take(self, tensor: Tensor, axis: int = 0) -> Tensor:
@@ -73,34 +73,34 @@ class Share:
         return type(self)(size, tuple(range(*pair) for pair in ends))
 
     def within(self, start: int, size: int) -> Self:
-        """Its share of one stretch of the axis."""
+        """Its shard of one stretch of the axis."""
         spans = (range(max(x.start - start, 0), min(x.stop - start, size)) for x in self.spans)
         return type(self)(size, tuple(filter(None, spans)))
 
 
 class Split(NamedTuple):
-    """An axis of `parts` side by side. Each part's units are dealt out to the group's ranks."""
+    """An axis of `parts` side by side. Each part's units are partitioned among the ranks."""
 
     parts: tuple[Part, ...]
     group: Group
 
-    def share(self, rank: int | None = None) -> Share:
+    def shard(self, rank: int | None = None) -> Shard:
         rank, start, spans = self.group.rank if rank is None else rank, 0, []
         for units, width in self.parts:
-            own = deal(units, rank, self.group.size)
+            own = partition(units, rank, self.group.size)
             spans.append(range(start + own.start * width, start + own.stop * width))
             start += units * width
-        return Share(start, tuple(spans))
+        return Shard(start, tuple(spans))
 
     def widths(self) -> list[int]:
-        """Of each rank's share."""
-        return [self.share(rank).kept for rank in range(self.group.size)]
+        """Of each rank's shard."""
+        return [self.shard(rank).local_size for rank in range(self.group.size)]
 
     def grain(self) -> int:
         """The largest number that divides every cut."""
-        shares = map(self.share, range(self.group.size))
+        shards = map(self.shard, range(self.group.size))
         return math.gcd(
-            *(end for x in shares for span in x.spans for end in (span.start, span.stop))
+            *(end for x in shards for span in x.spans for end in (span.start, span.stop))
         )
 
     def repeated(self, times: int) -> "Split":
@@ -121,5 +121,5 @@ class Partial(NamedTuple):
 class Sharding:
     """What one rank has of the features that enter and leave a layer. The default is all."""
 
-    inputs: Mapping[int, Share | Partial] = field(default_factory=dict)  # By place among tensors.
-    output: Share | Partial | None = None
+    inputs: Mapping[int, Shard | Partial] = field(default_factory=dict)  # By index among tensors.
+    output: Shard | Partial | None = None

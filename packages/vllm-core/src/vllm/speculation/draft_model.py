@@ -1,4 +1,4 @@
-"""Guesses with a smaller model that has the target's vocabulary."""
+"""Proposes with a smaller model that has the target's vocabulary."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ from vllm.speculation.drafter import Drafter, Piece, is_recurrent
 
 
 class DraftModel(Drafter):
-    """Reads a request's tokens only when it is asked to guess, so it is free when backed off."""
+    """Reads a request's tokens only when it is asked to propose, so it is free when backed off."""
 
     reads_target = False
 
@@ -36,11 +36,11 @@ class DraftModel(Drafter):
             )
 
     def build(self, target: CausalLM, ops: OpBinder) -> CausalLM:
-        self._read = [0] * len(self.tokens)  # By row: the tokens whose keys it has stored.
-        self._filled: set[int] = set()  # The blocks that hold all of its keys.
+        self._read = [0] * len(self.tokens)  # By row: the tokens whose KV it has stored.
+        self._filled: set[int] = set()  # The blocks that hold all of its KV.
         model = build_model(self.config, self.platform, ops)
         if is_recurrent(model):
-            raise CheckpointError("Its recurrent state can't be rewound after a wrong guess.")
+            raise CheckpointError("Its recurrent state can't be rewound after a rejection.")
         return model
 
     def admit(self, admission: Admission) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vllm.config import EngineConfig, ModelConfig
-from vllm.config.draft_errors import blaming_the_draft
+from vllm.config.draft_errors import draft_model_errors
 from vllm.exceptions import CheckpointError, VLLMValidationError
 from vllm.layers.batch import Batch
 from vllm.layers.model import CausalLM
@@ -23,7 +23,7 @@ from vllm.platform import Platform, StepShape
 from vllm.plugins.kinds import PROPOSERS
 from vllm.runner.batch import BatchBuilder
 from vllm.runner.cache import BlockTable
-from vllm.runner.graphs import Recordings
+from vllm.runner.graphs import CapturedGraphs
 from vllm.scheduler.plan import Admission, Spans, StepPlan
 from vllm.speculation.proposer import Proposer
 from vllm.speculation.verifier import Verifier
@@ -32,9 +32,9 @@ Piece = tuple[int, int, Sequence[int]]  # A row, a position, and the ids from th
 
 
 class Drafter(Proposer):
-    """Guesses for all requests, with a model whose keys lie in the target's blocks.
+    """Proposes for all requests, with a model whose KV cache lies in the target's blocks.
 
-    It never waits for the device. Guesses stay there, and the ids from `pending` stand for them.
+    It never waits for the device. Draft tokens stay there, and ids from `pending` stand for them.
     """
 
     runs_model = True
@@ -60,8 +60,8 @@ class Drafter(Proposer):
         self.step_tokens = config.scheduler_config.step_tokens(config.model_config.max_model_len)
         self.tokens: list[list[int]] = [[]] * config.scheduler_config.max_num_seqs  # By row.
         self._fill_pending = ops.bind(PendingTokensOp())
-        self._recordings = Recordings({})
-        with blaming_the_draft():
+        self._graphs = CapturedGraphs({})
+        with draft_model_errors():
             self.model = self.build(target, ops)
 
     @classmethod
@@ -88,27 +88,27 @@ class Drafter(Proposer):
         raise NotImplementedError
 
     def first_states(self, rows: np.ndarray, starts: np.ndarray) -> Tensor:
-        """The hidden states that give the first guesses. Rows' last tokens are at `starts`."""
+        """The hidden states that give the first draft tokens. Rows' last tokens are at `starts`."""
         raise NotImplementedError
 
     def next_states(
         self, states: Tensor, rows: np.ndarray, starts: np.ndarray, depth: int
     ) -> Tensor:
-        """Those that follow guess number `depth`, which came from `states`."""
+        """Those that follow draft token `depth`, which came from `states`."""
         raise NotImplementedError
 
     def follow(self, plan: StepPlan) -> None:
-        """See each of the target's steps, once its tokens are drawn."""
+        """See each of the target's steps, once its tokens are sampled."""
 
-    def attach(self, table: BlockTable, most_tokens: int) -> None:
-        """`most_tokens` counts a step's padding too."""
+    def attach(self, table: BlockTable, max_padded_tokens: int) -> None:
+        """`max_padded_tokens` counts a step's padding too."""
         self.table = table
         self._builder = BatchBuilder(self.config, [table])
-        words = self._builder.staging_words(most_tokens) + self.verifier.staging_words()
+        words = self._builder.staging_words(max_padded_tokens) + self.verifier.staging_words()
         self._staging = Staging(self.platform, words + STAGING_SLACK)
 
     @torch.inference_mode()
-    def record(self, shapes: Sequence[StepShape]) -> None:
+    def capture(self, shapes: Sequence[StepShape]) -> None:
         replays = {}
         for shape in shapes:
             if shape.decode_only or shape.verifying:
@@ -116,55 +116,63 @@ class Drafter(Proposer):
                 if (replay := self.platform.capture(partial(self._run_model, batch))) is None:
                     break
                 replays[shape] = replay
-        self._recordings = Recordings(replays)
+        self._graphs = CapturedGraphs(replays)
 
     def admit(self, admission: Admission) -> None:
         self.tokens[admission.row] = admission.tokens.copy()
 
     def draft(self, plan: StepPlan) -> Callable[[], dict[int, list[int]]]:
-        """Start on the plan's guesses. The function returned waits, and gives them by place.
+        """Start on the plan's draft tokens. The function returned waits, and gives them by index.
 
-        Each is drawn with the noise that the target's draw will get, so the two mostly agree
+        Each is sampled with the noise that the target's sample will get, so the two mostly agree
         where their distributions do.
         """
-        places = sorted(plan.drafts, key=lambda place: -plan.drafts[place].count)
-        columns = [(plan.rows[i], plan.starts[i], plan.drafts[i].count) for i in places]
+        indices = sorted(plan.drafts, key=lambda index: -plan.drafts[index].count)
+        columns = [(plan.rows[i], plan.starts[i], plan.drafts[i].count) for i in indices]
         rows, starts, counts = np.array(columns, np.int32).T
-        for place in places:
-            self.tokens[plan.rows[place]][plan.drafts[place].start :] = plan.drafts[place].tokens
+        for index in indices:
+            self.tokens[plan.rows[index]][plan.drafts[index].start :] = plan.drafts[index].tokens
         states, waits = self.first_states(rows, starts), []
         for depth in range(1, counts[0] + 1):
             slots = self.verifier.slots(rows, depth)
-            draws = self.verifier.stage(rows, starts + depth, self._staging, slots)
+            metadata = self.verifier.stage(rows, starts + depth, self._staging, slots)
             self._staging.flush()
-            tokens = self.verifier.draw(self.model.logits(states), draws)
+            tokens = self.verifier.sample_drafts(self.model.logits(states), metadata)
             waits.append(self.platform.download(tokens))
-            if going := np.count_nonzero(counts > depth):
-                rows, starts = rows[:going], starts[:going]
-                states = self.next_states(states[:going], rows, starts, depth)
+            if active := np.count_nonzero(counts > depth):
+                rows, starts = rows[:active], starts[:active]
+                states = self.next_states(states[:active], rows, starts, depth)
 
-        def guesses() -> dict[int, list[int]]:
+        def draft_tokens() -> dict[int, list[int]]:
             by_depth = [iter(wait().tolist()) for wait in waits]
-            return {i: list(map(next, islice(by_depth, plan.drafts[i].count))) for i in places}
+            return {i: list(map(next, islice(by_depth, plan.drafts[i].count))) for i in indices}
 
-        return guesses
+        return draft_tokens
 
     def pending(self, row: int, depth: int = 0) -> int:
-        """The id that stands for a row's guess number `depth`, or for its draw at that depth."""
+        """The id that stands for a row's draft token `depth`, or for its sample at that depth."""
         return -1 - row - len(self.tokens) * depth
 
     def run(self, pieces: Sequence[Piece]) -> Tensor:
         """The hidden states of up to `step_tokens` tokens. They last until a model next runs."""
         tokens = sum(len(ids) for _, _, ids in pieces)
         single = tokens == len(pieces)
-        shape = self._recordings.fit(StepShape(tokens, single, verifying=not single))
-        batch, replay = self._batch(pieces, shape), self._recordings.replays.get(shape)
+        shape = self._graphs.fit(StepShape(tokens, single, verifying=not single))
+        batch, replay = self._batch(pieces, shape), self._graphs.replays.get(shape)
         return (replay() if replay else self._run_model(batch))[:tokens]
 
     def _batch(self, pieces: Sequence[Piece], shape: StepShape) -> Batch:
         rows, starts, ids = map(list, zip(*pieces, strict=True))
         plan = StepPlan(
-            [], [], rows, rows, starts, list(map(len, ids)), [], [], dict(enumerate(ids))
+            admissions=[],
+            new_blocks=[],
+            ids=rows,
+            rows=rows,
+            starts=starts,
+            counts=list(map(len, ids)),
+            samples=[],
+            state_moves=[],
+            input_ids=dict(enumerate(ids)),
         )
         batch = self._builder.build(plan, Spans.of(plan), shape, self._staging)
         self._staging.flush()
@@ -187,7 +195,7 @@ def load_drafter(
     if is_recurrent(target):
         raise VLLMValidationError(
             "speculative_config must be unset for this model, as its recurrent state can't be "
-            "rewound after a wrong guess.",
+            "rewound after a rejected draft token.",
             parameter="speculative_config",
         )
     kind = PROPOSERS.load(config.speculative_config.method)

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from vllm.config import EngineConfig
 from vllm.platform import StepShape
 from vllm.runner.feature import RunnerFeature, Step
+from vllm.runner.profile_run import EVERY_SAMPLING_OP, dummy_plan
 from vllm.runner.runner import Runner
-from vllm.runner.trial import EVERY_SAMPLING_OP, made_up_plan
 from vllm.scheduler.plan import Admission, Draft, StepPlan
 from vllm.speculation.drafter import Drafter
-from vllm.speculation.planner import MOST_GUESSES
+from vllm.speculation.planner import MAX_DRAFT_TOKENS
 from vllm.types.messages import Sampling
 
 
@@ -25,20 +25,20 @@ class Verifying(RunnerFeature):
         )
         self._config = config
 
-    def trial_plans(self, groups: int) -> Iterator[StepPlan]:
+    def profile_plans(self, groups: int) -> Iterator[StepPlan]:
         if not (depth := self._depth):
             return
         requests = min(
             self._config.scheduler_config.max_num_seqs,
             self._config.step_tokens // (1 + depth),
-            MOST_GUESSES // depth,
+            MAX_DRAFT_TOKENS // depth,
         )
         filtered = Sampling(top_p=0.5, temperature=1)
         for samplings in [EVERY_SAMPLING_OP] * requests, [filtered], [Sampling()]:
-            plan = made_up_plan([1 + depth] * len(samplings), samplings, groups)
-            for place in plan.rows:
-                plan.given[place] = [0] * (1 + depth)
-                plan.drafts[place] = Draft(depth, 1, [])
+            plan = dummy_plan([1 + depth] * len(samplings), samplings, groups)
+            for index in plan.rows:
+                plan.input_ids[index] = [0] * (1 + depth)
+                plan.drafts[index] = Draft(depth, 1, [])
             yield plan
 
 
@@ -52,7 +52,7 @@ class Drafting(RunnerFeature):
         self._drafter.attach(runner.cache.draft_table, runner.max_tokens)
 
     def capture(self, runner: Runner, shapes: Sequence[StepShape]) -> None:
-        self._drafter.record(shapes)
+        self._drafter.capture(shapes)
 
     def admit(self, admission: Admission) -> None:
         self._drafter.admit(admission)

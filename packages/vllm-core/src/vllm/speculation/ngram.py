@@ -24,7 +24,7 @@ class NgramProposer(Proposer):
         low = checks.integer("prompt_lookup_min", low, 1, high or 1024)
         return {"prompt_lookup_min": low, "prompt_lookup_max": high or max(low, _DEFAULT_MAX_N)}
 
-    def guess(self, tokens: list[int], max_tokens: int) -> list[int]:
+    def propose(self, tokens: list[int], max_tokens: int) -> list[int]:
         self._text += "".join([chr(x % sys.maxunicode) for x in tokens[len(self._text) :]])
         text, end = self._text, len(tokens) - 1
         for size in range(self._min_n, self._max_n + 1):
@@ -33,6 +33,6 @@ class NgramProposer(Proposer):
                 if size == self._min_n:
                     return []
                 break
-            end, self.grade = found + size, size.bit_length()
+            end, self.confidence_bucket = found + size, size.bit_length()
         following = tokens[end : end + max_tokens]
         return (following * max_tokens)[:max_tokens]  # If it runs into the end, it repeats.

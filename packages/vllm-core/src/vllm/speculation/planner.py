@@ -12,12 +12,12 @@ from vllm.config import EngineConfig
 from vllm.plugins.kinds import PROPOSERS
 from vllm.scheduler.drafts import DraftPlanner
 from vllm.scheduler.plan import Draft, StepPlan, StepResult
-from vllm.scheduler.request import Request
+from vllm.scheduler.request import RequestState
 from vllm.speculation.adaptive import AcceptanceRate, DraftCosts
 from vllm.speculation.proposer import Proposer
 from vllm.types.messages import DraftStats
 
-MOST_GUESSES = 512  # In one step. It bounds the logits' memory.
+MAX_DRAFT_TOKENS = 512  # In one step. It bounds the logits' memory.
 
 
 @dataclass(slots=True)
@@ -54,7 +54,7 @@ class Speculator(DraftPlanner):
         )
 
     def add_drafts(
-        self, plan: StepPlan, requests: Mapping[int, Request], cache: CacheManager, room: int
+        self, plan: StepPlan, requests: Mapping[int, RequestState], cache: CacheManager, room: int
     ) -> None:
         if not self._in_flight:  # What the caller did since the last step is no part of this one.
             self._since = time.perf_counter()
@@ -63,7 +63,7 @@ class Speculator(DraftPlanner):
         cost = self._costs.per_token(batch_size) if config.adaptive else -1
         if cost >= 1 or batch_size >= config.disable_by_batch_size:
             return
-        room = min(room, MOST_GUESSES)
+        room = min(room, MAX_DRAFT_TOKENS)
         max_depth = min(self._config.num_speculative_tokens, max(1, room // len(plan.ids)))
         admitted = {admission.row for admission in plan.admissions}
         for index, request_id in enumerate(plan.ids):
@@ -82,7 +82,7 @@ class Speculator(DraftPlanner):
             if draft_tokens := self._propose(request, state, start, max_tokens, cost):
                 room -= self._add_draft(plan, index, request, state, draft_tokens, cache)
 
-    def _state(self, request: Request) -> _DraftState | None:
+    def _state(self, request: RequestState) -> _DraftState | None:
         if request.id not in self._states:
             sampling = request.sampling  # These must see each token before the next is sampled.
             stepwise = sampling.logits_processors or sampling.bad_words or sampling.reasoning_budget
@@ -94,7 +94,7 @@ class Speculator(DraftPlanner):
         return self._states[request.id]
 
     def _propose(
-        self, request: Request, state: _DraftState, start: int, max_tokens: int, cost: float
+        self, request: RequestState, state: _DraftState, start: int, max_tokens: int, cost: float
     ) -> list[int]:
         """The draft tokens that are worth their cost, to follow the token at `start`."""
         assert request.allocation is not None
@@ -105,9 +105,9 @@ class Speculator(DraftPlanner):
         else:
             # If its last token is still on the device, the first proposal stands for that one.
             skip = start == len(request.tokens)
-            proposed = proposer.guess(request.tokens, skip + max_tokens)
+            proposed = proposer.propose(request.tokens, skip + max_tokens)
             draft_tokens = proposed[skip : skip + max_tokens]
-            state.bucket = proposer.grade
+            state.bucket = proposer.confidence_bucket
         if not draft_tokens:
             return []
         if (bucket := state.bucket) not in state.acceptance_rates:
@@ -119,7 +119,7 @@ class Speculator(DraftPlanner):
         self,
         plan: StepPlan,
         index: int,
-        request: Request,
+        request: RequestState,
         state: _DraftState,
         draft_tokens: list[int],
         cache: CacheManager,
@@ -132,7 +132,8 @@ class Speculator(DraftPlanner):
         draft_tokens = draft_tokens[: allocation.capacity - start - 1]
         if count := len(draft_tokens):
             plan.drafts[index] = Draft(count, state.num_sent, tokens[state.num_sent :])
-            plan.given[index] = [-1 - allocation.row if on_device else tokens[-1], *draft_tokens]
+            last_token = -1 - allocation.row if on_device else tokens[-1]
+            plan.input_ids[index] = [last_token, *draft_tokens]
             plan.counts[index] += count
             state.num_sent = len(tokens)
         return count
@@ -141,7 +142,7 @@ class Speculator(DraftPlanner):
         self,
         plan: StepPlan,
         result: StepResult,
-        requests: Mapping[int, Request],
+        requests: Mapping[int, RequestState],
         dropped: Collection[int],
     ) -> Sequence[int | None]:
         """Each sampled token counts, up to the first that differs from its draft token."""
@@ -150,7 +151,7 @@ class Speculator(DraftPlanner):
             return plan.sampled_ids()
         owners: list[int | None] = []
         for index, request_id in compress(enumerate(plan.ids), plan.samples):
-            draft_tokens = plan.guesses(index, result.guesses)
+            draft_tokens = plan.draft_tokens(index, result.draft_tokens)
             num_accepted, first = 0, len(owners)
             for token in draft_tokens:
                 if result.tokens[first + num_accepted] != token:
@@ -169,7 +170,7 @@ class Speculator(DraftPlanner):
         if sum(plan.counts) == len(plan.ids) + num_draft and not plan.admissions:
             self._costs.observe(len(plan.ids), num_draft, self._since - before)
 
-    def _record_accepted(self, request: Request, num_draft: int, num_accepted: int) -> None:
+    def _record_accepted(self, request: RequestState, num_draft: int, num_accepted: int) -> None:
         request.computed += num_accepted
         request.pending += num_accepted
         state = self._states[request.id]

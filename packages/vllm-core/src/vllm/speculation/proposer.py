@@ -15,7 +15,7 @@ class Proposer:
     runs_model: ClassVar[bool] = False
     reads_target: ClassVar[bool] = False  # Its layers or states, which a pipeline spreads out.
     # Of its latest draft, if some are surer than others. Each bucket has its own acceptance rate.
-    grade: int = 0
+    confidence_bucket: int = 0
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         """`options` are those that `check_options` returned."""
@@ -27,6 +27,6 @@ class Proposer:
             checks.refuse("speculative_config", key, "free of keys that its method doesn't take")
         return options
 
-    def guess(self, tokens: list[int], max_tokens: int) -> list[int]:
+    def propose(self, tokens: list[int], max_tokens: int) -> list[int]:
         """Up to `max_tokens` to follow `tokens`: the prompt and the output, which only grows."""
         raise NotImplementedError

@@ -29,7 +29,7 @@ class Grammar:
 class GrammarBackend(ABC):
     """Turns grammars into token masks. An instance serves one engine."""
 
-    # Whether each grammar is first compiled in a helper process, which holds it to the time limit
+    # Whether each grammar is first compiled in a worker process, which holds it to the time limit
     # and takes any crash. The class must then be importable.
     tried_apart: ClassVar[bool] = True
 
@@ -40,7 +40,7 @@ class GrammarBackend(ABC):
         """Return what `compile` is to take, and whether its masks let out only valid texts.
 
         If they may not, each finished text is validated against the schema. With `tried_apart`
-        this runs only in the helper, on a vocabulary that has few ordinary tokens.
+        this runs only in the worker, on a vocabulary that has few ordinary tokens.
         """
         if grammar.kind != "json":
             return grammar, True

@@ -35,7 +35,7 @@ class GrammarCompiler:
         return self._load(spec.parameter).constraint(spec, stop_token_ids)
 
     def close(self) -> None:
-        """End the helper processes, and forget every grammar."""
+        """End the worker processes, and forget every grammar."""
         if self._compiler is not None:
             self._compiler.close()
 

@@ -15,9 +15,18 @@ _WRAPPERS = ("schema", "json_schema", "function", "parameters", "input_schema")
 _COMBINERS = ("allOf", "anyOf", "oneOf")
 _CHILDREN = (
     *_COMBINERS,
-    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
-    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
-    *("not", "if", "then", "else"),
+    "items",
+    "prefixItems",
+    "additionalItems",
+    "unevaluatedItems",
+    "contains",
+    "additionalProperties",
+    "unevaluatedProperties",
+    "propertyNames",
+    "not",
+    "if",
+    "then",
+    "else",
 )
 
 

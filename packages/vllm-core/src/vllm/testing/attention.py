@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vllm.cache.spec import Retention
 from vllm.ops.attention import AttentionBackend, AttentionSpec, AttentionWeights, BatchLayout
-from vllm.ops.latent import LatentSpec, LatentWeights
+from vllm.ops.mla import MLASpec, MLAWeights
 from vllm.ops.staging import STAGING_SLACK, Staging
 from vllm.platform import Platform, StepShape
 from vllm.plugins.kinds import ATTENTION_BACKENDS
@@ -91,7 +91,7 @@ def random_weights(
     heads = spec.num_heads
     # Some values overflow.
     scales = torch.tensor([0.031, 0.007], device=device) if spec.cache_dtype else None
-    if not isinstance(spec, LatentSpec):
+    if not isinstance(spec, MLASpec):
         q_norm, k_norm = 1 + randn(2, spec.head_dim, scale=0.2) if spec.qk_norm_eps else [None] * 2
         width = (heads + 2 * spec.num_kv_heads) * spec.head_dim
         return AttentionWeights(rope, q_norm, k_norm, scales), width
@@ -99,7 +99,7 @@ def random_weights(
     latent, rotary = spec.latent_dim, spec.rotary_dim
     shapes = (heads, spec.head_dim - rotary, latent), (heads, spec.value_dim, latent)
     keys, values = (randn(*shape, scale=latent**-0.5) for shape in shapes)
-    weights = LatentWeights(rope, 1 + randn(latent, scale=0.2), keys, values, scales)
+    weights = MLAWeights(rope, 1 + randn(latent, scale=0.2), keys, values, scales)
     return weights, heads * spec.head_dim + latent + rotary
 
 
@@ -110,7 +110,7 @@ def check_attention(
     offset: int = 0,
     limit: float | None = None,
 ) -> None:
-    """Over shuffled blocks from `offset` on. If `padded`, steps have recorded shapes."""
+    """Over shuffled blocks from `offset` on. If `padded`, steps have graphs' shapes."""
     spec, platform, device = backend.spec, backend.platform, backend.platform.device
     torch.manual_seed(0)
     lengths = np.zeros(len(steps[0]), np.int32)
@@ -160,7 +160,7 @@ class AttentionSuite(OnPlatform):
         kind = ATTENTION_BACKENDS.load(self.backend)
         options = {name: value for name, value in _OPTIONS.items() if name in kind.options}
         backend = self.make(platform, self.specs["plain"], True, dtype=self.dtypes[0], **options)
-        check_attention(backend, self.steps, padded=backend.recordable)
+        check_attention(backend, self.steps, padded=backend.capturable)
 
     def make(
         self, platform: Platform, spec: AttentionSpec, needed: bool, **changes: Any

@@ -71,7 +71,7 @@ def greedy(max_tokens: int = 8, **values: Any) -> SamplingParams:
 
 
 def start(model: Any, **arguments: Any) -> LLM:
-    """In float32, with a small cache, and with only small steps recorded, for a quick start."""
+    """In float32, with a small cache, and with only small graphs, for a quick start."""
     defaults = {"dtype": "float32", "kv_cache_memory_bytes": 2**27, "max_cudagraph_capture_size": 4}
     return LLM(str(model), **{**defaults, **arguments})
 

@@ -110,9 +110,9 @@ class ModelSuite:
             pytest.skip("This machine has one device.")
         if "mp" not in EXECUTORS:
             pytest.skip("The executor mp isn't installed.")
-        with case.start(tensor_parallel_size=2) as divided:
-            assert "can't be divided as it declares" not in caplog.text
-            case.check(divided, case.prompts)
+        with case.start(tensor_parallel_size=2) as sharded:
+            assert "can't be sharded as it declares" not in caplog.text
+            case.check(sharded, case.prompts)
 
     def test_with_lora(self, case: ModelCase, tmp_path: Path) -> None:
         """An adapter's request shares its steps with one for the base model."""

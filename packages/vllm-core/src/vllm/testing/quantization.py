@@ -57,7 +57,7 @@ class QuantizationSuite:
 
     @pytest.fixture
     def case(self, tmp_path: Path) -> QuantizedCase:
-        """A tiny decoder, with every product quantized but the head."""
+        """A tiny decoder, with every linear layer quantized but the head."""
         model = random_model(TINY | {"hidden_size": 128, "intermediate_size": 256})
         model.requires_grad_(False).save_pretrained(tmp_path)
         tensors = model.state_dict()
@@ -79,7 +79,7 @@ class QuantizationSuite:
             kernels = llm.llm_engine.info.kernels
         assert any(line.startswith("QuantizedLinearOp") for line in kernels), "all was expanded"
 
-    def test_made_up_weights(self, case: QuantizedCase) -> None:
+    def test_dummy_weights(self, case: QuantizedCase) -> None:
         """`vllm plugins MODEL` and the benchmarks build a model from its config alone."""
         with case.start(load_format="dummy") as llm:
             assert all_logprobs(llm, case.prompt[:3]).isfinite().all()

@@ -32,8 +32,8 @@ class Replacement(NamedTuple):
 class Adapter:
     name: str
     identity: bytes  # A hash of its contents.
-    # For each module, [rank, inputs] and then [outputs, rank] times the scale.
-    factors: dict[str, tuple[Tensor, Tensor]]
+    # For each module, lora_A [rank, inputs] and lora_B [outputs, rank] times the scale.
+    matrices: dict[str, tuple[Tensor, Tensor]]
     replacements: dict[str, Replacement] = field(default_factory=dict)
 
 

@@ -51,7 +51,7 @@ class Image:
     width: int
     height: int
     pixels: bytes = field(repr=False)  # RGB, row by row.
-    name: bytes  # A SHA-256 hash that covers the pixels and the size.
+    content_hash: bytes  # SHA-256. It covers the pixels and the size.
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,9 +119,9 @@ class FirstOutput:
 
 
 class DraftStats(NamedTuple):
-    drafts: int
-    guesses: int
-    kept: list[int]  # By position in the draft.
+    num_drafts: int
+    num_draft_tokens: int
+    num_accepted: list[int]  # By position in the draft.
 
 
 @dataclass(frozen=True, slots=True)

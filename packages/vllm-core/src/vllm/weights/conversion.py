@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm.exceptions import CheckpointError
 from vllm.ops.scheme import VECTOR, QuantScheme, Tensors
-from vllm.sharding.split import Share
+from vllm.sharding.split import Shard
 from vllm.weights.quantization import StoredModule, StoredWeight
 from vllm.weights.sliced import pieces
 
@@ -62,8 +62,8 @@ class Conversion:
     start: int
     part: int
     transposed: bool
-    rows: Share | None = None
-    columns: Share | None = None
+    rows: Shard | None = None
+    columns: Shard | None = None
 
     def inlets(self) -> dict[str, "Inlet"]:
         plain = self.module.outputs, self.module.inputs
@@ -96,14 +96,14 @@ class Conversion:
         device = self.destination.device
         if kind not in self.stored.axes or not (self.rows or self.columns):
             return stored.to(device)
-        shares: list[Share | None] = [None] * stored.ndim
+        shards: list[Shard | None] = [None] * stored.ndim
         even = self.module.inputs % 32 == 0  # Or else a row may end in part of a packed word.
         columns = self.columns if even and not self.stored.scheme.reordered else None
-        for axis, share in zip(self.stored.axes[kind], (self.rows, columns), strict=True):
-            shares[axis] = share and share.scaled(stored.shape[axis])
+        for axis, shard in zip(self.stored.axes[kind], (self.rows, columns), strict=True):
+            shards[axis] = shard and shard.scaled(stored.shape[axis])
         tensor = torch.zeros_like(stored, device=device)
-        for place, _ in pieces(shares):
-            tensor[place] = stored[place]
+        for index, _ in pieces(shards):
+            tensor[index] = stored[index]
         return tensor
 
     def _write(self, row: int, tensors: Tensors) -> None:
@@ -143,7 +143,7 @@ class Inlet:
         self.copy_(torch.empty(self.shape, device=self.device).normal_(0, std, generator=generator))
 
 
-def made_up(scheme: QuantScheme, module: StoredModule) -> StoredWeight:
+def dummy_weight(scheme: QuantScheme, module: StoredModule) -> StoredWeight:
     """From a random plain weight to tensors that cost as much to multiply as a real module's."""
 
     def convert(stored: Tensors) -> Tensors:

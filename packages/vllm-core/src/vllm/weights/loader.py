@@ -27,7 +27,7 @@ class WeightLoader(ABC):
         raise CheckpointError(f"{str(file)!r} is a file. Pass the folder that holds the model.")
 
     def catalog(self) -> dict[str, Tensor] | None:
-        """The stored tensors, on the meta device, for quantization methods. None if made up."""
+        """The stored tensors, on the meta device, for quantization methods. None if dummy."""
         raise CheckpointError(
             f"load_format={self.config.load_format!r} can't load a quantized model."
         )

@@ -23,7 +23,7 @@ class StoredModule:
     outputs: int
     bias: bool  # Whether the layer reads one.
     # What the files hold for it, by the names' last part and with no contents. None if the weights
-    # are made up, in which case only the scheme counts.
+    # are dummy ones, in which case only the scheme counts.
     tensors: Mapping[str, Tensor] | None
 
 

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from vllm.sharding.split import Share
+from vllm.sharding.split import Shard
 
 
 class Target(Protocol):
@@ -25,20 +25,20 @@ class Target(Protocol):
 
 
 class Sliced:
-    """Takes a whole tensor, and touches only what `shares` keep of its first axes.
+    """Takes a whole tensor, and touches only what `shards` keep of its first axes.
 
     A loader that maps its files thereby reads only those pages.
     """
 
-    def __init__(self, target: Target, shares: Sequence[Share | None]) -> None:
-        self._target, self._shares, self.device = target, shares, target.device
-        sizes = (x.size if x else size for x, size in zip(shares, target.shape, strict=False))
-        self.shape = (*sizes, *target.shape[len(shares) :])
+    def __init__(self, target: Target, shards: Sequence[Shard | None]) -> None:
+        self._target, self._shards, self.device = target, shards, target.device
+        sizes = (x.size if x else size for x, size in zip(shards, target.shape, strict=False))
+        self.shape = (*sizes, *target.shape[len(shards) :])
 
     def copy_(self, tensor: Tensor) -> None:
         target = self._target
         room = target if isinstance(target, Tensor) else tensor.new_empty(tuple(target.shape))
-        for stored, kept in pieces(self._shares):
+        for stored, kept in pieces(self._shards):
             room[kept].copy_(tensor[stored])
         if room is not target:
             target.copy_(room)
@@ -61,17 +61,17 @@ class Adjusted:
         self._adjust(self._target.normal_(std=std, generator=generator))
 
 
-def sliced(target: Target, *shares: Share | None) -> Target:
-    return Sliced(target, shares) if any(shares) else target
+def sliced(target: Target, *shards: Shard | None) -> Target:
+    return Sliced(target, shards) if any(shards) else target
 
 
-def pieces(shares: Sequence[Share | None]) -> Iterator[tuple[tuple[slice, ...], ...]]:
-    """Each block that `shares` keep: its index in the whole tensor, and among what is kept."""
+def pieces(shards: Sequence[Shard | None]) -> Iterator[tuple[tuple[slice, ...], ...]]:
+    """Each block that `shards` keep: its index in the whole tensor, and among what is kept."""
 
-    def along(share: Share | None) -> list[tuple[slice, slice]]:
-        if share is None:
+    def along(shard: Shard | None) -> list[tuple[slice, slice]]:
+        if shard is None:
             return [(slice(None), slice(None))]
-        pairs = zip(share.spans, accumulate(map(len, share.spans)), strict=True)
+        pairs = zip(shard.spans, accumulate(map(len, shard.spans)), strict=True)
         return [(slice(x.start, x.stop), slice(end - len(x), end)) for x, end in pairs]
 
-    return (tuple(zip(*block, strict=True)) for block in product(*map(along, shares)))
+    return (tuple(zip(*block, strict=True)) for block in product(*map(along, shards)))

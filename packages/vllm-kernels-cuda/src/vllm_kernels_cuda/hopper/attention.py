@@ -72,7 +72,7 @@ def _shared_pages(pages: bytes, heads: int, wave: int, waves: int, least: int) -
 
 
 class HopperAttention(AttentionBackend):
-    recordable = True
+    capturable = True
     options = ("cache_dtype",)
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:

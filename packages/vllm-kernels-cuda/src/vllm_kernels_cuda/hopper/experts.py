@@ -45,7 +45,7 @@ class GroupedGemms:
         self,
         x: Tensor,
         ids: Tensor,
-        shares: Tensor,
+        topk_weights: Tensor,
         weights: tuple[Operand, Operand],
         addend: Tensor | None,
     ) -> Tensor:
@@ -57,7 +57,7 @@ class GroupedGemms:
         self.gate_up.multiply(self._inputs(x), weights[0], inner, counts=counts, sources=sources)
         results = x.new_empty(len(sources), op.down.out_features)
         self.down.multiply(self._inputs(inner), weights[1], results, counts=counts)
-        return grouped.combine(results, ids, shares, addend, self._tuning, places)
+        return grouped.combine(results, ids, topk_weights, addend, self._tuning, places)
 
 
 def _size_refusal(op: ExpertsOp, packing: Packing) -> str | None:
@@ -79,12 +79,17 @@ class HopperExperts(TritonExperts):
         self._gemms = GroupedGemms(self, self.tuning, Packing(), Operand)
 
     def __call__(
-        self, x: Tensor, ids: Tensor, shares: Tensor, weights: Any, addend: Tensor | None = None
+        self,
+        x: Tensor,
+        ids: Tensor,
+        topk_weights: Tensor,
+        weights: Any,
+        addend: Tensor | None = None,
     ) -> Tensor:
         if not self._gemms.suits(len(x)):
-            return super().__call__(x, ids, shares, weights, addend)
+            return super().__call__(x, ids, topk_weights, weights, addend)
         gate_up, down = (Operand(stack.flatten(0, 1)) for stack in weights)
-        return self._gemms(x, ids, shares, (gate_up, down), addend)
+        return self._gemms(x, ids, topk_weights, (gate_up, down), addend)
 
 
 class HopperQuantizedExperts(TritonQuantizedExperts):
@@ -106,9 +111,14 @@ class HopperQuantizedExperts(TritonQuantizedExperts):
         )
 
     def __call__(
-        self, x: Tensor, ids: Tensor, shares: Tensor, weights: Any, addend: Tensor | None = None
+        self,
+        x: Tensor,
+        ids: Tensor,
+        topk_weights: Tensor,
+        weights: Any,
+        addend: Tensor | None = None,
     ) -> Tensor:
         gate_up, down = map(operand, weights)
         if not (self._gemms.suits(len(x)) and gate_up and down):
-            return super().__call__(x, ids, shares, weights, addend)
-        return self._gemms(x, ids, shares, (gate_up, down), addend)
+            return super().__call__(x, ids, topk_weights, weights, addend)
+        return self._gemms(x, ids, topk_weights, (gate_up, down), addend)

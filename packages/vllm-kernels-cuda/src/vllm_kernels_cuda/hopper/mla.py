@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm.api import AttentionSpec, BatchLayout, LatentSpec, LatentWeights, Platform, Staging
+from vllm.api import AttentionSpec, BatchLayout, MLASpec, MLAWeights, Platform, Staging
 from vllm_kernels_cuda.hopper.gemm import Gemm, Operand
 from vllm_kernels_cuda.hopper.kernel import TYPES, kernel, tensor_map
 from vllm_kernels_cuda.platform import CudaPlatform
@@ -153,7 +153,7 @@ class HopperMLA(TritonMLA):
         if not (isinstance(platform, CudaPlatform) and platform.is_hopper and spec.dtype in TYPES):
             return "it needs compute capability 9.0 and a 16-bit type"
         sizes = _LATENT, _DIM + _ROTARY, _ROTARY, _DIM
-        if isinstance(spec, LatentSpec):
+        if isinstance(spec, MLASpec):
             given = spec.latent_dim, spec.head_dim, spec.rotary_dim, spec.value_dim
             if given != sizes:
                 return f"it needs (latent_dim, head_dim, rotary_dim, value_dim) to be {sizes}"
@@ -226,7 +226,7 @@ class HopperMLA(TritonMLA):
     def _attend_expanded(
         self,
         qkv: Tensor,
-        weights: LatentWeights,
+        weights: MLAWeights,
         cache: Tensor,
         table: Tensor,
         expansion: Expansion,

@@ -31,8 +31,8 @@ class Plan(NamedTuple):
 
 
 class FlashAttention(AttentionBackend):
-    recordable = True
-    records_prompts = False  # Its grid would have the longest prompt's tiles for every request.
+    capturable = True
+    captures_prefill = False  # Its grid would have the longest prompt's tiles for every request.
     block_size = _PAGE
     options: ClassVar[tuple[str, ...]] = (
         "rotary_interleaved",

@@ -27,7 +27,7 @@ class Call(NamedTuple):
 
 
 class XFormersAttention(TritonAttention):
-    records_prompts = False
+    captures_prefill = False
     options: ClassVar[tuple[str, ...]] = ("rotary_interleaved", "bidirectional")
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:

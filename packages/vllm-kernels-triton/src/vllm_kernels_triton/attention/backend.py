@@ -35,7 +35,7 @@ class Plan(NamedTuple):
 
 
 class TritonAttention(AttentionBackend):
-    recordable = True
+    capturable = True
     options: ClassVar[tuple[str, ...]] = (
         "rotary_interleaved",
         "soft_cap",

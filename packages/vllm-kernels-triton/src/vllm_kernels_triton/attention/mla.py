@@ -11,8 +11,8 @@ from torch import Tensor
 from vllm.api import (
     AttentionSpec,
     BatchLayout,
-    LatentBackend,
-    LatentSpec,
+    MLABackend,
+    MLASpec,
     Platform,
     Staging,
 )
@@ -37,8 +37,8 @@ class MLAPlan(NamedTuple):
     tokens: int  # The splits' tokens are among this many first ones.
 
 
-class TritonMLA(LatentBackend):
-    recordable = True
+class TritonMLA(MLABackend):
+    capturable = True
     options: ClassVar[tuple[str, ...]] = (
         "latent_dim",
         "value_dim",
@@ -67,7 +67,7 @@ class TritonMLA(LatentBackend):
 
     @classmethod
     def refusal(cls, spec: AttentionSpec, platform: Platform) -> str | None:
-        if not isinstance(platform, GpuPlatform) or not isinstance(spec, LatentSpec):
+        if not isinstance(platform, GpuPlatform) or not isinstance(spec, MLASpec):
             return "it is for MLA on a GPU"
         if spec.latent_dim not in _SIZES or spec.rotary_dim not in _SIZES[:3]:
             return f"it takes latents of {_SIZES} features, and a rotary_dim of {_SIZES[:3]}"

@@ -41,7 +41,7 @@ def down_gemv(
     inner: tl.tensor,
     weight: tl.tensor,
     ids: tl.tensor,
-    shares: tl.tensor,
+    topk_weights: tl.tensor,
     addend: tl.tensor,
     out: tl.tensor,
     SIZE: tl.constexpr,
@@ -62,7 +62,7 @@ def down_gemv(
     # The weights stream in while `gate_up_gemv` finishes.
     tile = weight + (experts * (SIZE * INNER) + columns)[None] + (rows * INNER)[:, None, None]
     weights = tl.load(tile, wanted[None], other=0, eviction_policy="evict_first")
-    factors = tl.load(shares + pairs, experts >= 0, other=0)
+    factors = tl.load(topk_weights + pairs, experts >= 0, other=0)
     pdl_wait(PDL)
     inputs = tl.load(inner + pairs * INNER + columns, wanted, other=0) * factors
     total = tl.sum(tl.sum(weights * inputs[None], 1), 1)

@@ -165,7 +165,7 @@ def _combine_pairs(
     results: tl.tensor,
     places: tl.tensor,
     ids: tl.tensor,
-    shares: tl.tensor,
+    topk_weights: tl.tensor,
     addend: tl.tensor,
     out: tl.tensor,
     SIZE: tl.constexpr,
@@ -184,14 +184,14 @@ def _combine_pairs(
         chosen = tl.load(ids + pair) >= 0
         line = pair if places is None else tl.load(places + pair, chosen, other=0).to(tl.int64)
         result = tl.load(results + line * SIZE + columns, columns < SIZE)
-        total += tl.where(chosen, result * tl.load(shares + pair), 0)
+        total += tl.where(chosen, result * tl.load(topk_weights + pair), 0)
     tl.store(out + token * SIZE + columns, total, columns < SIZE)
 
 
 def combine(
     results: Tensor,
     ids: Tensor,
-    shares: Tensor,
+    topk_weights: Tensor,
     addend: Tensor | None,
     tuning: Tuning,
     places: Tensor | None = None,
@@ -200,6 +200,6 @@ def combine(
     (tokens, top_k), size = ids.shape, results.shape[1]
     out, addend = results.new_empty(tokens, size), None if addend is None else addend.contiguous()
     _combine_pairs[tokens, triton.cdiv(size, _COMBINED_FEATURES.value)](
-        results, places, ids, shares.contiguous(), addend, out, size, top_k, **tuning.launch
+        results, places, ids, topk_weights.contiguous(), addend, out, size, top_k, **tuning.launch
     )
     return out

@@ -16,7 +16,7 @@ _DIRECT_BYTES = 2**16  # Of the weights for one output, which a program holds in
 
 
 class TritonExperts(TritonOp, ExpertsOp):
-    recordable = True
+    capturable = True
 
     def refusal(self) -> str | None:
         if not self.plain:
@@ -47,22 +47,27 @@ class TritonExperts(TritonOp, ExpertsOp):
         return weights
 
     def __call__(
-        self, x: Tensor, ids: Tensor, shares: Tensor, weights: Any, addend: Tensor | None = None
+        self,
+        x: Tensor,
+        ids: Tensor,
+        topk_weights: Tensor,
+        weights: Any,
+        addend: Tensor | None = None,
     ) -> Tensor:
-        x, ids, shares = x.contiguous(), ids.contiguous(), shares.contiguous()
+        x, ids, topk_weights = x.contiguous(), ids.contiguous(), topk_weights.contiguous()
         if len(x) <= self._direct_tokens:
             out, addend = torch.empty_like(x), None if addend is None else addend.contiguous()
-            self._direct(x, ids, shares, weights, addend, out)
+            self._direct(x, ids, topk_weights, weights, addend, out)
             return out
         gate_up, down = weights
         results = self._grouped(x, ids, gate_up, down, self._tilings(len(x)))
-        return grouped.combine(results, ids, shares, addend, self.tuning)
+        return grouped.combine(results, ids, topk_weights, addend, self.tuning)
 
     def _direct(
         self,
         x: Tensor,
         ids: Tensor,
-        shares: Tensor,
+        topk_weights: Tensor,
         weights: Any,
         addend: Tensor | None,
         out: Tensor,
@@ -92,7 +97,7 @@ class TritonExperts(TritonOp, ExpertsOp):
             inner,
             weights[1],
             ids,
-            shares,
+            topk_weights,
             addend,
             out,
             SIZE=self._size,

@@ -65,7 +65,7 @@ def _choose_experts(
     bias: tl.tensor,
     count: tl.tensor,
     ids: tl.tensor,
-    shares: tl.tensor,
+    topk_weights: tl.tensor,
     EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -115,7 +115,7 @@ def _choose_experts(
     if NORMALIZE:
         scores /= tl.sum(tl.where(ranks >= 0, scores, 0)) + 1e-20
     tl.store(ids + token * TOP_K + ranks, names, ranks >= 0)
-    tl.store(shares + token * TOP_K + ranks, scores * SCALE, ranks >= 0)
+    tl.store(topk_weights + token * TOP_K + ranks, scores * SCALE, ranks >= 0)
 
 
 class TritonRoute(TritonOp, RouteOp):
@@ -143,13 +143,13 @@ class TritonRoute(TritonOp, RouteOp):
             **self.tuning.launch,
         )
         ids = x.new_empty(len(x), routing.top_k, dtype=torch.int32)
-        shares = torch.empty_like(ids, dtype=torch.float32)
+        topk_weights = torch.empty_like(ids, dtype=torch.float32)
         _choose_experts[(len(x),)](
             logits,
             bias,
             count,
             ids,
-            shares,
+            topk_weights,
             EXPERTS=routing.experts,
             WIDTH=width,
             SPLITS=splits,
@@ -164,4 +164,4 @@ class TritonRoute(TritonOp, RouteOp):
             num_warps=1,
             **self.tuning.launch,
         )
-        return ids, shares
+        return ids, topk_weights

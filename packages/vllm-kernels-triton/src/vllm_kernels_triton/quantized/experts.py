@@ -22,7 +22,7 @@ _TILES = {12: (64, 16), 96: (128, 64), float("inf"): (128, 128)}
 
 class TritonQuantizedExperts(TritonOp, ExpertsOp):
     priority = 5  # Behind the one for plain weights.
-    recordable = True
+    capturable = True
 
     def refusal(self) -> str | None:
         linears = self.gate_up.linear, self.down
@@ -45,11 +45,16 @@ class TritonQuantizedExperts(TritonOp, ExpertsOp):
         return weights
 
     def __call__(
-        self, x: Tensor, ids: Tensor, shares: Tensor, weights: Any, addend: Tensor | None = None
+        self,
+        x: Tensor,
+        ids: Tensor,
+        topk_weights: Tensor,
+        weights: Any,
+        addend: Tensor | None = None,
     ) -> Tensor:
         ids = ids.contiguous()
         results = self._each_pair(x.contiguous(), ids, weights, self._tile(len(x)))
-        return grouped.combine(results, ids, shares, addend, self.tuning)
+        return grouped.combine(results, ids, topk_weights, addend, self.tuning)
 
     def _tile(self, tokens: int) -> tuple[int, int] | None:
         """None if pairs so seldom share an expert that each reads its own weights."""

@@ -94,8 +94,8 @@ class DualChunkBackend(AttentionBackend):
                 scores = self._scores(queries[own][part], keys, weights, run)
                 if pattern is not None:
                     scores.masked_fill_(~pattern.mask(run), -torch.inf)
-                shares = scores.softmax(-1).unflatten(0, (len(values), -1)).flatten(1, 2)
-                mixed = shares @ values[:, : run.stop].float()
+                probs = scores.softmax(-1).unflatten(0, (len(values), -1)).flatten(1, 2)
+                mixed = probs @ values[:, : run.stop].float()
                 out[own][part] = mixed.view(-1, len(run), mixed.shape[-1]).transpose(0, 1)
         return out.flatten(1)
 
@@ -143,11 +143,11 @@ class DualChunkBackend(AttentionBackend):
             scaled *= 1 + 0.1 * ((positions + 1) / dual.trained).log().clamp(min=0)[:, None, None]
         room, parts = dual.reach - 1 - positions % dual.chunk * (not continuous), []
         for back, seen in dual.key_ranges(run.start, run.stop):
-            turned = scaled
+            rotated = scaled
             if back:  # A query stands at `offset + chunk` or at `reach - 1`, whichever is less.
                 further = room if back == 2 else room.clamp(max=dual.chunk)
-                turned = rotate(scaled, *weights.plain.rope[further, None].chunk(2, dim=-1))
-            grouped = turned.transpose(0, 1).reshape(len(keys), -1, turned.shape[-1])
+                rotated = rotate(scaled, *weights.plain.rope[further, None].chunk(2, dim=-1))
+            grouped = rotated.transpose(0, 1).reshape(len(keys), -1, rotated.shape[-1])
             parts.append((grouped @ keys[:, seen].float().mT).view(heads, len(run), -1))
         scores = torch.cat(parts, dim=2) if len(parts) > 1 else parts[0]
         scores[:, :, run.start :].masked_fill_(positions[:, None] < positions, -torch.inf)

@@ -64,10 +64,10 @@ def line_weights(scores: Tensor) -> Tensor:
     [heads, queries, keys] becomes [2, heads, keys].
     """
     heads, queries, keys = scores.shape
-    shares = F.pad(scores.softmax(-1), (queries, 0))
+    probs = F.pad(scores.softmax(-1), (queries, 0))
     # Moving each row one further left than the one above stands the diagonals upright.
-    skewed = shares.as_strided((heads, queries, keys), (shares.stride(0), queries + keys + 1, 1), 1)
-    return torch.stack([shares[:, :, queries:].sum(1), skewed.sum(1).flip(-1)])
+    skewed = probs.as_strided((heads, queries, keys), (probs.stride(0), queries + keys + 1, 1), 1)
+    return torch.stack([probs[:, :, queries:].sum(1), skewed.sum(1).flip(-1)])
 
 
 def choose_pattern(

@@ -56,14 +56,14 @@ class TransformersModel(CausalLM, Layer):
         vars(self)["renames"] = {r".+": lambda name: renames(name[0])}
         self._ropes = [TabledRope(each) for each in model.modules() if TabledRope.suits(each)]
         self._halves = Halves(model)
-        layers, self.recordable = probe(self._halves)
+        layers, self.capturable = probe(self._halves)
         restore_read_products(model)
         for name, child in model.named_children():
             self.add_module(name, child)
         self.paged_attention, self.remainder = nn.ModuleList(layers), Remainder(model)
 
     def bind(self, context: BuildContext, name: str) -> None:
-        context.ops.recordable &= self.recordable
+        context.ops.capturable &= self.capturable
         for rope in self._ropes:
             rope.bind(context)
         stored, device = self.state_dict(), context.platform.device

@@ -45,10 +45,10 @@ class AnyHead(AnyLinear):
 
 
 class AnyExperts(Experts):
-    def forward(self, x: Tensor, ids: Tensor, shares: Tensor, addend: None = None) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, ids: Tensor, topk_weights: Tensor, addend: None = None) -> Tensor:  # type: ignore[override]
         if not hasattr(self, "weights"):
             return x.sin()
-        return super().forward(x, ids.int(), shares.float())
+        return super().forward(x, ids.int(), topk_weights.float())
 
 
 def replace_products(model: Any, expert_names: Sequence[str]) -> None:

@@ -52,7 +52,7 @@ AttentionMaskInterface.register(_WITH_MASKS, _describe_mask)
 
 
 def probe(halves: Halves) -> tuple[list[Attention], bool]:
-    """A layer for each call of attention, in order, and whether steps can be recorded."""
+    """A layer for each call of attention, in order, and whether steps can be captured."""
     model, layers = halves.model, []
 
     def note(*args: Any, **options: Any) -> Tensor:
@@ -69,7 +69,7 @@ def probe(halves: Halves) -> tuple[list[Attention], bool]:
         if not layers:
             raise UnsuitableError(_OWN_ATTENTION)
         model.config._attn_implementation = IMPLEMENTATION
-        with _Watch() as watch:
+        with _HostSyncDetector() as watch:
             hidden = halves.hidden(*others, _each_alone)
         if not _agree(whole, halves.logits(hidden)[1:].flip(0)):
             raise UnsuitableError("a token depends on others, or on its index, outside attention")
@@ -124,7 +124,9 @@ def _layer_for(
     if value.shape[3] > key.shape[3]:
         raise UnsuitableError("its values are wider than its keys")
     return Attention(
-        *(query.shape[1], key.shape[1], key.shape[3]),
+        num_heads=query.shape[1],
+        num_kv_heads=key.shape[1],
+        head_dim=key.shape[3],
         scale=options.get("scaling"),
         window=attention_mask.window,
         soft_cap=options.get("softcap"),
@@ -146,14 +148,14 @@ def _stand_ins(model: Any) -> Iterator[None]:
     originals = list(unreplaced(model))
     for _, module, name, meta in originals:
         values = stand_in(meta)
-        is_head = module is model.get_output_embeddings()  # Its product would copy all of it.
+        is_head = module is model.get_output_embeddings()  # Its matmul would copy all of it.
         setattr(module, name, nn.Parameter(values[:_HEAD_ROWS] if is_head else values))
     yield
     for _, module, name, meta in originals:
         setattr(module, name, meta)
 
 
-class _Watch(TorchDispatchMode):
+class _HostSyncDetector(TorchDispatchMode):
     """Notices ops that wait for the device, or that bring it values from the host."""
 
     needs_host = False

@@ -21,14 +21,14 @@ class Line(NamedTuple):
     data: bytes
 
 
-def read_lines(path: Path, model: str, most_bytes: int) -> Iterator[Line]:
+def read_lines(path: Path, model: str, max_bytes: int) -> Iterator[Line]:
     """Those that aren't blank. Bytes that aren't UTF-8 are kept, to fail their line alone.
 
-    Of a line over `most_bytes`, only enough is kept to show that it is.
+    Of a line over `max_bytes`, only enough is kept to show that it is.
     """
     seen: Counter[bytes] = Counter()
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, text in enumerate(_stripped(file, most_bytes), 1):
+        for number, text in enumerate(_stripped(file, max_bytes), 1):
             if number == 1 and text.startswith(("\udcff\udcfe", "\udcfe\udcff")):
                 raise VLLMValidationError(f"{path} is in UTF-16. Save it as UTF-8.")
             if data := text.encode(errors="surrogateescape"):
@@ -37,8 +37,8 @@ def read_lines(path: Path, model: str, most_bytes: int) -> Iterator[Line]:
                 seen[digest] += 1
 
 
-def _stripped(file: TextIO, most: int) -> Iterator[str]:
-    size = min(most + 2, sys.maxsize)  # With a BOM and the line's end.
+def _stripped(file: TextIO, limit: int) -> Iterator[str]:
+    size = min(limit + 2, sys.maxsize)  # With a BOM and the line's end.
     while text := file.readline(size):
         if len(text) < size or text.endswith("\n"):
             yield text.removeprefix("\ufeff").strip()

@@ -14,20 +14,20 @@ from typing import Any, NamedTuple, NoReturn
 import msgspec
 
 from vllm.api import VLLMValidationError
-from vllm_serve.batch.settings import Settings
+from vllm_serve.batch.settings import BatchSettings
 
 logger = logging.getLogger("vllm.serve")
 
 _START = b'{"id":"batch_req_'
 
 
-class Batch(NamedTuple):
+class BatchJob(NamedTuple):
     """What a run is asked."""
 
     ids: list[str]  # Of its lines, in order.
     custom_ids: Callable[[], Collection[str | int]]
     model: str
-    settings: Settings
+    settings: BatchSettings
 
 
 class _Earlier(NamedTuple):
@@ -43,7 +43,7 @@ class Results:
     Those that overwrite others gather in a file beside the output, which is left whole until then.
     """
 
-    def __init__(self, path: Path, batch: Batch, overwrite: bool) -> None:
+    def __init__(self, path: Path, batch: BatchJob, overwrite: bool) -> None:
         self._path, self._batch = path.resolve(), batch
         self._beside = self._path.with_name(f"{self._path.name}.partial")
         self._offsets: dict[str, int] = {}

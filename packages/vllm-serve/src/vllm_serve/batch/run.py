@@ -17,8 +17,8 @@ from tqdm import tqdm
 from vllm.api import EngineArgs, EngineDeadError, VLLMValidationError, checks, prepare_process
 from vllm_serve import limits
 from vllm_serve.batch.files import Line, read_lines
-from vllm_serve.batch.results import Batch, Results
-from vllm_serve.batch.settings import Settings
+from vllm_serve.batch.results import BatchJob, Results
+from vllm_serve.batch.settings import BatchSettings
 from vllm_serve.dialects.fields import Json
 from vllm_serve.dialects.openai.pooling import BODIES, PoolingBody
 from vllm_serve.dialects.openai.protocol import ChatCompletionRequest, CompletionRequest
@@ -48,11 +48,11 @@ def run_batch(
     lines = partial(read_lines, given, engine_args.model, options.max_body_bytes)
     try:
         ids = [line.id for line in lines()]
-        batch = Batch(
+        batch = BatchJob(
             ids=ids,
             custom_ids=lambda: _custom_ids(lines(), options),
             model=engine_args.model,
-            settings=Settings(engine_args, options),
+            settings=BatchSettings(engine_args, options),
         )
         with closing(Results(output, batch, overwrite)) as results:
             if results:

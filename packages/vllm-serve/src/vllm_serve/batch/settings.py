@@ -45,7 +45,7 @@ _CHAT = (
 )
 
 
-class Settings:
+class BatchSettings:
     """As short hashes, so that results hold no path. A flag at its default has none."""
 
     def __init__(self, args: EngineArgs, options: ServiceOptions) -> None:

@@ -68,8 +68,8 @@ class BlockReply(GenerationReply):
     def failure(self, error: APIError) -> list[Json]:
         """The last chunks of a stream that has failed."""
 
-    def chunks(self, news: Mapping[int, RequestOutput]) -> list[Json]:
-        for _, completion in self._completions(news):
+    def chunks(self, updates: Mapping[int, RequestOutput]) -> list[Json]:
+        for _, completion in self._completions(updates):
             self._take(completion)
         return self.take_unsent()
 

@@ -37,10 +37,10 @@ class EventReader:
         events: list[ReplyEvent] = [ReasoningDelta(delta.reasoning)] if delta.reasoning else []
         written = 0
         for call in delta.tool_calls:
-            if text := delta.content[written : call.place]:
+            if text := delta.content[written : call.content_offset]:
                 events.append(TextDelta(text))
             events.append(call)
-            written = call.place
+            written = call.content_offset
         if text := delta.content[written:]:
             events.append(TextDelta(text))
         if reason is not None:

@@ -67,7 +67,7 @@ class GenerationReply(ABC):
         return []
 
     @abstractmethod
-    def chunks(self, news: Mapping[int, RequestOutput]) -> list[Json]:
+    def chunks(self, updates: Mapping[int, RequestOutput]) -> list[Json]:
         """A stream's chunks for what is new, which goes by its prompt's place."""
 
     def closing(self) -> list[Json]:
@@ -168,31 +168,31 @@ class GenerationReply(ABC):
             )
 
     def _completions(
-        self, news: Mapping[int, RequestOutput]
+        self, updates: Mapping[int, RequestOutput]
     ) -> Iterator[tuple[int, CompletionOutput]]:
         """Each after its prompt's place. Its tokens are counted once the caller is done with it."""
-        for place, output in news.items():
+        for request_index, output in updates.items():
             completions = output.outputs
-            if place not in self._cached_tokens:
-                completions = self._begin(place, output)
+            if request_index not in self._cached_tokens:
+                completions = self._begin(request_index, output)
             for completion in completions:
                 if completion.finish_reason in ("error", "abort"):
-                    raise self._failure(place, output.error)
-                yield place, completion
+                    raise self._failure(request_index, output.error)
+                yield request_index, completion
                 self._completion_tokens += len(completion.token_ids)
 
-    def _begin(self, place: int, output: RequestOutput) -> list[CompletionOutput]:
+    def _begin(self, request_index: int, output: RequestOutput) -> list[CompletionOutput]:
         """The prompt's scores come with one of its sequences. The others wait for that one."""
-        self._held.setdefault(place, []).extend(output.outputs)
-        scored = self.requests[place].params.prompt_logprobs is not None
+        self._held.setdefault(request_index, []).extend(output.outputs)
+        scored = self.requests[request_index].params.prompt_logprobs is not None
         if scored and output.prompt_logprobs is None and not output.finished:
             return []
-        self._prompt_logprobs[place] = output.prompt_logprobs
-        self._cached_tokens[place] = output.num_cached_tokens or 0
-        return self._held.pop(place)
+        self._prompt_logprobs[request_index] = output.prompt_logprobs
+        self._cached_tokens[request_index] = output.num_cached_tokens or 0
+        return self._held.pop(request_index)
 
-    def _failure(self, place: int, error: Exception | None) -> Exception:
-        constraint = self.requests[place].constraint
+    def _failure(self, request_index: int, error: Exception | None) -> Exception:
+        constraint = self.requests[request_index].constraint
         if constraint is not None and isinstance(error, ValueError):
             message = f"{constraint.parameter} could not be followed to the end: {error!s:.1000}"
             return APIError(400, message, constraint.parameter)

@@ -32,7 +32,7 @@ from vllm_serve.engine.generation import Generation
 from vllm_serve.engine.lanes import Lanes, size_of
 from vllm_serve.engine.process import EngineProcess
 from vllm_serve.engine.replicas import Replicas
-from vllm_serve.engine.wire import Sequences, Step
+from vllm_serve.engine.wire import Sequences, StepOutputs
 from vllm_serve.hookspecs import ServerHooks
 from vllm_serve.metrics.meter import Meter
 from vllm_serve.metrics.stats_log import StatsLog
@@ -55,7 +55,7 @@ class AsyncLLM(FrontEnd):
         except BaseException:
             self._process.close(self.CLOSED)
             raise
-        super().__init__(config, tokenizer, self._process, info, takes_functions=False)
+        super().__init__(config, tokenizer, self._process, info, supports_logits_processors=False)
         self.lanes = Lanes()
         self.meter = Meter(replicas)
         self.meter.sinks += chain.from_iterable(
@@ -63,7 +63,7 @@ class AsyncLLM(FrontEnd):
         )
         self.log_requests = False
         self.max_log_len: int | None = None
-        self._places: dict[str, tuple[Generation, int]] = {}  # Of each unfinished request.
+        self._generations: dict[str, tuple[Generation, int]] = {}  # Of each unfinished request.
         self._preparing: dict[str, bool] = {}  # Whether each was aborted meanwhile.
         self._watchers: list[Callable[[EngineDeadError], None]] = []
         self._switching = asyncio.Lock()
@@ -118,8 +118,8 @@ class AsyncLLM(FrontEnd):
         async with self.submit([request]) as generation:
             if aborted:
                 self._cancel([request_id])
-            async for news in generation:
-                yield news[0]
+            async for updates in generation:
+                yield updates[0]
 
     @asynccontextmanager
     async def submit(
@@ -130,9 +130,9 @@ class AsyncLLM(FrontEnd):
         self._process.check()
         generation = Generation(requests, interval)
         try:
-            for place, request in enumerate(requests):
+            for request_index, request in enumerate(requests):
                 self._admit(request)
-                self._places[request.request_id] = generation, place
+                self._generations[request.request_id] = generation, request_index
                 self.meter.add(request)
                 if self.log_requests:
                     self._log(request)
@@ -143,7 +143,7 @@ class AsyncLLM(FrontEnd):
         finally:
             if generation.open:
                 ids = (request.request_id for request in requests)
-                self._cancel([i for i in ids if self._places.get(i, [None])[0] is generation])
+                self._cancel([i for i in ids if self._generations.get(i, [None])[0] is generation])
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests, each with a last output whose reason is "abort". Others are ignored."""
@@ -268,7 +268,7 @@ class AsyncLLM(FrontEnd):
     def _listen(self) -> None:
         self._process.listen(self._take_steps, self._fail_all)
 
-    def _take_steps(self, steps: list[Step]) -> None:
+    def _take_steps(self, steps: list[StepOutputs]) -> None:
         for step in steps:
             self.meter.step(step)
         self._deliver(self._take_outputs(chain.from_iterable(step.outputs for step in steps)))
@@ -279,17 +279,17 @@ class AsyncLLM(FrontEnd):
 
     def _deliver(self, outputs: list[RequestOutput]) -> None:
         for output in outputs:
-            generation, place = self._places[output.request_id]
-            self.meter.output(generation.requests[place], output)
+            generation, request_index = self._generations[output.request_id]
+            self.meter.output(generation.requests[request_index], output)
             if output.finished:
-                del self._places[output.request_id]
-            generation.put(place, output)
+                del self._generations[output.request_id]
+            generation.put(request_index, output)
 
     def _fail_all(self, error: EngineDeadError) -> None:
-        places, self._places = self._places, {}
+        generations, self._generations = self._generations, {}
         self._forget_requests()
         self.meter.clear()
-        for generation, _ in places.values():
+        for generation, _ in generations.values():
             own = EngineDeadError(*error.args)
             own.__cause__ = error.__cause__
             generation.fail(own)

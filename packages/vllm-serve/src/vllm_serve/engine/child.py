@@ -21,8 +21,8 @@ from vllm_serve.engine.wire import Channel, Failed, Ready, ToEngine
 logger = logging.getLogger("vllm.serve")
 
 
-def main(address: str, lifeline: int) -> int:
-    os.set_inheritable(lifeline, False)
+def main(address: str, exit_fd: int) -> int:
+    os.set_inheritable(exit_fd, False)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     setup: Future[Handover] = Future()
     threading.Thread(target=_follow_parent, args=[setup, address], daemon=True).start()

@@ -7,28 +7,28 @@ from vllm.api import PreparedRequest, RequestOutput, RequestOutputKind
 
 
 class Generation:
-    """Iterates over the news of requests that were submitted together, by their place.
+    """Iterates over new outputs of requests that were submitted together, by their index.
 
     What arrives while the caller is busy is merged, so a slow caller holds up nobody.
     """
 
-    __slots__ = ("_due", "_error", "_interval", "_news", "_skips", "_waiter", "open", "requests")
+    __slots__ = ("_due", "_error", "_interval", "_skips", "_updates", "_waiter", "open", "requests")
 
     def __init__(self, requests: list[PreparedRequest], interval: int = 1) -> None:
         self.requests = requests
         self.open = len(requests)  # How many are unfinished.
         self._interval = interval  # After the first, outputs are passed on in groups of this many.
         self._skips = 0
-        self._news: dict[int, RequestOutput] = {}
+        self._updates: dict[int, RequestOutput] = {}
         self._due = False
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
 
-    def put(self, place: int, output: RequestOutput) -> None:
-        earlier = self._news.get(place)
-        if earlier is not None and self.requests[place].kind is RequestOutputKind.DELTA:
+    def put(self, request_index: int, output: RequestOutput) -> None:
+        earlier = self._updates.get(request_index)
+        if earlier is not None and self.requests[request_index].kind is RequestOutputKind.DELTA:
             _prepend(earlier, output)
-        self._news[place] = output
+        self._updates[request_index] = output
         self.open -= output.finished
         if self._skips and not output.finished:
             self._skips -= 1
@@ -47,10 +47,10 @@ class Generation:
         if not self._due and self.open and self._error is None:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
-        if not self._news:
+        if not self._updates:
             raise self._error or StopAsyncIteration
-        news, self._news, self._due = self._news, {}, False
-        return news
+        updates, self._updates, self._due = self._updates, {}, False
+        return updates
 
     def _wake(self) -> None:
         self._due = True

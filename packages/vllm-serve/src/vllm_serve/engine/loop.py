@@ -19,7 +19,7 @@ from vllm.api import (
     VLLMValidationError,
     load_tokenizer,
 )
-from vllm_serve.engine.wire import Abort, Add, Call, Channel, Done, Step, Stop
+from vllm_serve.engine.wire import Abort, Add, Channel, Done, MethodCall, StepOutputs, Stop
 
 logger = logging.getLogger("vllm.serve")
 
@@ -49,7 +49,7 @@ class EngineLoop:
         engine = self._engine
         while True:
             if not engine.has_work():
-                watched = self._channel.socket, self._alarm, engine.lifeline
+                watched = self._channel.socket, self._alarm, engine.failure_fd
                 zmq.select([each for each in watched if each is not None], [], [])
                 engine.check()
             messages = self._channel.receive()
@@ -59,7 +59,7 @@ class EngineLoop:
                         self._add(message)
                     case Abort(ids):
                         self._abort(ids)
-                    case Call():
+                    case MethodCall():
                         self._call(message)
                     case Stop():
                         return
@@ -77,7 +77,7 @@ class EngineLoop:
     def _report(self, outputs: list[EngineOutput]) -> None:
         before, self._stats = self._stats, self._engine.stats()
         if outputs or self._stats != before:
-            self._channel.send(Step(time.monotonic(), outputs, self._stats, self._replica))
+            self._channel.send(StepOutputs(time.monotonic(), outputs, self._stats, self._replica))
 
     def _add(self, message: Add) -> None:
         slow = any(prompt.constraint or prompt.first.adapter for prompt in message.prompts)
@@ -97,7 +97,7 @@ class EngineLoop:
         for sequence in self._compiling.keys() & ids:
             self._compiling.pop(sequence).cancel()
 
-    def _call(self, message: Call) -> None:
+    def _call(self, message: MethodCall) -> None:
         try:
             method = self._methods.get(message.method) or getattr(self._engine, message.method)
             done = Done(message.call, method(*message.args))

@@ -41,7 +41,7 @@ class EngineProcess:
             checks.refuse("VLLM_RPC_BASE_PATH", self._folder, "set to a shorter folder")
         self._channel = wire.Channel(wire.FromEngine)
         self._channel.socket.bind(f"ipc://{address}")
-        self._lifeline, childs_end = os.pipe()  # Readable once the child has ended.
+        self._exit_fd, childs_end = os.pipe()  # Readable once the child has ended.
         self._child = start_child(
             "vllm_serve.engine.child",
             address,
@@ -52,7 +52,7 @@ class EngineProcess:
         os.close(childs_end)
         self.pid = self._child.pid
         self._release = weakref.finalize(
-            self, _release, os.getpid(), self._child, self._channel, self._lifeline, self._folder
+            self, _release, os.getpid(), self._child, self._channel, self._exit_fd, self._folder
         )
         self._loop: asyncio.AbstractEventLoop | None = None
         self._calls: dict[int, asyncio.Future[Any]] = {}
@@ -69,7 +69,7 @@ class EngineProcess:
         """Blocks. Raises what kept the engine from starting."""
         poller = zmq.Poller()
         poller.register(self._channel.socket, zmq.POLLIN)
-        poller.register(self._lifeline, zmq.POLLIN)
+        poller.register(self._exit_fd, zmq.POLLIN)
         if not poller.poll(None if seconds is None else seconds * 1000):
             raise EngineDeadError(
                 f"The engine was not ready in {seconds} s. Raise VLLM_ENGINE_READY_TIMEOUT_S."
@@ -85,7 +85,7 @@ class EngineProcess:
 
     def listen(
         self,
-        on_steps: Callable[[list[wire.Step]], None],
+        on_steps: Callable[[list[wire.StepOutputs]], None],
         on_death: Callable[[EngineDeadError], None],
     ) -> None:
         """Deliver to the running loop from now on. Steps that have piled up come together."""
@@ -93,7 +93,7 @@ class EngineProcess:
             self._stop_listening()
             self._loop, self._on_steps, self._on_death = loop, on_steps, on_death
             loop.add_reader(self._channel.socket.fileno(), self._receive)
-            loop.add_reader(self._lifeline, self._child_ended)
+            loop.add_reader(self._exit_fd, self._child_ended)
             loop.call_soon(self._receive)
 
     def add(
@@ -103,7 +103,7 @@ class EngineProcess:
         return self._ask(wire.Add(next(self._call_ids), prompts, adapter))
 
     def call(self, method: str, *args: Any) -> asyncio.Future[Any]:
-        return self._ask(wire.Call(next(self._call_ids), method, list(args)))
+        return self._ask(wire.MethodCall(next(self._call_ids), method, list(args)))
 
     def abort(self, ids: list[int]) -> None:
         if ids and self.error is None:
@@ -119,7 +119,7 @@ class EngineProcess:
     def close(self, reason: str) -> None:
         self._end(EngineDeadError(reason))
 
-    def _ask(self, message: wire.Add | wire.Call) -> asyncio.Future[Any]:
+    def _ask(self, message: wire.Add | wire.MethodCall) -> asyncio.Future[Any]:
         self.check()
         self._send(message)
         self._calls[message.call] = future = asyncio.get_running_loop().create_future()
@@ -136,7 +136,7 @@ class EngineProcess:
         steps, failure = [], None
         try:
             for message in self._channel.receive():
-                if isinstance(message, wire.Step):
+                if isinstance(message, wire.StepOutputs):
                     steps.append(message)
                 elif isinstance(message, wire.Failed):
                     failure = message.error
@@ -181,12 +181,12 @@ class EngineProcess:
         if loop is None or loop.is_closed():
             return False
         loop.remove_reader(self._channel.socket.fileno())
-        loop.remove_reader(self._lifeline)
+        loop.remove_reader(self._exit_fd)
         return True
 
 
 def _release(
-    owner: int, child: subprocess.Popen[bytes], channel: wire.Channel, lifeline: int, folder: str
+    owner: int, child: subprocess.Popen[bytes], channel: wire.Channel, exit_fd: int, folder: str
 ) -> None:
     if os.getpid() != owner:  # A fork of the parent is exiting.
         return
@@ -197,5 +197,5 @@ def _release(
     with suppress(BrokenPipeError), child:
         child.kill()
     channel.close()
-    os.close(lifeline)
+    os.close(exit_fd)
     shutil.rmtree(folder, ignore_errors=True)

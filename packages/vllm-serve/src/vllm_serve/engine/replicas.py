@@ -46,7 +46,7 @@ class Replicas:
 
     def listen(
         self,
-        on_steps: Callable[[list[wire.Step]], None],
+        on_steps: Callable[[list[wire.StepOutputs]], None],
         on_death: Callable[[EngineDeadError], None],
     ) -> None:
         self._on_steps, self._on_death = on_steps, on_death
@@ -58,30 +58,30 @@ class Replicas:
     ) -> asyncio.Future[Any]:
         """If some replica refuses its part, the caller must abort the rest."""
         self.check()
-        shares: dict[EngineProcess, list[wire.Sequences]] = defaultdict(list)
+        by_replica: dict[EngineProcess, list[wire.Sequences]] = defaultdict(list)
         for prompt in prompts:
             replica = self._router.route(prompt.first, (other for other, _ in prompt.others))
-            shares[self._all[replica]].append(prompt)
+            by_replica[self._all[replica]].append(prompt)
             if prompt.first.adapter and prompt.first.adapter.reload:  # All must read it again.
                 adapter = prompt.first.adapter
-        asked = self._all if adapter else list(shares)
-        return asyncio.gather(*(process.add(shares[process], adapter) for process in asked))
+        asked = self._all if adapter else list(by_replica)
+        return asyncio.gather(*(process.add(by_replica[process], adapter) for process in asked))
 
     async def call(self, method: str, *args: Any) -> Any:
         self.check()
         if method in ("reset_prefix_cache", "sleep"):
-            self._router.forget_prefixes()
+            self._router.reset_prefix_cache()
         asked = self._all if method in _MERGES else self._all[:1]
         answers = await asyncio.gather(*(process.call(method, *args) for process in asked))
         return _MERGES[method](answers) if method in _MERGES else answers[0]
 
     def abort(self, ids: list[int]) -> None:
-        shares: dict[int, list[int]] = defaultdict(list)
+        by_replica: dict[int, list[int]] = defaultdict(list)
         for sequence in ids:
             if (replica := self._router.release(sequence)) is not None:
-                shares[replica].append(sequence)
-        for replica, share in shares.items():
-            self._all[replica].abort(share)
+                by_replica[replica].append(sequence)
+        for replica, own_ids in by_replica.items():
+            self._all[replica].abort(own_ids)
 
     def check(self) -> None:
         try:
@@ -96,7 +96,7 @@ class Replicas:
         for process in self._all:
             process.close(reason)
 
-    def _take_steps(self, steps: list[wire.Step]) -> None:
+    def _take_steps(self, steps: list[wire.StepOutputs]) -> None:
         for step in steps:
             self._router.see(step.outputs)
         self._on_steps(steps)

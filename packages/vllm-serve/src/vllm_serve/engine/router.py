@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import takewhile
 
-from vllm.api import BlockNames, EngineOutput, EngineRequest
+from vllm.api import BlockHashes, EngineOutput, EngineRequest
 
 _SEQUENCE_TOKENS = 256  # An open sequence weighs as much as a prompt this long.
 
@@ -13,37 +13,36 @@ class ReplicaRouter:
     """A prompt goes where its load would be least: that there already, and what isn't cached.
 
     Replicas aren't asked what they have cached. Each is taken to hold the latest `blocks` blocks of
-    the prompts that it was sent, so a wrong guess costs only time.
+    the prompts that it was sent, so being wrong costs only time.
     """
 
     def __init__(self, replicas: int, block_size: int, blocks: int) -> None:
         self._block_size, self._blocks = block_size, blocks
         self._loads = [0] * replicas  # In tokens.
         self._cached: list[OrderedDict[bytes, None]] = [OrderedDict() for _ in range(replicas)]
-        self._open: dict[int, tuple[int, int]] = {}  # Each one's replica, and unread tokens.
+        self._open: dict[int, tuple[int, int]] = {}  # Each one's replica, and tokens to prefill.
         self._last = -1
 
     def route(self, request: EngineRequest, siblings: Iterable[int] = ()) -> int:
         """`siblings` are the ids of more sequences that go on from the same prompt."""
         prompt, size, count = request.prompt, self._block_size, len(self._loads)
         adapter = ascii(request.adapter.path).encode() if request.adapter else b""
-        chain = BlockNames(prompt, size, request.cache_salt, request.images, adapter)
-        names = [chain[column] for column in range(min(len(prompt) // size, self._blocks))]
-        unread = [
-            len(prompt) - size * len(list(takewhile(cached.__contains__, names)))
+        chain = BlockHashes(prompt, size, request.cache_salt, request.images, adapter)
+        hashes = [chain[column] for column in range(min(len(prompt) // size, self._blocks))]
+        uncached = [
+            len(prompt) - size * len(list(takewhile(cached.__contains__, hashes)))
             for cached in self._cached
         ]
         in_turn = ((self._last + 1 + step) % count for step in range(count))
-        self._last = replica = min(in_turn, key=lambda each: self._loads[each] + unread[each])
+        self._last = replica = min(in_turn, key=lambda each: self._loads[each] + uncached[each])
         cached = self._cached[replica]
-        for name in reversed(names):  # So that a prefix outlasts what follows it.
-            cached[name] = None
-            cached.move_to_end(name)
+        for block_hash in reversed(hashes):  # So that a prefix outlasts what follows it.
+            cached[block_hash] = None
+            cached.move_to_end(block_hash)
         while len(cached) > self._blocks:
             cached.popitem(last=False)
-        for sequence, tokens in (
-            {request.id: unread[replica]} | dict.fromkeys(siblings, 0)
-        ).items():
+        to_prefill = {request.id: uncached[replica]} | dict.fromkeys(siblings, 0)
+        for sequence, tokens in to_prefill.items():
             self._open[sequence] = replica, tokens
             self._loads[replica] += _SEQUENCE_TOKENS + tokens
         return replica
@@ -65,6 +64,6 @@ class ReplicaRouter:
         self._loads[replica] -= _SEQUENCE_TOKENS + tokens
         return replica
 
-    def forget_prefixes(self) -> None:
+    def reset_prefix_cache(self) -> None:
         for cached in self._cached:
             cached.clear()

@@ -56,7 +56,7 @@ class Abort(_Message):
     ids: list[int]
 
 
-class Call(_Message):
+class MethodCall(_Message):
     """Run one of the engine's methods between steps. Answered by `Done`."""
 
     call: int
@@ -72,7 +72,7 @@ class Ready(_Message):
     info: EngineInfo
 
 
-class Step(_Message):
+class StepOutputs(_Message):
     """Also sent, with no outputs, when only the load has changed."""
 
     time: float  # By `time.monotonic`, which processes share.
@@ -93,8 +93,8 @@ class Failed(_Message):
     error: Exception
 
 
-ToEngine = Add | Abort | Call | Stop
-FromEngine = Ready | Step | Done | Failed
+ToEngine = Add | Abort | MethodCall | Stop
+FromEngine = Ready | StepOutputs | Done | Failed
 
 
 class Channel:

@@ -24,8 +24,8 @@ class _Texts(CompletionReply):
     def _texts(self) -> dict[int, str]:
         return {}
 
-    def chunks(self, news: Mapping[int, RequestOutput]) -> list[Json]:
-        for choice in self._choices(news):
+    def chunks(self, updates: Mapping[int, RequestOutput]) -> list[Json]:
+        for choice in self._choices(updates):
             self._texts[choice["index"]] = self._texts.get(choice["index"], "") + choice["text"]
         return [{"text": [text for _, text in sorted(self._texts.items())]}]
 

@@ -102,8 +102,8 @@ class Answer(Response):
             await send(_body(self.events(reply.opening())))
             filler = asyncio.ensure_future(self._fill_silence(send)) if self._keep_alive else None
             try:
-                async for news in generation:
-                    if chunks := reply.chunks(news):
+                async for updates in generation:
+                    if chunks := reply.chunks(updates):
                         await send(_body(self.events(chunks)))
                         if filler is not None:
                             self._last_event = time.monotonic()

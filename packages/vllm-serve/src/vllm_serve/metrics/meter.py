@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 
 from vllm.api import AT_START, EngineStats, PreparedRequest, RequestOutput, combined
-from vllm_serve.engine.wire import Step
+from vllm_serve.engine.wire import StepOutputs
 from vllm_serve.metrics.stats import FinishedRequest, StatsReport, StatsSink
 
 logger = logging.getLogger("vllm.serve")
@@ -42,7 +42,7 @@ class Meter:
             self._sequences[sequence.id] = _Progress(request)
             self.backlog += len(sequence.prompt)
 
-    def step(self, step: Step) -> None:
+    def step(self, step: StepOutputs) -> None:
         report, find, now = self._report(step.replica), self._sequences.get, step.time
         if computed := step.stats.computed_tokens - report.stats.computed_tokens:
             report.step_tokens.append(computed)

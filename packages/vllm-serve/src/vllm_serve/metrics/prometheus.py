@@ -104,7 +104,7 @@ class _Totals:
         stats, now = self.stats, int(time.monotonic())
         recent = [row for row in self.lately if now - _RATE_SECONDS <= row[0] < now]
         read, written = (sum(row[i] for row in recent) / _RATE_SECONDS for i in (1, 2))
-        drafts, guesses, kept = stats.drafts or (0, 0, [])
+        drafts, draft_tokens, accepted = stats.drafts or (0, 0, [])
         hit_rate = stats.prefix_hits / max(stats.prefix_queries, 1)
         for name, meaning, value in (
             ("num_requests_running", "Sequences in the batch.", stats.num_running),
@@ -124,12 +124,14 @@ class _Totals:
             ("prefix_cache_hits", "Tokens found there.", stats.prefix_hits),
             ("num_preemptions", "Sequences sent back to the queue.", stats.preemptions),
             ("spec_decode_num_drafts", "Speculative drafts.", drafts),
-            ("spec_decode_num_draft_tokens", "Tokens in them.", guesses),
-            ("spec_decode_num_accepted_tokens", "Those that were kept.", sum(kept)),
+            ("spec_decode_num_draft_tokens", "Tokens in them.", draft_tokens),
+            ("spec_decode_num_accepted_tokens", "Those that were accepted.", sum(accepted)),
         ):
             yield name, "counter", meaning, [("_total", {}, value)]
-        if kept:
-            each: list[_Sample] = [("_total", {"position": str(i)}, n) for i, n in enumerate(kept)]
+        if accepted:
+            each: list[_Sample] = [
+                ("_total", {"position": str(i)}, n) for i, n in enumerate(accepted)
+            ]
             yield "spec_decode_num_accepted_tokens_per_pos", "counter", "By place in a draft.", each
         ends: list[_Sample] = [
             ("_total", {"finished_reason": reason}, count) for reason, count in self.reasons.items()

@@ -29,7 +29,7 @@ class StatsLog:
     def _log(self) -> None:
         self._waiting_in, seconds = None, time.monotonic() - self._since
         stats = combined(self._stats.values())
-        _, guesses, kept = stats.drafts or (0, 0, [])
+        _, draft_tokens, accepted = stats.drafts or (0, 0, [])
         logger.info(
             "Avg prompt throughput: %.1f tokens/s, Avg generation throughput: %.1f tokens/s, "
             "Running: %d reqs, Waiting: %d reqs, KV cache usage: %.1f%%, "
@@ -40,6 +40,6 @@ class StatsLog:
             stats.num_waiting,
             100 * stats.cache_usage,
             100 * stats.prefix_hits / max(stats.prefix_queries, 1),
-            f", Draft acceptance rate: {sum(kept) / guesses:.1%}" if guesses else "",
+            f", Draft acceptance rate: {sum(accepted) / draft_tokens:.1%}" if draft_tokens else "",
         )
         self._read = self._written = 0

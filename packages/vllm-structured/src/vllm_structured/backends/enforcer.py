@@ -14,10 +14,24 @@ from vllm.api import Grammar, GrammarBackend, Vocabulary, subschemas
 
 # It would pass over these without a word.
 UNENFORCED = (
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-    *("prefixItems", "contains", "uniqueItems", "unevaluatedItems"),
-    *("patternProperties", "propertyNames", "minProperties", "maxProperties"),
-    *("dependentRequired", "dependentSchemas", "unevaluatedProperties", "not", "if"),
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+    "prefixItems",
+    "contains",
+    "uniqueItems",
+    "unevaluatedItems",
+    "patternProperties",
+    "propertyNames",
+    "minProperties",
+    "maxProperties",
+    "dependentRequired",
+    "dependentSchemas",
+    "unevaluatedProperties",
+    "not",
+    "if",
 )
 MAX_WHITESPACE = 12
 # The tokens that it would let spoil JSON: in a string, or else by the last mark written. With an
@@ -45,8 +59,10 @@ class EnforcerBackend(GrammarBackend):
         # Its own alphabet lacks the characters that come only within longer tokens.
         self.alphabet = "".join(sorted(set("".join(in_json.values()))))
         self.faults = {
-            place: vocabulary.mask(t for t, s in in_json.items() if re.match(pattern, s, re.DOTALL))
-            for place, pattern in FAULTS.items()
+            context: vocabulary.mask(
+                t for t, s in in_json.items() if re.match(pattern, s, re.DOTALL)
+            )
+            for context, pattern in FAULTS.items()
         }
 
     def compile(self, grammar: Grammar) -> Callable[[], "Enforcer"]:
@@ -131,8 +147,8 @@ class Enforcer:
                 raise ValueError("lm-format-enforcer found no token that can come next")
             self._last = key, vocabulary.mask(tokens)
         mask[:] = self._last[1]
-        if self._is_json and (place := "string" if self._quoted else self._mark) in FAULTS:
-            mask &= ~self._backend.faults[place]
+        if self._is_json and (context := "string" if self._quoted else self._mark) in FAULTS:
+            mask &= ~self._backend.faults[context]
 
     def fork(self) -> "Enforcer":
         return copy.copy(self)  # A parser is never changed, only replaced.

@@ -11,7 +11,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
 from vllm.api import Grammar, GrammarBackend, Vocabulary
-from vllm_structured.backends.matcher import Builds, Matcher
+from vllm_structured.backends.matcher import Matcher, MatcherPool
 from vllm_structured.gbnf import is_gbnf
 
 # Sets of tokens that are allowed in one go where possible. The short ones serve `maxLength`.
@@ -43,11 +43,11 @@ class GuidanceBackend(GrammarBackend):
         self._limits = LLParserLimits(verbose_errors=False, **LIMITS)
 
     def translate(self, grammar: Grammar) -> tuple[Grammar, bool]:
-        """To Lark. The imports are here since only helper processes need them."""
+        """To Lark. The imports are here since only worker processes need them."""
         exact = True
         if grammar.kind == "json":
-            from vllm_structured.dialects import modernize
             from vllm_structured.json_grammar.values import schema_to_lark
+            from vllm_structured.schema_drafts import modernize
 
             text, exact = schema_to_lark(modernize(json.loads(grammar.text)), grammar.whitespace)
         elif grammar.kind == "grammar" and is_gbnf(grammar.text):
@@ -60,10 +60,10 @@ class GuidanceBackend(GrammarBackend):
 
     def compile(self, grammar: Grammar) -> Callable[[], Matcher]:
         source = LLMatcher.grammar_from_lark(f"{grammar.text}\n{_OPTIONS}")
-        builds = Builds(
+        pool = MatcherPool(
             partial(LLMatcher, self._tokenizer, source, log_level=0, limits=self._limits)
         )
-        return partial(Matcher.start, builds)
+        return partial(Matcher.start, pool)
 
 
 class _Tokens:

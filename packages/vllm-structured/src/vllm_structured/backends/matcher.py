@@ -21,8 +21,8 @@ from functools import cache
 import numpy as np
 from llguidance import LLMatcher
 
-SPARES, SPARE_SECONDS = 256, 1.0  # Limits on the builds that are made ahead, for one grammar.
-KEPT = 2  # Builds that outlast their sequences when none is waiting.
+MAX_SPARES, SPARE_SECONDS = 256, 1.0  # Limits on the builds that are made ahead, for one grammar.
+MAX_IDLE = 2  # Builds that outlast their sequences when none is waiting.
 RETIRED_AFTER = 20_000  # Tokens, since a lexer only ever grows.
 
 
@@ -39,14 +39,16 @@ class _Build:
     failed: bool = False
 
 
-class Builds:
+class MatcherPool:
     """One grammar's builds that no sequence holds. It has no lock, as finalizers use it."""
 
     def __init__(self, build: Callable[[], LLMatcher]) -> None:
         self._build = build
         began = time.thread_time()
         first = build()
-        self._most = int(min(SPARES, SPARE_SECONDS / max(time.thread_time() - began, 1e-6)))
+        self._max_spares = int(
+            min(MAX_SPARES, SPARE_SECONDS / max(time.thread_time() - began, 1e-6))
+        )
         first.compute_bitmask()  # Some faults show only now.
         if first.is_error():
             raise _error(first)
@@ -55,7 +57,7 @@ class Builds:
 
     def expect(self, lease: _Lease) -> None:
         self._waiting.add(lease)
-        if len(self._idle) < len(self._waiting) <= self._most:
+        if len(self._idle) < len(self._waiting) <= self._max_spares:
             _builders(os.getpid()).submit(self._make_spare)
 
     def take(self, lease: _Lease) -> _Build:
@@ -68,10 +70,10 @@ class Builds:
     def new(self) -> _Build:
         return _Build(self._build())
 
-    def give_back(self, held: list[_Build]) -> None:
+    def release(self, held: list[_Build]) -> None:
         self._idle.extend(b for b in held if not b.failed and b.tokens < RETIRED_AFTER)
         with suppress(IndexError):
-            while len(self._idle) > len(self._waiting) + KEPT:
+            while len(self._idle) > len(self._waiting) + MAX_IDLE:
                 self._idle.popleft()
 
     def _make_spare(self) -> None:
@@ -82,22 +84,22 @@ class Builds:
 class _Lease:
     """A sequence's hold on a build, which its forks share. A waiting one holds none yet."""
 
-    def __init__(self, builds: Builds) -> None:
-        self._builds = builds
+    def __init__(self, pool: MatcherPool) -> None:
+        self._pool = pool
         self._held: list[_Build] = []
         self.is_inherited = False
-        builds.expect(self)
-        weakref.finalize(self, builds.give_back, self._held).atexit = False
+        pool.expect(self)
+        weakref.finalize(self, pool.release, self._held).atexit = False
 
     @property
     def build(self) -> _Build:
         if not self._held:
-            self._held.append(self._builds.take(self))
+            self._held.append(self._pool.take(self))
             self.is_inherited = self._held[0].tokens > 0
         return self._held[0]
 
     def renew(self) -> None:
-        self._held[0], self.is_inherited = self._builds.new(), False
+        self._held[0], self.is_inherited = self._pool.new(), False
 
 
 class Matcher:
@@ -108,8 +110,8 @@ class Matcher:
         self._state: LLMatcher
 
     @classmethod
-    def start(cls, builds: Builds) -> Matcher:
-        return cls(_Lease(builds), [])
+    def start(cls, pool: MatcherPool) -> Matcher:
+        return cls(_Lease(pool), [])
 
     def fill_mask(self, mask: np.ndarray) -> None:
         while True:

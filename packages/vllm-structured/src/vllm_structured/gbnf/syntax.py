@@ -21,7 +21,7 @@ class Node:
             pending += node.items
 
 
-class Sequence(Node):
+class Concatenation(Node):
     pass
 
 
@@ -87,7 +87,7 @@ def parse(text: str, vocabulary: Vocabulary) -> dict[str, Node]:
         if kind == "rule":
             if len(groups) > 1:
                 fail(lexeme.start(), 'starts a rule before the last "(" is closed')
-            rules[value] = Choice([Sequence()])
+            rules[value] = Choice([Concatenation()])
             groups = [rules[value]]
             continue
         if not groups:
@@ -97,7 +97,7 @@ def parse(text: str, vocabulary: Vocabulary) -> dict[str, Node]:
             items.append(Reference(name=value))
         elif kind in ("literal", "quoted"):
             codes = map(_code, _CHARACTER.findall(value))
-            items.append(Sequence([_one_of([(code, code)]) for code in codes]))
+            items.append(Concatenation([_one_of([(code, code)]) for code in codes]))
         elif kind == "set":
             items.append(_set(value))
         elif kind == "token":
@@ -111,9 +111,9 @@ def parse(text: str, vocabulary: Vocabulary) -> dict[str, Node]:
         elif value == ".":
             items.append(Character(ranges=CHARACTERS))
         elif value == "|":
-            groups[-1].items.append(Sequence())
+            groups[-1].items.append(Concatenation())
         elif value == "(":
-            groups.append(Choice([Sequence()]))
+            groups.append(Choice([Concatenation()]))
             items.append(groups[-1])
         elif value == ")" and len(groups) > 1:
             groups.pop()
@@ -127,7 +127,7 @@ def parse(text: str, vocabulary: Vocabulary) -> dict[str, Node]:
 def _set(members: str) -> Node:
     spelled = _CHARACTER.findall(members.removeprefix("^"))
     if not spelled:
-        return Sequence()  # As in llama.cpp.
+        return Concatenation()  # As in llama.cpp.
     ranges = []
     at = 0
     while at < len(spelled):

@@ -16,10 +16,10 @@ from vllm_structured.gbnf.lexing import Budget, OverBudget, Terminal, greedy_ter
 from vllm_structured.gbnf.syntax import (
     Character,
     Choice,
+    Concatenation,
     Node,
     Reference,
     Repeat,
-    Sequence,
     Token,
     parse,
 )
@@ -53,7 +53,7 @@ class _Grammar:
         self._regular = _regular_rules(sources)
         self.rules: dict[str, Node] = {}
         self._pending: list[str] = []
-        self.start = Sequence([self._lexed(Reference(name="root"))])
+        self.start = Concatenation([self._lexed(Reference(name="root"))])
         self._add_rules()
 
     def split(self, terminals: Iterable[Terminal]) -> None:
@@ -110,7 +110,7 @@ class _Grammar:
         """`node`, with terminals that are as long as they can be."""
         if self._is_regular(node):
             return Terminal(body=node)
-        if not isinstance(node, Sequence | Choice):
+        if not isinstance(node, Concatenation | Choice):
             return self._opened(node)
         items: list[Node] = []
         for is_regular, run in groupby(node.items, self._is_regular):
@@ -159,22 +159,24 @@ def _with_loop(name: str, body: Node) -> Node:
     loop, rest = _tail_split(name, body)
     if loop is None or rest is None:
         return body
-    return Sequence([Repeat([loop], least=0, most=None), rest])
+    return Concatenation([Repeat([loop], least=0, most=None), rest])
 
 
 def _tail_split(name: str, node: Node) -> tuple[Node | None, Node | None]:
     """`x` and `y` such that `node` is `x name | y`. None matches nothing."""
     match node:
         case Reference() if node.name == name:
-            return Sequence(), None
+            return Concatenation(), None
         case Repeat(least=0, most=1):
-            loop, rest = _tail_split(name, Choice([node.items[0], Sequence()]))
+            loop, rest = _tail_split(name, Choice([node.items[0], Concatenation()]))
         case Choice():
             halves = zip(*(_tail_split(name, item) for item in node.items), strict=True)
             kept = ([each for each in half if each is not None] for half in halves)
             loop, rest = (Choice(options) if options else None for options in kept)
-        case Sequence(items=[*before, last]):
-            loop, rest = (half and Sequence([*before, half]) for half in _tail_split(name, last))
+        case Concatenation(items=[*before, last]):
+            loop, rest = (
+                half and Concatenation([*before, half]) for half in _tail_split(name, last)
+            )
         case _:
             loop = None
     return (None, node) if loop is None else (loop, rest)

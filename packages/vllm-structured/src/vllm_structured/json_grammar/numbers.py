@@ -19,17 +19,17 @@ _WHOLE = "/0|[1-9][0-9]*/"
 _DECIMAL = r"/(0|[1-9][0-9]*)\.[0-9]+/"
 _MANTISSA = r"/[1-9](\.[0-9]+)?/"
 _ANY_FRACTION = r"(\.[0-9]+)?"
-_LEAST_EXPONENT, _MOST_EXPONENT = -324, 308
+_MIN_EXPONENT, _MAX_EXPONENT = -324, 308
 
 
 @dataclass(frozen=True)
 class Bounds:
     """The least and greatest integer, and double, that some schemas all allow."""
 
-    least_integer: int | None
-    most_integer: int | None
-    least_double: float
-    most_double: float
+    min_integer: int | None
+    max_integer: int | None
+    min_double: float
+    max_double: float
 
     @classmethod
     def of(cls, parts: Iterable[Schema]) -> "Bounds":
@@ -38,10 +38,10 @@ class Bounds:
             lows += _limits(part.get("minimum"), part.get("exclusiveMinimum"), sign=1)
             highs += _limits(part.get("maximum"), part.get("exclusiveMaximum"), sign=-1)
         return cls(
-            least_integer=max(integer for integer, _ in lows) if lows else None,
-            most_integer=-max(integer for integer, _ in highs) if highs else None,
-            least_double=max((double for _, double in lows), default=-math.inf),
-            most_double=-max((double for _, double in highs), default=-math.inf),
+            min_integer=max(integer for integer, _ in lows) if lows else None,
+            max_integer=-max(integer for integer, _ in highs) if highs else None,
+            min_double=max((double for _, double in lows), default=-math.inf),
+            max_double=-max((double for _, double in highs), default=-math.inf),
         )
 
 
@@ -110,7 +110,7 @@ _Magnitudes = Callable[[Decimal, Decimal | None], str]
 
 
 def _doubles(bounds: Bounds, magnitudes: _Magnitudes) -> str | None:
-    least, most = bounds.least_double, bounds.most_double
+    least, most = bounds.min_double, bounds.max_double
     if least == math.inf or most == -math.inf:
         return None
     low, high = (None if math.isinf(bound) else Decimal(repr(bound)) for bound in (least, most))
@@ -136,8 +136,8 @@ def _signed(
 def _scientific(low: Decimal, high: Decimal | None) -> str:
     if high == 0:
         return either([])
-    least = low.adjusted() if low else _LEAST_EXPONENT
-    most = _MOST_EXPONENT if high is None else high.adjusted()
+    least = low.adjusted() if low else _MIN_EXPONENT
+    most = _MAX_EXPONENT if high is None else high.adjusted()
     first, last = low.scaleb(-least), None if high is None else high.scaleb(-most)
     if least == most:
         return f"({_between(_MANTISSA, first, last)} {_exponents(least, most)})"

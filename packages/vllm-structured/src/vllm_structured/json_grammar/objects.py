@@ -19,8 +19,14 @@ if TYPE_CHECKING:
 
 # With any of these, an object's keys may be others than those that its `properties` list.
 _OPENERS = (
-    *("additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames"),
-    *("minProperties", "if", "dependentRequired", "dependentSchemas"),
+    "additionalProperties",
+    "patternProperties",
+    "unevaluatedProperties",
+    "propertyNames",
+    "minProperties",
+    "if",
+    "dependentRequired",
+    "dependentSchemas",
 )
 
 

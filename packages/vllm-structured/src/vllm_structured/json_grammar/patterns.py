@@ -3,12 +3,12 @@
 from vllm_structured.json_grammar.spelling import ANY_CHARACTER, spellings
 from vllm_structured.lark import EMPTY, LarkWriter, either, repeated
 from vllm_structured.pattern_syntax import (
+    Alternation,
     Characters,
-    Group,
     LookAhead,
     Mark,
     Node,
-    Repeat,
+    Quantified,
     parse,
 )
 
@@ -30,7 +30,7 @@ class Pattern:
         match items:
             case [Mark("^"), *rest]:
                 return self._sequence(rest, self._anything)
-            case [Group(branches) as first, *rest] if _has_test(first):
+            case [Alternation(branches) as first, *rest] if _has_test(first):
                 return self._lark.terminal(either(self._search([*b, *rest]) for b in branches))
         return f"{self._anything} {self._sequence(items, self._anything)}"
 
@@ -50,21 +50,21 @@ class Pattern:
                 self.exact &= was_exact
                 both = f"({then}) & {'~' * negated}({ahead})"
                 return self._lark.terminal(both) if usable else then
-            case Group(branches):
+            case Alternation(branches):
                 shared = then if then == self._anything else self._lark.terminal(then)
                 return self._lark.terminal(either(self._sequence(b, shared) for b in branches))
-            case Repeat(body, least=0, most=1):
-                return self._followed(Group([[body], []]), then)
+            case Quantified(body, least=0, most=1):
+                return self._followed(Alternation([[body], []]), then)
         return f"{self._plain(item)} {then}"
 
     def _plain(self, item: Node) -> str:
         match item:
             case Characters(ranges):
                 return self._lark.terminal(f"/{spellings(ranges)}/")
-            case Group(branches):
+            case Alternation(branches):
                 options = (" ".join(map(self._plain, branch)) or EMPTY for branch in branches)
                 return self._lark.terminal(either(options))
-            case Repeat(body, least, most):
+            case Quantified(body, least, most):
                 return repeated(self._plain(body), least, most)
         self.exact = False
         return EMPTY
@@ -72,8 +72,8 @@ class Pattern:
 
 def _has_test(item: Node) -> bool:
     match item:
-        case Group(branches):
+        case Alternation(branches):
             return any(_has_test(each) for branch in branches for each in branch)
-        case Repeat(body):
+        case Quantified(body):
             return _has_test(body)
     return not isinstance(item, Characters)

@@ -14,8 +14,8 @@ from vllm_structured.json_grammar.spelling import ANY_CHARACTER, FREE_CHARACTER,
 from vllm_structured.lark import LarkWriter, either
 
 QUOTE = '/"/'
-MOST_COUNTED = 2**20  # A greater limit on a length is left to validation.
-MOST_LISTED = 1000  # Of multiples.
+MAX_COUNTED = 2**20  # A greater limit on a length is left to validation.
+MAX_LISTED = 1000  # Of multiples.
 
 
 class Unsatisfiable(ValueError):
@@ -34,8 +34,8 @@ class Scalars:
         most = min((part.get(f"max{noun}", math.inf) for part in parts), default=math.inf)
         if least > most:
             raise Unsatisfiable(f"min{noun} is greater than max{noun}")
-        self.exact &= not MOST_COUNTED < most < math.inf
-        return least, int(most) if most <= MOST_COUNTED else None
+        self.exact &= not MAX_COUNTED < most < math.inf
+        return least, int(most) if most <= MAX_COUNTED else None
 
     def pattern(self, text: str) -> Pattern:
         if text not in self._patterns:
@@ -69,8 +69,8 @@ class Scalars:
         """A terminal, or a rule."""
         bounds = numbers.Bounds.of(parts)
         step = _common_step(parts, whole)
-        options = [numbers.integers(bounds.least_integer, bounds.most_integer)]
-        if step is None and bounds.least_integer is None and bounds.most_integer is None:
+        options = [numbers.integers(bounds.min_integer, bounds.max_integer)]
+        if step is None and bounds.min_integer is None and bounds.max_integer is None:
             options = [numbers.ANY_NUMBER]
         elif step is None:
             options += [numbers.decimals(bounds), numbers.scientific(bounds)]
@@ -83,8 +83,8 @@ class Scalars:
         return self.lark.terminal(either(filter(None, options)))
 
     def _multiples(self, bounds: numbers.Bounds, step: Fraction, whole: bool) -> str:
-        least, most = bounds.least_integer, bounds.most_integer
-        if least is not None and most is not None and (most - least + 2) / step <= MOST_LISTED:
+        least, most = bounds.min_integer, bounds.max_integer
+        if least is not None and most is not None and (most - least + 2) / step <= MAX_LISTED:
             values = [n * step for n in range((least - 1) // step, (most + 1) // step + 1)]
             spelled = [
                 numbers.constant(int(value) if whole else _decimal(value))
@@ -122,4 +122,4 @@ def _decimal(value: Fraction) -> Decimal:
 
 
 def _within(value: Fraction, bounds: numbers.Bounds) -> bool:
-    return bounds.least_double <= float(value) <= bounds.most_double
+    return bounds.min_double <= float(value) <= bounds.max_double

@@ -18,13 +18,29 @@ from vllm_structured.validation import validator
 
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _OF_SCALARS = (
-    *("type", "enum", "const", "minLength", "maxLength", "pattern", "format"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    "type",
+    "enum",
+    "const",
+    "minLength",
+    "maxLength",
+    "pattern",
+    "format",
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
 )
 _COMBINERS = ("$ref", "$defs", "allOf", "anyOf", "oneOf")
 _LEFT_TO_VALIDATION = (
-    *("oneOf", "not", "if", "contains", "dependentRequired", "dependentSchemas"),
-    *("unevaluatedItems", "unevaluatedProperties"),
+    "oneOf",
+    "not",
+    "if",
+    "contains",
+    "dependentRequired",
+    "dependentSchemas",
+    "unevaluatedItems",
+    "unevaluatedProperties",
 )
 
 

@@ -11,8 +11,8 @@ from vllm_tools.bench.load import Timing
 _LATENCIES = {
     "ttft": "Time to first token",
     "tpot": "Time per output token, after the first",
-    "itl": "Time between events",
-    "e2el": "Time to last token",
+    "itl": "Inter-token latency, between events",
+    "e2el": "End-to-end latency",
 }
 _TOTALS = {
     "completed": "Successful requests",
@@ -54,7 +54,7 @@ class Summary:
         written = sum(timing.usage["completion_tokens"] for timing in good)
         details = [x for timing in good if (x := timing.usage.get("prompt_tokens_details"))]
         in_bounds = sum(
-            all(x <= most for name, most in self._bounds.items() for x in each[name])
+            all(x <= limit for name, limit in self._bounds.items() for x in each[name])
             for each in latencies
         )
         result: dict[str, Any] = {
@@ -99,9 +99,9 @@ def _milliseconds(timing: Timing) -> dict[str, Any]:
     return {"ttft": events[:1], "tpot": tpot, "itl": np.diff(events), "e2el": events[-1:]}
 
 
-def _number(flag: str, text: str, most: float) -> float:
+def _number(flag: str, text: str, limit: float) -> float:
     try:
         value = float(text)
     except ValueError:
         checks.refuse(flag, text, "a number")
-    return checks.number(flag, value, 0, most)
+    return checks.number(flag, value, 0, limit)

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm.api import Card, EngineArgs, format_bytes
 from vllm_tools.planning.cards import local_card, named_card
-from vllm_tools.planning.plan import Plan, Planner
+from vllm_tools.planning.plan import CapacityPlan, Planner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if plan.max_model_len else 3
 
 
-def _report(model: str, card: Card, plan: Plan) -> list[str]:
+def _report(model: str, card: Card, plan: CapacityPlan) -> list[str]:
     verdict = "fits" if plan.fits else "does not fit"
     if not plan.fits and plan.max_model_len:
         verdict = (
@@ -69,7 +69,7 @@ def _report(model: str, card: Card, plan: Plan) -> list[str]:
     return lines
 
 
-def _advice(plan: Plan, remedies: list[tuple[dict[str, Any], Plan]]) -> list[str]:
+def _advice(plan: CapacityPlan, remedies: list[tuple[dict[str, Any], CapacityPlan]]) -> list[str]:
     if plan.fits:
         return []
     if not remedies:

@@ -21,22 +21,24 @@ from vllm.api import (
     keep_first_rank,
 )
 
-_STREAMS = 5  # Tensors of the hidden size that are alive beside the widest product.
+_STREAMS = 5  # Tensors of the hidden size that are alive beside the widest matmul.
 _BYTES_A_LOGIT = 8  # The raw one, its edited copy, and its count for penalties.
 _SLACK = 1.25  # For gaps in the allocator's pool.
 
 
 @dataclass
 class Footprint:
-    # Bytes of weights, by the chance that a token reads them.
+    # Bytes of weights, by the probability that a token reads them.
     weights: Counter[float] = field(default_factory=Counter)
-    flops: float = 0  # For one token of a prompt, in products.
+    flops: float = 0  # For one token of a prompt, in matmuls.
     step_bytes: int = 0  # A rough figure for the largest step.
     block_bytes: dict[Retention, int] = field(default_factory=dict)
     slot_bytes: int = 0
 
     def weights_read(self, tokens: int) -> float:
-        return sum(size * (1 - (1 - chance) ** tokens) for chance, size in self.weights.items())
+        return sum(
+            size * (1 - (1 - probability) ** tokens) for probability, size in self.weights.items()
+        )
 
 
 def footprint(config: EngineConfig, platform: Platform) -> Footprint:
@@ -50,16 +52,16 @@ def footprint(config: EngineConfig, platform: Platform) -> Footprint:
     tied = [each.tied_to for each in layers.values() if isinstance(each, LMHead)]
     widest = hidden = 0
     for name, layer in layers.items():
-        before, chance, inputs, outputs = context.weight_bytes, 1.0, 0, 0
+        before, probability, inputs, outputs = context.weight_bytes, 1.0, 0, 0
         layer.bind(context, name)
         if isinstance(layer, Experts):
-            chance = layer.top_k / layer.count
+            probability = layer.top_k / layer.count
             inputs, outputs = layer.size, 3 * layer.top_k * layer.inner
         elif isinstance(layer, Embedding):
-            chance, hidden = float(layer in tied), max(hidden, layer.size)
+            probability, hidden = float(layer in tied), max(hidden, layer.size)
         elif isinstance(layer, Linear) and layer.role != "head":
             inputs, outputs = layer.in_features, layer.outputs
-        found.weights[chance] += (context.weight_bytes - before) // stages
+        found.weights[probability] += (context.weight_bytes - before) // stages
         found.flops += 2 * inputs * outputs / parallel.world_size
         widest = max(widest, outputs // ranks)
     plain &= set(model.parameters())  # A layer may have put others in their place.
@@ -71,7 +73,7 @@ def footprint(config: EngineConfig, platform: Platform) -> Footprint:
     logits = min(tokens, scheduler.max_num_seqs) * vocabulary * _BYTES_A_LOGIT
     found.step_bytes = int(_SLACK * (activations + logits))
     cache = DeviceCache(config, platform, model)
-    found.block_bytes = {kept: size // stages for kept, size in cache.block_bytes.items()}
+    found.block_bytes = {retention: size // stages for retention, size in cache.block_bytes.items()}
     found.slot_bytes = cache.slot_bytes // stages
     return found
 

@@ -30,7 +30,7 @@ class Load:
 
 
 @dataclass
-class Plan:
+class CapacityPlan:
     """Bytes are for each device."""
 
     weight_bytes: int
@@ -51,14 +51,16 @@ class Planner:
     def __init__(self, card: Card) -> None:
         self._card, self._platform = card, stand_in(card)
 
-    def plan(self, args: EngineArgs) -> Plan:
+    def plan(self, args: EngineArgs) -> CapacityPlan:
         card = self._card
         PLATFORMS.register("stand-in", self._platform)
         args = replace(args, device="stand-in", attention_backend="reference")
         config = replace(args, skip_tokenizer_init=True).create_engine_config(serving=True)
         sizes = footprint(config, self._platform())
         weights, cache = sizes.weights.total(), config.cache_config
-        plan = Plan(weights, sizes.step_bytes, wanted_length=config.model_config.max_model_len)
+        plan = CapacityPlan(
+            weights, sizes.step_bytes, wanted_length=config.model_config.max_model_len
+        )
         room = int(card.memory * (cache.gpu_memory_utilization or 1)) - weights - sizes.step_bytes
         budget = cache.kv_cache_memory_bytes or int(room * card.cache_share)
         with suppress(NotEnoughMemoryError):
@@ -71,7 +73,7 @@ class Planner:
                 )
         return plan
 
-    def remedies(self, args: EngineArgs) -> Iterator[tuple[dict[str, Any], Plan]]:
+    def remedies(self, args: EngineArgs) -> Iterator[tuple[dict[str, Any], CapacityPlan]]:
         """Changes of arguments under which the whole context fits, the least of each kind."""
         methods = {QUANTIZATION_METHODS.load(name): name for name in QUANTIZATION_METHODS.names()}
         kinds: list[list[dict[str, Any]]] = [[{"kv_cache_dtype": "fp8"}]]
@@ -86,21 +88,26 @@ class Planner:
                         break
 
     def _fill(
-        self, plan: Plan, config: EngineConfig, sizes: Footprint, layout: CacheLayout
+        self, plan: CapacityPlan, config: EngineConfig, sizes: Footprint, layout: CacheLayout
     ) -> None:
         card, stages = self._card, config.parallel_config.pipeline_parallel_size
-        held = {group.retention: group.num_blocks for group in layout.groups}
+        num_blocks = {group.retention: group.num_blocks for group in layout.groups}
         plan.max_model_len = layout.max_model_len
-        plan.cache_bytes = sum(held[kept] * size for kept, size in sizes.block_bytes.items())
+        plan.cache_bytes = sum(
+            num_blocks[retention] * size for retention, size in sizes.block_bytes.items()
+        )
         plan.cache_bytes += layout.state_slots * sizes.slot_bytes
         plan.single_tokens_per_second = card.bandwidth / sizes.weights_read(1) / stages
         plan.prompt_tokens_per_second = card.flops / max(sizes.flops, 1)
         for length in *(x for x in _LENGTHS if x < layout.max_model_len), layout.max_model_len:
-            blocks = {kept: kept.most_blocks(length, 1, layout.block_size) for kept in held}
-            most = [held[kept] // count for kept, count in blocks.items()]
-            most += filter(None, [config.scheduler_config.max_num_seqs, layout.state_slots])
-            batch = -(-min(most) // stages)
-            own = sum(sizes.block_bytes[kept] * count for kept, count in blocks.items())
+            blocks = {
+                retention: retention.max_blocks(length, 1, layout.block_size)
+                for retention in num_blocks
+            }
+            limits = [num_blocks[retention] // count for retention, count in blocks.items()]
+            limits += filter(None, [config.scheduler_config.max_num_seqs, layout.state_slots])
+            batch = -(-min(limits) // stages)
+            own = sum(sizes.block_bytes[retention] * count for retention, count in blocks.items())
             read = sizes.weights_read(batch) + batch * (own + sizes.slot_bytes)
             seconds = max(read / card.bandwidth, batch * sizes.flops / card.flops)
-            plan.loads.append(Load(length, min(most), min(most) / stages / seconds))
+            plan.loads.append(Load(length, min(limits), min(limits) / stages / seconds))

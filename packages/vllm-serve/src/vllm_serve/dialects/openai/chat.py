@@ -76,8 +76,8 @@ class ChatReply(ChoicesReply):
         chunks[0] |= self._prompt()
         return chunks
 
-    def chunks(self, news: Mapping[int, RequestOutput]) -> list[Json]:
-        chunks = super().chunks(news)
+    def chunks(self, updates: Mapping[int, RequestOutput]) -> list[Json]:
+        chunks = super().chunks(updates)
         if self._scores_due and chunks:
             chunks[0] |= self._prompt_scores()
         return chunks
@@ -89,7 +89,7 @@ class ChatReply(ChoicesReply):
         """For a subclass: what is new in a completion, and its finish reason. Read each once."""
         return self._reader.delta(completion)
 
-    def _choice(self, place: int, completion: CompletionOutput) -> Json | None:
+    def _choice(self, request_index: int, completion: CompletionOutput) -> Json | None:
         if self._reader.is_plain:
             fields: Json = {"content": completion.text}
             reason = completion.finish_reason

@@ -37,15 +37,15 @@ class CompletionReply(ChoicesReply):
         self._prepare(prompts, params, body.add_special_tokens is not False)
         self._n = params.n
         self._logprobs = self._writer(body.logprobs)
-        self._echoes = [self._prompt_text(place) for place in range(len(prompts)) if body.echo]
+        self._echoes = [self._prompt_text(i) for i in range(len(prompts)) if body.echo]
         self._offsets: dict[int, int] = {}  # In the text, for each choice that has begun.
 
-    def _choice(self, place: int, completion: CompletionOutput) -> Json:
+    def _choice(self, request_index: int, completion: CompletionOutput) -> Json:
         if self._only_prompt:
             completion.text, completion.token_ids = "", []
             completion.logprobs = None if completion.logprobs is None else []
             completion.finish_reason, completion.stop_reason = "length", None
-        index, tokens = place * self._n + completion.index, completion.token_ids
+        index, tokens = request_index * self._n + completion.index, completion.token_ids
         positions: Any = completion.logprobs
         choice: Json = {
             "index": index,
@@ -58,9 +58,10 @@ class CompletionReply(ChoicesReply):
             choice["token_ids"] = tokens
         if index not in self._offsets:
             self._offsets[index] = 0
-            prompt, scores = self.requests[place].prompt_token_ids, self._prompt_logprobs[place]
+            prompt = self.requests[request_index].prompt_token_ids
+            scores = self._prompt_logprobs[request_index]
             if self._body.echo:
-                choice["text"] = self._echoes[place] + completion.text
+                choice["text"] = self._echoes[request_index] + completion.text
                 if positions is not None and scores is not None:
                     tokens, positions = prompt + tokens, scores + positions
             if self._body.prompt_logprobs is not None:
@@ -73,8 +74,8 @@ class CompletionReply(ChoicesReply):
             )
         return choice
 
-    def _prompt_text(self, place: int) -> str:
-        request, tokenizer = self.requests[place], self._service.engine.tokenizer
+    def _prompt_text(self, request_index: int) -> str:
+        request, tokenizer = self.requests[request_index], self._service.engine.tokenizer
         if request.prompt is not None and not request.params.truncate_prompt_tokens:
             return request.prompt
         skip = request.prompt is not None  # Then its special tokens were added here.

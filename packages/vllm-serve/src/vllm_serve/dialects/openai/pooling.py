@@ -148,7 +148,7 @@ class PoolingReply:
             limits.check_count(name, self._tokens, most, "tokens or more", "--max-request-tokens")
 
     def whole(self, outputs: Mapping[int, RequestOutput]) -> Json:
-        ordered = [outputs[place] for place in range(len(self.requests))]
+        ordered = [outputs[request_index] for request_index in range(len(self.requests))]
         if any(x.pooled is None or not np.isfinite(x.pooled).all() for x in ordered):
             raise APIError(500, "The model gave no finite result. A wider --dtype may help.")
         counts = dict.fromkeys(("prompt_tokens", "total_tokens"), self._tokens)

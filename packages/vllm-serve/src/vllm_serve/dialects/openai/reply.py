@@ -44,8 +44,8 @@ class ChoicesReply(GenerationReply):
         self._running_usage = self._final_usage and asked.continuous_usage_stats
         self._with_ids = body.return_token_ids or service.engine.tokenizer is None
 
-    def chunks(self, news: Mapping[int, RequestOutput]) -> list[Json]:
-        return [self._chunk(choice) for choice in self._choices(news)]
+    def chunks(self, updates: Mapping[int, RequestOutput]) -> list[Json]:
+        return [self._chunk(choice) for choice in self._choices(updates)]
 
     def closing(self) -> list[Json]:
         last = {**self._envelope, "choices": [], "usage": self._usage()}
@@ -56,8 +56,8 @@ class ChoicesReply(GenerationReply):
         return {**self._envelope, "choices": choices, "usage": self._usage()}
 
     @abstractmethod
-    def _choice(self, place: int, completion: CompletionOutput) -> Json | None:
-        """For one completion of the prompt at `place`: all of it, or in a stream what is new."""
+    def _choice(self, request_index: int, completion: CompletionOutput) -> Json | None:
+        """For one of a prompt's completions: all of it, or in a stream what is new."""
 
     def _chunk(self, choice: Json) -> Json:
         chunk = {**self._envelope, "choices": [choice]}
@@ -65,10 +65,10 @@ class ChoicesReply(GenerationReply):
             chunk["usage"] = self._usage()
         return chunk
 
-    def _choices(self, news: Mapping[int, RequestOutput]) -> list[Json]:
+    def _choices(self, updates: Mapping[int, RequestOutput]) -> list[Json]:
         choices = []
-        for place, completion in self._completions(news):
-            if (choice := self._choice(place, completion)) is not None:
+        for request_index, completion in self._completions(updates):
+            if (choice := self._choice(request_index, completion)) is not None:
                 choices.append(choice)
         return choices
 

@@ -7,7 +7,7 @@ from hashlib import sha256
 from vllm.types.messages import Image
 
 
-class BlockNames:
+class BlockHashes:
     """A hash for each full block of a growing token list, covering all that comes before it."""
 
     __slots__ = ("_block_size", "_hashes", "_images", "_parent_hash", "_root", "_tokens", "shared")
@@ -27,7 +27,7 @@ class BlockNames:
         self._images: dict[int, bytes] = {}  # By the first token of the block where they start.
         for image in images:
             start = image.start - image.start % block_size
-            identity = image.start.to_bytes(8) + image.name
+            identity = image.start.to_bytes(8) + image.content_hash
             self._images[start] = self._images.get(start, b"") + identity
         # Hashed twice, so that no salt can collide with a block hash of another chain.
         root = sha256((salt or "").encode(errors="surrogatepass")).digest()

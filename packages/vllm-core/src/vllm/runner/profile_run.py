@@ -1,4 +1,4 @@
-"""Made-up steps that take as much memory as any real one, and use every sampling op."""
+"""The profile run: dummy steps with a real step's peak memory, which use every sampling op."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -19,15 +19,17 @@ EVERY_SAMPLING_OP = Sampling(
 )
 
 
-def trial_plans(config: EngineConfig, groups: int) -> Iterator[tuple[StepPlan, TokenMasks | None]]:
-    """They hold no blocks, so all their keys go to the null block."""
+def profile_plans(
+    config: EngineConfig, groups: int
+) -> Iterator[tuple[StepPlan, TokenMasks | None]]:
+    """They hold no blocks, so all their KV goes to the null block."""
     model, tokens = config.model_config, config.step_tokens
     counts = fullest_step(config)
     requests = len(counts)
     bits = np.full((requests, -(-model.vocab_size // 32)), -1, np.int32)
     masks = TokenMasks(np.arange(requests, dtype=np.int32), bits)
 
-    plan = partial(made_up_plan, groups=groups)
+    plan = partial(dummy_plan, groups=groups)
 
     # Scoring one prompt keeps every token's hidden state to the end.
     yield plan(counts, [Sampling(prompt_logprobs=1)] + [EVERY_SAMPLING_OP] * (requests - 1)), masks
@@ -44,7 +46,7 @@ def fullest_step(config: EngineConfig) -> list[int]:
     return [tokens // requests + (row < tokens % requests) for row in range(requests)]
 
 
-def made_up_plan(
+def dummy_plan(
     counts: list[int], samplings: list[Sampling], groups: int, adapter: AdapterUse | None = None
 ) -> StepPlan:
     rows = list(range(len(counts)))

@@ -1,8 +1,8 @@
-"""Helper processes, for work whose cost a request decides.
+"""Worker processes, for work whose cost a request decides.
 
 Native code can't be stopped at a time limit, a long chain of rules or of `$ref`s overflows its
-stack, and Python code holds the lock that the engine's loop needs. In a helper, each costs only
-the helper.
+stack, and Python code holds the lock that the engine's loop needs. In a worker, each costs only
+the worker.
 """
 
 import math
@@ -21,10 +21,10 @@ from typing import IO, Any
 
 from vllm.api import start_child
 
-MOST_IDLE = 2
-PATIENCE = 0.1  # Seconds: about as long as it takes to start a helper.
+MAX_IDLE = 2
+_STARTUP_SECONDS = 0.1  # Seconds: about as long as it takes to start a worker.
 
-_Helper = subprocess.Popen[bytes]
+_Worker = subprocess.Popen[bytes]
 
 
 class TimeLimitError(Exception):
@@ -32,14 +32,14 @@ class TimeLimitError(Exception):
 
 
 class CrashError(Exception):
-    """A call ended its helper in any other way."""
+    """A call ended its worker in any other way."""
 
 
-class Helpers:
+class WorkerPool:
     """Calls the function that `factory(*arguments)` returns. Safe on any thread, and after a fork.
 
-    `factory` is a name, such as "package.module:name", which only the helpers import. A call that
-    finds all helpers busy waits for one, and soon starts another, up to `most`.
+    `factory` is a name, such as "package.module:name", which only the workers import. A call that
+    finds all workers busy waits for one, and soon starts another, up to `max_workers`.
     """
 
     def __init__(
@@ -47,31 +47,31 @@ class Helpers:
         factory: str,
         *arguments: Any,
         seconds: float,
-        most: int,
-        longest_wait: float = math.inf,
+        max_workers: int,
+        max_wait: float = math.inf,
     ) -> None:
         self._setup = factory, arguments, min(seconds, 2**31 - 1)
-        self._most = most
-        self._longest_wait = min(longest_wait, 2**31 - 1)
+        self._max_workers = max_workers
+        self._max_wait = min(max_wait, 2**31 - 1)
         self._owner = os.getpid()
         self._changed = threading.Condition()
-        self._idle: list[_Helper] = []
+        self._idle: list[_Worker] = []
         self._busy = self._waiting = 0
         weakref.finalize(self, _stop_all, self._idle)
 
     def call(self, *arguments: Any) -> Any:
         """The function's ValueError is raised here, with only its message."""
-        helper = self._take()
+        worker = self._acquire()
         try:
-            helper = helper or self._start()
-            if (answer := _ask(helper, arguments)) is None:
-                timed_out = helper.wait() == -signal.SIGPROF
+            worker = worker or self._start()
+            if (answer := _ask(worker, arguments)) is None:
+                timed_out = worker.wait() == -signal.SIGPROF
                 raise TimeLimitError if timed_out else CrashError
         except BaseException:
-            _stop_all([helper] if helper else [])
-            self._give_back(None)
+            _stop_all([worker] if worker else [])
+            self._release(None)
             raise
-        self._give_back(helper)
+        self._release(worker)
         result, problem = answer
         if problem is not None:
             raise ValueError(problem)
@@ -80,8 +80,8 @@ class Helpers:
     def close(self) -> None:
         _stop_all(self._idle)
 
-    def _take(self) -> _Helper | None:
-        if self._owner != os.getpid():  # Those are the parent's helpers.
+    def _acquire(self) -> _Worker | None:
+        if self._owner != os.getpid():  # Those are the parent's workers.
             self._owner, self._changed = os.getpid(), threading.Condition()
             self._busy = self._waiting = 0
             _stop_all(self._idle)
@@ -92,50 +92,50 @@ class Helpers:
             finally:
                 self._waiting -= 1
             self._busy += 1
-            helper = self._idle.pop() if self._idle else None
-        if helper is not None and helper.poll() is not None:
-            _stop_all([helper])
+            worker = self._idle.pop() if self._idle else None
+        if worker is not None and worker.poll() is not None:
+            _stop_all([worker])
             return None
-        return helper
+        return worker
 
     def _wait_for_turn(self) -> None:
         began = time.monotonic()
         while self._busy and not self._idle:
             waited = time.monotonic() - began
-            if self._busy < self._most and waited >= PATIENCE * self._busy:
+            if self._busy < self._max_workers and waited >= _STARTUP_SECONDS * self._busy:
                 return
-            if waited > self._longest_wait:
+            if waited > self._max_wait:
                 raise TimeLimitError
-            self._changed.wait(PATIENCE)
+            self._changed.wait(_STARTUP_SECONDS)
 
-    def _give_back(self, helper: _Helper | None) -> None:
+    def _release(self, worker: _Worker | None) -> None:
         with self._changed:
             self._busy -= 1
-            if helper is not None and len(self._idle) < MOST_IDLE + self._waiting:
-                self._idle.append(helper)
-                helper = None
+            if worker is not None and len(self._idle) < MAX_IDLE + self._waiting:
+                self._idle.append(worker)
+                worker = None
             self._changed.notify()
-        _stop_all([helper] if helper else [])
+        _stop_all([worker] if worker else [])
 
-    def _start(self) -> _Helper:
-        helper = start_child(
+    def _start(self) -> _Worker:
+        worker = start_child(
             __name__,
             defaults={"OPENBLAS_NUM_THREADS": "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
-        if _ask(helper, self._setup) is None:
-            _stop_all([helper])
-            raise RuntimeError("A helper process for structured output failed to start.")
-        return helper
+        if _ask(worker, self._setup) is None:
+            _stop_all([worker])
+            raise RuntimeError("A worker process for structured output failed to start.")
+        return worker
 
 
-def _ask(helper: _Helper, message: object) -> Any:
-    """The answer, or None if the helper didn't live to give it."""
-    assert helper.stdin and helper.stdout
+def _ask(worker: _Worker, message: object) -> Any:
+    """The answer, or None if the worker didn't live to give it."""
+    assert worker.stdin and worker.stdout
     with suppress(BrokenPipeError, EOFError, pickle.UnpicklingError):
-        _send(helper.stdin, message)
-        return pickle.load(helper.stdout)
+        _send(worker.stdin, message)
+        return pickle.load(worker.stdout)
     return None
 
 
@@ -144,10 +144,10 @@ def _send(pipe: IO[bytes], message: object) -> None:
     pipe.flush()
 
 
-def _stop_all(helpers: list[_Helper]) -> None:
-    while helpers:
-        with suppress(BrokenPipeError), helpers.pop() as helper:
-            helper.kill()  # This spares one that isn't this process's child.
+def _stop_all(workers: list[_Worker]) -> None:
+    while workers:
+        with suppress(BrokenPipeError), workers.pop() as worker:
+            worker.kill()  # This spares one that isn't this process's child.
 
 
 def _stack_bytes() -> int:

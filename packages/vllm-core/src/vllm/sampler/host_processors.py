@@ -1,4 +1,4 @@
-"""Edits that the host works out from the output so far: users' processors, and bad words."""
+"""What needs the output so far on the host: `logits_processors` and `bad_words`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from vllm.ops.sampling import LOGIT_LIMIT
 from vllm.platform import Platform
-from vllm.sampler.bias import discourage
-from vllm.sampler.editor import LogitsEditor, Targets
+from vllm.sampler.bias import ban_tokens
+from vllm.sampler.logits_processor import LogitsProcessor, Targets
 from vllm.scheduler.plan import Admission
 from vllm.types.messages import Sampling
 
@@ -22,11 +22,11 @@ class _History:
     failed: bool = False
 
     def ended(self) -> bool:
-        """With overlap, a request is sampled once more after its end, and the token is dropped."""
+        """With async scheduling, a request samples one more token after its end."""
         return self.failed or not self.sampling.stop_token_ids.isdisjoint(self.output[-1:])
 
 
-class HostProcessors(LogitsEditor):
+class HostProcessors(LogitsProcessor):
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
         self._histories: dict[int, _History] = {}
@@ -39,38 +39,38 @@ class HostProcessors(LogitsEditor):
             self._histories[admission.row] = _History(sampling, tokens[:length], tokens[length:])
         return admission.row in self._histories
 
-    def edit(self, logits: Tensor, targets: Targets) -> dict[int, Exception]:
+    def apply(self, logits: Tensor, targets: Targets) -> dict[int, Exception]:
         self._catch_up()
         errors, banned = {}, {}
-        for place, history in self._by_place(targets).items():
+        for index, history in self._by_index(targets).items():
             if history.ended():
                 continue
             try:
-                _process(history, logits[place])
+                _process(history, logits[index])
             except Exception as error:
-                errors[place], history.failed = error, True
+                errors[index], history.failed = error, True
             if endings := _bad_endings(history):
-                banned[place] = np.array(endings, np.int64)
-        discourage(self._platform, logits, banned)
+                banned[index] = np.array(endings, np.int64)
+        ban_tokens(self._platform, logits, banned)
         return errors
 
     def observe(self, tokens: Tensor, targets: Targets) -> None:
-        self._unread = self._platform.download(tokens), self._by_place(targets)
+        self._unread = self._platform.download(tokens), self._by_index(targets)
 
-    def _by_place(self, targets: Targets) -> dict[int, _History]:
+    def _by_index(self, targets: Targets) -> dict[int, _History]:
         histories = (self._histories[row] for row in targets.rows.tolist())
-        return dict(zip(targets.places.tolist(), histories, strict=True))
+        return dict(zip(targets.indices.tolist(), histories, strict=True))
 
     def _catch_up(self) -> None:
         if self._unread is not None:
             (wait, histories), self._unread = self._unread, None
             tokens = wait().tolist()
-            for place, history in histories.items():
-                history.output.append(tokens[place])
+            for index, history in histories.items():
+                history.output.append(tokens[index])
 
 
 def _process(history: _History, logits: Tensor) -> None:
-    """NaN from a processor rules a token out. NaN from the model stays, for the draw to find."""
+    """NaN from a processor rules a token out. NaN from the model stays, for the sampler to find."""
     if not history.sampling.logits_processors:
         return
     overflowed = ~(logits.amax() < np.inf)

@@ -1,4 +1,4 @@
-"""What a feature that changes logits looks like."""
+"""The interface of a batched logits processor."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -12,12 +12,12 @@ from vllm.scheduler.plan import Admission
 class Targets(NamedTuple):
     """Some of a step's sampled requests, as int32 arrays."""
 
-    places: np.ndarray  # In the logits.
+    indices: np.ndarray  # In the logits.
     rows: np.ndarray
     lengths: np.ndarray  # Tokens so far, the prompt's too.
 
 
-class LogitsEditor(ABC):
+class LogitsProcessor(ABC):
     """Costs nothing in a step where no request uses it."""
 
     @abstractmethod
@@ -25,8 +25,8 @@ class LogitsEditor(ABC):
         """Forget the row's last request, and return whether the new one uses this feature."""
 
     @abstractmethod
-    def edit(self, logits: Tensor, targets: Targets) -> dict[int, Exception] | None:
-        """Change float32 logits in place. Returns the failures, by place."""
+    def apply(self, logits: Tensor, targets: Targets) -> dict[int, Exception] | None:
+        """Change float32 logits in place. Returns the failures, by index in the logits."""
 
     def observe(self, tokens: Tensor, targets: Targets) -> None:  # noqa: B027
-        """See the tokens that were drawn from the logits just edited."""
+        """See the tokens that were sampled from the logits just processed."""

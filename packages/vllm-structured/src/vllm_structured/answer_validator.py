@@ -1,28 +1,28 @@
-"""Validates finished answers in helper processes, where slow ones don't hold up quick ones."""
+"""Validates finished answers in worker processes, where slow ones don't hold up quick ones."""
 
 from contextlib import suppress
 
-from vllm_structured.helpers import CrashError, Helpers, TimeLimitError
+from vllm_structured.workers import CrashError, TimeLimitError, WorkerPool
 
-QUICK_SECONDS = 0.25  # An answer that takes longer starts again among the slow ones.
+FAST_SECONDS = 0.25  # An answer that takes longer starts again among the slow ones.
 REMEDY = "Make it simpler, or raise --max-grammar-compile-seconds"
 
-_FUNCTION = "vllm_structured.validation:breach_finder"
+_FUNCTION = "vllm_structured.validation:violation_finder"
 
 
-class BreachFinder:
+class AnswerValidator:
     """Safe on any thread."""
 
     def __init__(self, seconds: int) -> None:
         self._seconds = seconds
-        self._quick = Helpers(_FUNCTION, seconds=QUICK_SECONDS, most=4)
-        self._slow = Helpers(_FUNCTION, seconds=seconds, most=2, longest_wait=seconds)
+        self._fast = WorkerPool(_FUNCTION, seconds=FAST_SECONDS, max_workers=4)
+        self._slow = WorkerPool(_FUNCTION, seconds=seconds, max_workers=2, max_wait=seconds)
 
     def find(self, schema: str, text: str) -> str | None:
         """How `text` breaks `schema`, if it does. Raises a ValueError if that can't be told."""
         try:
             with suppress(TimeLimitError):
-                return self._quick.call(schema, text)
+                return self._fast.call(schema, text)
             return self._slow.call(schema, text)
         except TimeLimitError:
             problem = f"it did not validate the answer in {self._seconds} s. {REMEDY}"
@@ -31,5 +31,5 @@ class BreachFinder:
         raise ValueError(problem)
 
     def close(self) -> None:
-        self._quick.close()
+        self._fast.close()
         self._slow.close()

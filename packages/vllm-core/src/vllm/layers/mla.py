@@ -1,4 +1,4 @@
-"""Multi-head latent attention."""
+"""Multi-head latent attention (MLA)."""
 
 from typing import Any
 
@@ -10,16 +10,16 @@ from vllm.layers.base import BuildContext
 from vllm.layers.linear import Linear
 from vllm.layers.norm import RMSNorm
 from vllm.layers.rope import Rope
-from vllm.ops.latent import LatentSpec, LatentWeights
+from vllm.ops.mla import MLASpec, MLAWeights
 from vllm.sharding.group import Group
 from vllm.sharding.split import Part, Split
 
 
-class LatentAttention(Attention):
-    """Takes what `LatentSpec` describes, and caches one short vector a token.
+class MLAAttention(Attention):
+    """Takes what `MLASpec` describes, and caches one short vector a token.
 
-    `norm` applies to the latent, and `expand` makes from it each head's key, less the features that
-    turn, and its value. The caller keeps both as submodules, and makes them before this layer.
+    `norm` applies to the latent, and `expand` makes from it each head's key, less its RoPE
+    features, and its value. The caller keeps both as submodules, and makes them first.
     """
 
     def __init__(
@@ -48,9 +48,9 @@ class LatentAttention(Attention):
         self._parts[1].split_outputs(Split((Part(self.num_heads, sum(self._sizes)),), group))
         super().split_heads(group)
 
-    def spec(self, context: BuildContext) -> LatentSpec:
+    def spec(self, context: BuildContext) -> MLASpec:
         shared = vars(super().spec(context))
-        return LatentSpec(**shared, latent_dim=self._parts[0].size, value_dim=self._sizes[1])
+        return MLASpec(**shared, latent_dim=self._parts[0].size, value_dim=self._sizes[1])
 
     def prepare(self) -> None:
         norm, expand = self._parts
@@ -58,7 +58,7 @@ class LatentAttention(Attention):
         del expand.weights
         assert self._table is not None
         scales = self._cache_scales.tensor()
-        self.weights = LatentWeights(self._table, norm.weight, keys, values, scales)
+        self.weights = MLAWeights(self._table, norm.weight, keys, values, scales)
 
     refresh = Attention.refresh
 

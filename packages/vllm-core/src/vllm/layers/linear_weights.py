@@ -9,8 +9,8 @@ from vllm.layers.base import BuildContext
 from vllm.ops.dense import LinearOp
 from vllm.ops.quantized import QuantizedLinearOp
 from vllm.ops.scheme import VECTOR, QuantScheme, Tensors, common_scheme
-from vllm.sharding.split import Share, Split
-from vllm.weights.conversion import Conversion, Destination, made_up
+from vllm.sharding.split import Shard, Split
+from vllm.weights.conversion import Conversion, Destination, dummy_weight
 from vllm.weights.packed import TargetGroups
 from vllm.weights.quantization import Role, StoredModule, StoredWeight
 from vllm.weights.sliced import Target, sliced
@@ -18,7 +18,7 @@ from vllm.weights.sliced import Target, sliced
 logger = logging.getLogger(__name__)
 
 
-class Product:
+class LinearWeights:
     """One op for all of `layers`, each of which merges modules with the given numbers of outputs.
 
     Modules that no one scheme can hold are expanded, as are all unless `packed`.
@@ -46,8 +46,8 @@ class Product:
             first = next(iter(self._stored))
             logger.warning("%s is expanded to %s, to suit the rest of its layer.", first, op.dtype)
         self.op = QuantizedLinearOp(**vars(op), scheme=self.scheme) if self.scheme else op
-        self._rows: Share | None = None
-        self._columns: Share | None = None
+        self._rows: Shard | None = None
+        self._columns: Shard | None = None
 
     def can_split_inputs(self, split: Split) -> bool:
         """Whether each rank would get whole groups of them."""
@@ -55,12 +55,12 @@ class Product:
             return True
         return not scheme.reordered and split.grain() % math.lcm(VECTOR, scheme.group or 1) == 0
 
-    def keep_outputs(self, share: Share) -> None:
-        self._rows, self.op = share, replace(self.op, out_features=share.kept)
+    def keep_outputs(self, shard: Shard) -> None:
+        self._rows, self.op = shard, replace(self.op, out_features=shard.local_size)
 
-    def keep_inputs(self, share: Share, bias: bool = False) -> None:
+    def keep_inputs(self, shard: Shard, bias: bool = False) -> None:
         """The ranks' results will be added up, so only one of them may have the `bias`."""
-        self._columns, self.op = share, replace(self.op, in_features=share.kept, bias=bias)
+        self._columns, self.op = shard, replace(self.op, in_features=shard.local_size, bias=bias)
 
     def _ask(self, name: str, role: Role, op: LinearOp, packed: bool) -> None:
         method, (spelling, tensors) = self._context.quantization, self._context.slots.stored(name)
@@ -68,7 +68,7 @@ class Product:
         if not method or not (stored := method.weight(module)):
             return
         if tensors is None:
-            stored = made_up(stored.scheme, module)
+            stored = dummy_weight(stored.scheme, module)
         if packed or stored.convert:
             self._stored[name] = module, stored
 
@@ -81,15 +81,15 @@ class Product:
         destination, start, offset = Destination(self.scheme, tensors), 0, 0
         for part, (name, size) in enumerate(sources.items()):
             rows = self._rows and self._rows.within(offset, size)
-            kept = slice(start, start + (rows.kept if rows else size))
-            shares = (self._columns, rows) if transposed else (rows, self._columns)
+            kept = slice(start, start + (rows.local_size if rows else size))
+            shards = (self._columns, rows) if transposed else (rows, self._columns)
             targets: dict[str, Target] = {}
             if name in self._stored:
                 conversion = Conversion(*self._stored[name], destination, start, part, transposed)
-                targets |= self._inlets(conversion, rows, shares)
+                targets |= self._inlets(conversion, rows, shards)
             else:
                 weight = tensors["weight"][kept]
-                targets["weight"] = sliced(weight.t() if transposed else weight, *shares)
+                targets["weight"] = sliced(weight.t() if transposed else weight, *shards)
             weights.append({f"{name}.{kind}": target for kind, target in targets.items()})
             if "bias" in tensors:
                 biases.append({f"{name}.bias": sliced(tensors["bias"][kept], rows)})
@@ -99,15 +99,15 @@ class Product:
         return weights + biases
 
     def _inlets(
-        self, conversion: Conversion, rows: Share | None, shares: Sequence[Share | None]
+        self, conversion: Conversion, rows: Shard | None, shards: Sequence[Shard | None]
     ) -> Mapping[str, Target]:
         module, stored = conversion.module, conversion.stored
         if stored.convert and module.tensors is not None:
             conversion.rows, conversion.columns = rows, self._columns
-        elif any(shares):  # A plain weight is cut first, and then rounded.
-            outputs = rows.kept if rows else module.outputs
+        elif any(shards):  # A plain weight is cut first, and then rounded.
+            outputs = rows.local_size if rows else module.outputs
             conversion.module = replace(module, inputs=self.op.in_features, outputs=outputs)
             if not stored.convert:
-                return {kind: sliced(x, *shares) for kind, x in conversion.inlets().items()}
-            conversion.stored = made_up(stored.scheme, conversion.module)
+                return {kind: sliced(x, *shards) for kind, x in conversion.inlets().items()}
+            conversion.stored = dummy_weight(stored.scheme, conversion.module)
         return conversion.inlets()
