@@ -116,6 +116,12 @@ class CpuLinear(NativeOp, LinearOp):
     def row_reader(self, weights: Packed) -> Callable[[Tensor], Tensor]:
         return partial(self._unpack_rows, weights.stack)
 
+    def unpacker(self, weights: Packed) -> Callable[[], dict[str, Tensor]] | None:
+        return lambda: {"weight": self.unpack(weights.stack.panels, weights.gated)[0]}
+
+    def unpack(self, panels: Tensor, gated: bool) -> Tensor:
+        return self.runtime.unpack(panels, self.out_features, self.in_features, gated)
+
     def _unpack_rows(self, stack: Stack, index: Tensor) -> Tensor:
         out = self.runtime.empty((index.numel(), self.in_features), self.dtype)
         self.runtime.run(_native.unpack_rows, out, *stack, _index(index), self.out_features)

@@ -1,5 +1,6 @@
 """Kernels for a mixture of experts."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,6 +50,17 @@ class CpuExperts(NativeOp, ExpertsOp):
     def prepare(self, gate_up: dict[str, Tensor], down: dict[str, Tensor]) -> Any:
         assert isinstance(self.gate_up.linear, CpuLinear) and isinstance(self.down, CpuLinear)
         return *self.gate_up.linear.pack(gate_up, True), *self.down.pack(down, False)
+
+    def unpacker(self, weights: Any) -> Callable[[], list[dict[str, Tensor]]] | None:
+        gate_up, down = self.gate_up.linear, self.down
+        assert isinstance(gate_up, CpuLinear) and isinstance(down, CpuLinear)
+        if not self.plain:
+            return None
+        gate_up_panels, _, _, down_panels, _, _ = weights
+        return lambda: [
+            {"weight": gate_up.unpack(gate_up_panels, gated=True)},
+            {"weight": down.unpack(down_panels, gated=False)},
+        ]
 
     def __call__(
         self,

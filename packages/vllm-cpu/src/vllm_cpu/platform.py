@@ -101,6 +101,8 @@ class CpuPlatform(Platform):
         return replace(super().card(), cache_share=_CACHE_SHARE)
 
     def cache_budget(self, config: CacheConfig, run_largest_step: Callable[[], None]) -> int:
+        if self.runtime:
+            self.runtime.end_loading()
         if config.kv_cache_memory_bytes:
             return config.kv_cache_memory_bytes
         if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE", "").strip():

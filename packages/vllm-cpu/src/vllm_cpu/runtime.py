@@ -24,7 +24,7 @@ class Runtime:
     def __init__(self, instruction_set: str) -> None:
         cpus = threads.bound_cpus()
         self.machine = _native.Machine(instruction_set, len(cpus) or threads.thread_count(), cpus)
-        self._weights = WeightArena()
+        self._weights: WeightArena | None = WeightArena()
         self.capture: Capture | None = None
         self.pause_openmp = threads.openmp_pause()
         self._affinity = None
@@ -49,14 +49,28 @@ class Runtime:
         """A stack of [outputs, inputs] weights, as the matmuls read them."""
         _native.trim_heap()  # The layer before has dropped its first copy by now.
         shape = self.machine.packed_shape(to_dlpack(weights[0].contiguous()), gated)
-        packed = self._weights.allocate((len(weights), *shape), weights.dtype)
+        allocate = self._weights.allocate if self._weights else self.empty
+        packed = allocate((len(weights), *shape), weights.dtype)
         for panels, weight in zip(packed, weights, strict=True):
             self.run(_native.pack, panels, weight.contiguous(), gated)
         return packed
 
+    def unpack(self, packed: Tensor, outputs: int, inputs: int, gated: bool) -> Tensor:
+        """The stack that `pack` was given."""
+        one = torch.empty(1, 1, dtype=torch.float32, device="cpu")
+        halves, panel_rows = 1 + gated, self.machine.packed_shape(to_dlpack(one), False)[2]
+        # [matrices, panels, steps, halves, rows, inputs in a step]
+        units = packed.unflatten(3, (halves, panel_rows // halves, -1))
+        padded = units.permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3)
+        return padded[:, :, : outputs // halves, :inputs].flatten(1, 2).contiguous()
+
+    def end_loading(self) -> None:
+        """What is packed from now on is copied over older weights, and must then be freed."""
+        self._weights = None
+
     def close(self) -> None:
         self.machine.stop()
-        self._weights = WeightArena()
+        self._weights = None
         if self._affinity:
             os.sched_setaffinity(0, self._affinity)
         _native.trim_heap()
