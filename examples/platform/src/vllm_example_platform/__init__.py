@@ -47,7 +47,7 @@ class TorchPlatform(Platform):
 
 
 class TransposedLinear(LinearOp):
-    """Lays the weight out once, as the device's matmul wants it."""
+    """Lays the weight out once, as the device's product wants it."""
 
     def refusal(self) -> str | None:
         return "it has no bias" if self.bias else None  # The reference then serves the layer.

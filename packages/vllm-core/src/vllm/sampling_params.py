@@ -44,9 +44,9 @@ class RepetitionDetectionParams:
 
     def __post_init__(self) -> None:
         name = "repetition_detection"
-        most = checks.integer(f"{name}.max_pattern_size", self.max_pattern_size, 0)
-        checks.integer(f"{name}.min_pattern_size", self.min_pattern_size, 0, most)
-        checks.integer(f"{name}.min_count", self.min_count, 2 if most else 0)
+        maximum = checks.integer(f"{name}.max_pattern_size", self.max_pattern_size, 0)
+        checks.integer(f"{name}.min_pattern_size", self.min_pattern_size, 0, maximum)
+        checks.integer(f"{name}.min_count", self.min_count, 2 if maximum else 0)
 
 
 @dataclass

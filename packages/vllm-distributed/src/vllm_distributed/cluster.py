@@ -35,7 +35,7 @@ class Actor:
     def __init__(self) -> None:
         self._failure: Exception | None = None
 
-    def place(self, resource: str, variable: str | None) -> tuple[str, str]:
+    def locate(self, resource: str, variable: str | None) -> tuple[str, str]:
         """Its machine's address, and the device that Ray gave it."""
         host = ray.util.get_node_ip_address()
         if variable is None:
@@ -98,18 +98,20 @@ class Actors(Ranks):
         devices = PLATFORMS.load(config.device_config.platform).ray_devices
         resource, variable = devices or ("CPU", None)
         self._make_actors(config, resource)
-        places = ray.get([actor.place.remote(resource, variable) for actor in self._all])
+        locations = ray.get([actor.locate.remote(resource, variable) for actor in self._all])
         # A stage's ranks talk the most, so they should share a machine.
-        hosts = [host for host, _ in places]
-        order = sorted(range(len(places)), key=lambda i: (hosts.index(hosts[i]), places[i][1]))
-        self._all, places = [self._all[i] for i in order], [places[i] for i in order]
-        meeting = places[0][0], ray.get(self._all[0].open_store.remote())
+        hosts = [host for host, _ in locations]
+        order = sorted(
+            range(len(locations)), key=lambda i: (hosts.index(hosts[i]), locations[i][1])
+        )
+        self._all, locations = [self._all[i] for i in order], [locations[i] for i in order]
+        meeting = locations[0][0], ray.get(self._all[0].open_store.remote())
         handover = Handover.of(config)
         passed = {name: x for name, x in os.environ.items() if name.startswith(_PASSED_ON)}
-        for rank, (host, _) in enumerate(places):
-            local = [other for other, place in enumerate(places) if place[0] == host]
+        for rank, (host, _) in enumerate(locations):
+            local = [other for other, location in enumerate(locations) if location[0] == host]
             # Ranks can use each other's memory only if they see the same devices.
-            seen = {variable: ",".join(places[other][1] for other in local)} if variable else {}
+            seen = {variable: ",".join(locations[other][1] for other in local)} if variable else {}
             among = local.index(rank), len(local)
             self._all[rank].load.remote(handover, rank, among, meeting, (passed, seen))
 

@@ -19,16 +19,16 @@ _CODES = bytes.maketrans(_MARKS, bytes([_OPEN, _OPEN, _CLOSE, _CLOSE, _QUOTE, _N
 
 
 def check_size(size: int, options: ServiceOptions) -> None:
-    if size > (most := options.max_body_bytes):
-        message = f"The request is over {most} bytes. Send less, or raise --max-body-bytes."
+    if size > (limit := options.max_body_bytes):
+        message = f"The request is over {limit} bytes. Send less, or raise --max-body-bytes."
         raise APIError(413, message, type="Content Too Large")
 
 
 def check_json(body: bytes, options: ServiceOptions) -> None:
-    most_depth, most_values = options.max_json_depth, options.max_json_values
+    max_depth, max_values = options.max_json_depth, options.max_json_values
     if len(body) <= SLICE:
         brackets = body.count(b"[") + body.count(b"{")  # Those in strings too, as yet.
-        if brackets <= most_depth and len(body) + CONTAINER_WEIGHT * brackets <= most_values:
+        if brackets <= max_depth and len(body) + CONTAINER_WEIGHT * brackets <= max_values:
             return
     _check_measures([body], options)
 
@@ -84,19 +84,19 @@ def check_text(name: str, texts: Iterable[str], options: ServiceOptions) -> None
 
 
 def check_text_size(name: str, size: int, options: ServiceOptions) -> None:
-    if size > (most := options.max_prompt_chars):
-        problem = f"has {size} bytes of text in UTF-8, over the limit of {most}."
+    if size > (limit := options.max_prompt_chars):
+        problem = f"has {size} bytes of text in UTF-8, over the limit of {limit}."
         checks.reject(name, f"{problem} Shorten it, or raise --max-prompt-chars.")
 
 
-def check_count(name: str, size: int, most: int, what: str, flag: str) -> None:
-    if size > most:
+def check_count(name: str, size: int, limit: int, what: str, flag: str) -> None:
+    if size > limit:
         raise VLLMValidationError(
-            f"The request has {size} {what}, over the limit of {most}. Split it, or raise {flag}.",
+            f"The request has {size} {what}, over the limit of {limit}. Split it, or raise {flag}.",
             parameter=name,
         )
 
 
-def _refuse(problem: str, most: int, flag: str) -> NoReturn:
-    message = f"The request's JSON {problem}, over the limit of {most}."
+def _refuse(problem: str, limit: int, flag: str) -> NoReturn:
+    message = f"The request's JSON {problem}, over the limit of {limit}."
     raise APIError(400, f"{message} Make it smaller, or raise {flag}.")

@@ -82,8 +82,8 @@ class SchedulerConfig:
     def step_tokens(self, max_model_len: int) -> int:
         """The most tokens in one step."""
         whole_prompt = 0 if self.enable_chunked_prefill else max_model_len
-        most = max(self.max_num_batched_tokens, whole_prompt)
-        return min(most, self.max_num_seqs * max_model_len)
+        maximum = max(self.max_num_batched_tokens, whole_prompt)
+        return min(maximum, self.max_num_seqs * max_model_len)
 
 
 @dataclass(frozen=True, kw_only=True)

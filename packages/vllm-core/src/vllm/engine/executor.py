@@ -27,8 +27,8 @@ class Executor(ABC):
         if parallel.world_size > 1:
             expected = f"one that runs {parallel.world_size} ranks, such as mp or ray"
             checks.refuse("distributed_executor_backend", device.executor, expected)
-        if parallel.devices > (most := PLATFORMS.load(device.platform).device_count()):
-            expected = f"at most {most}, the number of devices here"
+        if parallel.devices > (maximum := PLATFORMS.load(device.platform).device_count()):
+            expected = f"at most {maximum}, the number of devices here"
             checks.refuse("data_parallel_size", parallel.devices, expected)
 
     @abstractmethod

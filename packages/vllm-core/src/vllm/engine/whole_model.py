@@ -95,7 +95,7 @@ class WholeModelExecutor(Executor):
         result = StepResult([])
         if self._last:
             result = self._sampler.sample(torch.stack(self._last), self._metadata, masks)()
-        result.prompt_logprobs.update({place: get() for place, get in self._scores.items()})
+        result.prompt_logprobs.update({index: get() for index, get in self._scores.items()})
         return lambda: result
 
     def close(self) -> None:

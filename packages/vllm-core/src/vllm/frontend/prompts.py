@@ -81,9 +81,9 @@ class PromptReader:
             message = "multi_modal_data must be unset, as this model reads only text."
             raise VLLMValidationError(message, parameter="multi_modal_data")
         # The last token generated needs no place in the context.
-        most = self._max_model_len - (max_tokens != 1)
+        maximum = self._max_model_len - (max_tokens != 1)
         if keep == -1:
-            keep = max(self._max_model_len - (max_tokens or 1), 0) or most
+            keep = max(self._max_model_len - (max_tokens or 1), 0) or maximum
         if keep:
             start = 0 if keep_start else max(len(ids) - keep, 0)
             if self._images is not None:
@@ -93,7 +93,7 @@ class PromptReader:
             raise VLLMValidationError(
                 "The prompt is empty. It needs at least one token.", parameter="prompt"
             )
-        if len(ids) > most:
+        if len(ids) > maximum:
             full = len(ids) == self._max_model_len
             self._too_long(f"{len(ids)} tokens" + ", which leaves no room for output" * full)
         return Prompt(text, ids, salt, images)
@@ -102,14 +102,14 @@ class PromptReader:
         if self._tokenizer is None:
             checks.refuse("prompt", text, "token ids with skip_tokenizer_init")
         # Tokenizing takes time and memory, so a text that can't possibly fit is spared it.
-        most = self._max_model_len
-        if cut or len(text.encode()) <= 8 * most:
+        maximum = self._max_model_len
+        if cut or len(text.encode()) <= 8 * maximum:
             return
         # A cut between pieces adds only a few tokens, so twice the context is a safe bound.
         pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
         counts = accumulate(len(self._tokenizer.encode(x, verbose=False)) for x in pieces)
-        if len(text) > self._longest_token * most or (
-            len(text) > _PIECE and any(count > 2 * most for count in counts)
+        if len(text) > self._longest_token * maximum or (
+            len(text) > _PIECE and any(count > 2 * maximum for count in counts)
         ):
             self._too_long(f"{len(text)} characters, more than that many tokens can hold")
 

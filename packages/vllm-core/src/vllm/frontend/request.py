@@ -49,7 +49,9 @@ class PreparedRequest:
         if first.pooled is not None and self.finish_pooling is not None:
             self.pooled = self.finish_pooling(first.pooled)
         if first.prompt_logprobs is not None:
-            scores = (logprob_dict(place, self.token_bytes) for place in first.prompt_logprobs)
+            scores = (
+                logprob_dict(position, self.token_bytes) for position in first.prompt_logprobs
+            )
             self.prompt_logprobs = [None, *scores]
 
 

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 class LinearWeights:
     """One op for all of `layers`, each of which merges modules with the given numbers of outputs.
 
-    Modules that no one scheme can hold are expanded, as are all unless `packed`.
+    Modules that no one scheme can hold are dequantized, as are all unless `packed`.
     """
 
     def __init__(
@@ -44,7 +44,9 @@ class LinearWeights:
             self.scheme = replace(self.scheme, tables=len(layers[0]))
         if self._stored and not self.scheme:
             first = next(iter(self._stored))
-            logger.warning("%s is expanded to %s, to suit the rest of its layer.", first, op.dtype)
+            logger.warning(
+                "%s is dequantized to %s, to suit the rest of its layer.", first, op.dtype
+            )
         self.op = QuantizedLinearOp(**vars(op), scheme=self.scheme) if self.scheme else op
         self._rows: Shard | None = None
         self._columns: Shard | None = None

@@ -85,8 +85,8 @@ class AdaptedLayer:
         ranks.fill_(max((len(pair[0]) for pair in pairs if pair), default=0))
         if not any(pairs):
             return
-        places = lora_a.zero_().split(self._op.rank), lora_b.zero_().split(list(self._op.parts))
-        for pair, rows, lora_a, lora_b in zip(pairs, self._rows, *places, strict=True):
+        targets = lora_a.zero_().split(self._op.rank), lora_b.zero_().split(list(self._op.parts))
+        for pair, rows, lora_a, lora_b in zip(pairs, self._rows, *targets, strict=True):
             if pair:
                 first, second = pair[0], self._transform(pair[1]) if self._transform else pair[1]
                 lora_a[: len(first)] = self._columns.take(first, 1) if self._columns else first

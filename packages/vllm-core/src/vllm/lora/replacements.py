@@ -37,13 +37,13 @@ class Replacements:
 
     def look_up(self, layer: Embedding, ids: Tensor, out: Tensor, routing: LoraRouting) -> None:
         for tokens, own in self._groups(routing):
-            places = ids[tokens].to(own.weight.device)
+            indices = ids[tokens].to(own.weight.device)
             if own.token_ids is None:
-                rows = own.weight[places].to(out.device)
+                rows = own.weight[indices].to(out.device)
                 out[tokens] = rows * out.new_full((), layer.scale)
                 continue
-            found, places = (places[:, None] == own.token_ids).max(1)
-            rows = own.weight[places].to(out.device) * out.new_full((), layer.scale)
+            found, indices = (indices[:, None] == own.token_ids).max(1)
+            rows = own.weight[indices].to(out.device) * out.new_full((), layer.scale)
             out[tokens] = rows.where(found[:, None].to(out.device), out[tokens])
 
     def multiply(self, head: Linear, x: Tensor, out: Tensor, routing: LoraRouting) -> None:

@@ -15,7 +15,7 @@ from vllm.types.messages import AdapterSource
 _Key = tuple[int, str]  # An id and a path.
 
 
-class _Kept(NamedTuple):
+class _Cached(NamedTuple):
     adapter: Adapter
     stamp: object  # Changes when its files do.
 
@@ -27,7 +27,7 @@ class AdapterStore:
         assert config.lora_config is not None
         self._config, self._targets = config, targets
         self._capacity = config.lora_config.max_cpu_loras
-        self._kept: OrderedDict[_Key, _Kept] = OrderedDict()  # Least recently used first.
+        self._cached: OrderedDict[_Key, _Cached] = OrderedDict()  # Least recently used first.
         self._held: WeakValueDictionary[_Key, Adapter] = WeakValueDictionary()
         self._lock = threading.Lock()
         self._reading = threading.Lock()  # Requests that arrive together share one read.
@@ -41,11 +41,11 @@ class AdapterStore:
             files = find_files(source.path, self._config)
             stamp = [(status.st_mtime_ns, status.st_size) for status in map(Path.stat, files)]
             with self._reading:
-                if (kept := self._kept.get(key)) is None or kept.stamp != stamp:
+                if (cached := self._cached.get(key)) is None or cached.stamp != stamp:
                     adapter = read_adapter(source.name, files, self._targets, self._config)
-                    kept = _Kept(adapter, stamp)
+                    cached = _Cached(adapter, stamp)
                 with self._lock:
-                    return self._keep(key, kept)
+                    return self._cache(key, cached)
         except (ValueError, OSError) as error:
             cause = str(error)
             if Path(source.path).is_absolute():  # A server's client must not learn its folders.
@@ -59,21 +59,21 @@ class AdapterStore:
             keys = [key for key in self._held if key[0] == adapter_id]
             for key in keys:
                 self._held.pop(key, None)
-                self._kept.pop(key, None)
+                self._cached.pop(key, None)
         return bool(keys)
 
     def ids(self) -> set[int]:
         with self._lock:
-            return {adapter_id for adapter_id, _ in self._kept}
+            return {adapter_id for adapter_id, _ in self._cached}
 
     def _find(self, key: _Key) -> Adapter | None:
         with self._lock:
             adapter = self._held.get(key)
-            return adapter and self._keep(key, self._kept.get(key) or _Kept(adapter, None))
+            return adapter and self._cache(key, self._cached.get(key) or _Cached(adapter, None))
 
-    def _keep(self, key: _Key, kept: _Kept) -> Adapter:
-        self._kept[key], self._held[key] = kept, kept.adapter
-        self._kept.move_to_end(key)
-        if len(self._kept) > self._capacity:
-            self._kept.popitem(last=False)
-        return kept.adapter
+    def _cache(self, key: _Key, cached: _Cached) -> Adapter:
+        self._cached[key], self._held[key] = cached, cached.adapter
+        self._cached.move_to_end(key)
+        if len(self._cached) > self._capacity:
+            self._cached.popitem(last=False)
+        return cached.adapter

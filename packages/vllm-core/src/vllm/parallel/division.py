@@ -127,9 +127,9 @@ def _refuse_devices(config: EngineConfig, devices: int, tensor_sizes: list[int])
     given = {name: size for name, size in given.items() if size > 1}
     remedies = []
     for name, size in given.items():
-        if most := devices // (parallel.devices // size):
-            fitting = _either(n for n in tensor_sizes if n <= most)
-            sizes = fitting if name == _TENSOR else f"at most {most}"
+        if maximum := devices // (parallel.devices // size):
+            fitting = _either(n for n in tensor_sizes if n <= maximum)
+            sizes = fitting if name == _TENSOR else f"at most {maximum}"
             remedies.append(f"a {name} of {sizes}")
     asked = " with ".join(f"{name}={size}" for name, size in given.items())
     remedy = " or ".join(remedies) or f"sizes whose product is at most {devices}"

@@ -24,7 +24,7 @@ class Links:
         self.rank, self.size, self._store = rank, parallel.world_size, store
         self._rounds = itertools.count()
         width, stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
-        index, self.place = divmod(rank, width)
+        index, self.tp_rank = divmod(rank, width)
         self.peers = range(index * width, (index + 1) * width)  # Those of its stage.
         self.group = self.stage = None
         if width > 1:

@@ -119,7 +119,7 @@ class RankPeers(Peers):
         self._groups: list[int] | None = None  # Its tables' places among the whole model's.
 
     def cache_layout(self, config: EngineConfig, cache: DeviceCache, budget: int) -> CacheLayout:
-        """One scheduler hands out all ranks' blocks, so each takes as many as the poorest can."""
+        """One scheduler hands out all ranks' blocks, so each takes the minimum over ranks."""
         links = self._links
         offers = links.exchange([budget, [retention.window for retention in cache.block_bytes]])
         budget = min(offers[rank][0] for rank in links.peers)

@@ -1,4 +1,4 @@
-"""Tensor parallelism: shards the layers that declare it, once a rehearsal has borne them out."""
+"""Tensor parallelism: shards the layers that declare it, once a dry run has checked them."""
 
 import re
 from collections import Counter
@@ -14,7 +14,7 @@ from vllm.layers.experts import Experts
 from vllm.layers.linear import Linear
 from vllm.layers.model import CausalLM, construct_model
 from vllm.layers.parallel import RowParallelLinear
-from vllm.parallel import rehearsal
+from vllm.parallel import dry_run
 from vllm.sharding.group import Group
 from vllm.sharding.split import Sharding
 
@@ -27,7 +27,7 @@ class TensorPlan:
     def __init__(self, model: CausalLM, config: EngineConfig) -> None:
         """`model` is a spare copy on the CPU, which can't be used afterward."""
         self._config, self._model = config, model
-        self._calls = rehearsal.record(self._model)
+        self._calls = dry_run.record(self._model)
         self.layers = {
             name: layer for name, layer in self._model.named_modules() if isinstance(layer, Layer)
         }
@@ -36,7 +36,7 @@ class TensorPlan:
         declared = {name: layer for name, layer in self.layers.items() if layer.parallel}
         tables = {name for name, layer in declared.items() if isinstance(layer, Embedding | LMHead)}
         checked = self.called - tables
-        # Their collectives are in `forward`, where no rehearsal looks. They may share one weight.
+        # Their collectives are in `forward`, where no dry run looks. They may share one weight.
         if all(type(declared[x]).forward in (Embedding.forward, LMHead.forward) for x in tables):
             checked |= tables
         self.sharded = {name: layer for name, layer in declared.items() if name in checked}
@@ -63,7 +63,7 @@ class TensorPlan:
         """Keep whole the layers whose declarations are wrong. Returns what went wrong."""
         reasons = []
         size = self._config.parallel_config.tensor_parallel_size
-        while failure := self._rehearse(0, size) or self._rehearse(size - 1, size):
+        while failure := self._dry_run(0, size) or self._dry_run(size - 1, size):
             suspects, reason = failure
             reasons.append(reason)
             patterns = set(map(pattern, suspects))
@@ -103,7 +103,7 @@ class TensorPlan:
                 whole[name] = counts[name]
         return whole
 
-    def _rehearse(self, rank: int, size: int) -> tuple[list[str], str] | None:
+    def _dry_run(self, rank: int, size: int) -> tuple[list[str], str] | None:
         """If it goes wrong: the layers to suspect, and why."""
         model = construct_model(self._config, _CPU)
         shardings = self.apply(model, stand_in_group(rank, size))
@@ -113,7 +113,7 @@ class TensorPlan:
             for name, sharding in shardings.items()
             if sharding != Sharding() and not isinstance(self.layers[name], Experts)
         }
-        if not exposed or not (mismatch := rehearsal.replay(model, shardings, self._calls)):
+        if not exposed or not (mismatch := dry_run.replay(model, shardings, self._calls)):
             return None
         *before, failed = (call.name for call in self._calls[: mismatch.call_index + 1])
         if failed in exposed and exposed[failed].inputs:

@@ -89,7 +89,7 @@ class TokenMasks(NamedTuple):
     """Grammar bitmasks."""
 
     indices: np.ndarray  # Among the step's sampled tokens.
-    bits: np.ndarray  # int32 [len(places), vocabulary / 32]
+    bits: np.ndarray  # int32 [len(indices), vocabulary / 32]
 
 
 @dataclass(slots=True)

@@ -71,7 +71,7 @@ def _run(op: Any, case: OpCase, copy: Any) -> list[Tensor]:
         else tree_map_only(Tensor, copy, x)
         for x in case.arguments
     ]
-    results = [op(*arguments), [arguments[place] for place in case.changes]]
+    results = [op(*arguments), [arguments[index] for index in case.changes]]
     return [each.cpu() for each in tree_leaves(results) if each is not None]
 
 

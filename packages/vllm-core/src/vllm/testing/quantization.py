@@ -77,7 +77,7 @@ class QuantizationSuite:
         with case.start() as llm:
             assert logits_error(all_logprobs(llm, case.prompt), case.logits) < case.tolerance
             kernels = llm.llm_engine.info.kernels
-        assert any(line.startswith("QuantizedLinearOp") for line in kernels), "all was expanded"
+        assert any(line.startswith("QuantizedLinearOp") for line in kernels), "all was dequantized"
 
     def test_dummy_weights(self, case: QuantizedCase) -> None:
         """`vllm plugins MODEL` and the benchmarks build a model from its config alone."""

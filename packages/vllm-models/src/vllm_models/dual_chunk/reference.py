@@ -105,12 +105,12 @@ class DualChunkBackend(AttentionBackend):
         """For one request's queries, which end at `end`, going by what its last ones attend to."""
         sparsity, group = self.dual.sparsity, self.spec.num_heads // self.spec.num_kv_heads
         assert sparsity is not None and weights.budgets is not None
-        first, most = end - sparsity.probes, max(1, _SCORES // (end * sparsity.probes))
+        first, max_count = end - sparsity.probes, max(1, _SCORES // (end * sparsity.probes))
         totals = queries.new_zeros(2, self.spec.num_heads, end, dtype=torch.float32)
         for kv_head in range(self.spec.num_kv_heads):
             keys = self._cached(cache[:, kv_head : kv_head + 1, 0], blocks, end)
-            for head in range(kv_head * group, (kv_head + 1) * group, most):
-                heads = slice(head, min(head + most, (kv_head + 1) * group))
+            for head in range(kv_head * group, (kv_head + 1) * group, max_count):
+                heads = slice(head, min(head + max_count, (kv_head + 1) * group))
                 for run in self._runs(first, end, sparsity.probes):
                     probes = queries[run.start - end :][: len(run), heads]
                     scores = self._scores(probes, keys, weights, run, continuous=True)
@@ -122,10 +122,10 @@ class DualChunkBackend(AttentionBackend):
         own = pages[blocks[: -(-end // self.spec.block_size)]]
         return own.transpose(0, 1).flatten(1, 2)[:, :end]
 
-    def _runs(self, start: int, end: int, most: int) -> Iterator[range]:
-        """Positions, up to `most` at a time, that lie in one chunk."""
+    def _runs(self, start: int, end: int, max_count: int) -> Iterator[range]:
+        """Positions, up to `max_count` at a time, that lie in one chunk."""
         while start < end:
-            stop = min(start + most, end, (start // self.dual.chunk + 1) * self.dual.chunk)
+            stop = min(start + max_count, end, (start // self.dual.chunk + 1) * self.dual.chunk)
             yield range(start, stop)
             start = stop
 

@@ -33,7 +33,7 @@ class LineBudgets(NamedTuple):
 
     columns: Tensor  # [heads, 1]
     diagonals: Tensor
-    most: int  # Of either kind, in any head.
+    max_lines: int  # Of either kind, in any head.
 
     @classmethod
     def of(cls, pairs: list[tuple[int, int]], device: torch.device) -> "LineBudgets":
@@ -75,7 +75,7 @@ def choose_pattern(
 ) -> SparsePattern:
     """From `line_weights`, which are overwritten."""
     columns[:, :_FIRST_COLUMNS] = diagonals[:, :_NEAREST_DIAGONALS] = 1 + sparsity.probes
-    chosen = _best(diagonals, budgets.diagonals, budgets.most)
+    chosen = _best(diagonals, budgets.diagonals, budgets.max_lines)
     kept = F.pad((diagonals + 1e-20) * chosen, (0, -diagonals.shape[1] % SPARSE_TILE))
     by_tile = kept.unflatten(1, (-1, SPARSE_TILE))
     weights = by_tile.sum(2)
@@ -85,11 +85,11 @@ def choose_pattern(
         allowed = -(-budgets.diagonals * sparsity.max_spread // SPARSE_TILE)
         weights[:, 0] = torch.inf
         bands &= _best(weights, allowed, weights.shape[1])
-    return SparsePattern(_best(columns, budgets.columns, budgets.most), bands)
+    return SparsePattern(_best(columns, budgets.columns, budgets.max_lines), bands)
 
 
-def _best(weights: Tensor, counts: Tensor, most: int) -> Tensor:
+def _best(weights: Tensor, counts: Tensor, max_lines: int) -> Tensor:
     """Marks the `counts` highest of each row."""
-    order = weights.topk(min(most, weights.shape[1])).indices
+    order = weights.topk(min(max_lines, weights.shape[1])).indices
     ranks = torch.arange(order.shape[1], device=weights.device)
     return torch.zeros_like(weights, dtype=torch.bool).scatter_(1, order, ranks < counts)

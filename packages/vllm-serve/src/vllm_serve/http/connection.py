@@ -35,13 +35,13 @@ class Connection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         if self._timer is None:
             self._start_timer()
-        most, start = self._options.max_header_bytes, 0
+        maximum, start = self._options.max_header_bytes, 0
         while start < len(data) and not (self._refusal or self.transport.is_closing()):
-            piece = data[start : start + most - self._head_bytes]
+            piece = data[start : start + maximum - self._head_bytes]
             start, self._head_bytes = start + len(piece), self._head_bytes + len(piece)
             super().data_received(piece)
-            if self._head_bytes >= most:
-                problem = f"The request's first line and headers are over {most} bytes."
+            if self._head_bytes >= maximum:
+                problem = f"The request's first line and headers are over {maximum} bytes."
                 self._refuse(431, f"{problem} Send less, or raise --max-header-bytes.")
 
     def handle_websocket_upgrade(self) -> None:

@@ -28,12 +28,12 @@ Result = dict[str, Any]
 _LATENCIES = {"first_token_ms": "first token", "gap_ms": "gap between tokens"}
 
 
-def count(least: int) -> Callable[[str], int]:
+def count(minimum: int) -> Callable[[str], int]:
     """The type of a flag that counts something."""
 
     def integer(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}, got {text}")
+        if int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"must be at least {minimum}, got {text}")
         return int(text)
 
     return integer

@@ -10,7 +10,7 @@ from vllm.api import LLMEngine, Profiler
 _ROWS = 20
 
 
-def record(engine: LLMEngine, skip: int, most_steps: int, trace: Path | None) -> dict[str, Any]:
+def record(engine: LLMEngine, skip: int, max_steps: int, trace: Path | None) -> dict[str, Any]:
     """Run `skip` steps of the engine's requests, and profile the next ones."""
     import torch
 
@@ -26,7 +26,7 @@ def record(engine: LLMEngine, skip: int, most_steps: int, trace: Path | None) ->
     profiler = Profiler()
     profiler.start()
     start = time.perf_counter()
-    steps = run(most_steps)
+    steps = run(max_steps)
     wall = (time.perf_counter() - start) * 1e6
     recording = profiler.stop()
     if trace is not None:

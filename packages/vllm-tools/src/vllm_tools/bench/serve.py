@@ -17,7 +17,7 @@ from vllm_tools.client.http import Client, ServerError
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
-# flag: (default, least, help)
+# flag: (default, minimum, help)
 _COUNTS = {
     "--num-prompts": (1000, 1, "The number of requests."),
     "--max-concurrency": (None, 1, "The most requests in flight at once."),
@@ -154,9 +154,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    for flag, (_, least, _) in _COUNTS.items():
+    for flag, (_, minimum, _) in _COUNTS.items():
         if (value := getattr(args, flag[2:].replace("-", "_"))) is not None:
-            checks.integer(flag, value, least)
+            checks.integer(flag, value, minimum)
     if args.request_rate is None:
         args.request_rate = workloads.REQUEST_RATES.get(args.workload, math.inf)
     for flag, value in ("--request-rate", args.request_rate), ("--burstiness", args.burstiness):

@@ -165,7 +165,7 @@ class TritonDualChunk(TritonAttention):
             token, row, start, count = request
             rotated = qkv[token : token + count].unflatten(1, (-1, spec.head_dim))[:, : heads[0]]
             pattern = self._reference.pattern(rotated, weights, cache, table[row], start + count)
-            self._sparse(queries, cache, table, pattern, weights.budgets.most, out, request)
+            self._sparse(queries, cache, table, pattern, weights.budgets.max_lines, out, request)
         return out.flatten(1)
 
     def _sparse(

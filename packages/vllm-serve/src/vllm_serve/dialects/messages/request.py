@@ -97,24 +97,24 @@ def _messages(field: str, message: Mapping[str, Any]) -> list[Message]:
     """Each tool's result in it is a message of its own."""
     role = checks.choice(f"{field}.role", message.get("role"), ("user", "assistant", "system"))
     own, results, thoughts = Message(role=role, field=field), [], []
-    for place, block in _blocks(f"{field}.content", message.get("content")):
+    for path, block in _blocks(f"{field}.content", message.get("content")):
         match role, block.get("type"):
             case "user", "tool_result":
-                results.append(_result(place, block))
+                results.append(_result(path, block))
             case "assistant", "tool_use":
                 call = ToolCall(
-                    id=text_of(place, block, "id"),
-                    name=text_of(place, block, "name"),
-                    arguments=checks.mapping(f"{place}.input", block.get("input")),
-                    field=place,
+                    id=text_of(path, block, "id"),
+                    name=text_of(path, block, "name"),
+                    arguments=checks.mapping(f"{path}.input", block.get("input")),
+                    field=path,
                 )
                 own.tool_calls.append(call)
             case "assistant", "thinking":
-                thoughts.append(text_of(place, block, "thinking"))
+                thoughts.append(text_of(path, block, "thinking"))
             case "assistant", "redacted_thinking":
                 pass  # Only its maker can read it.
             case _:
-                own.parts += _block_parts(place, block)
+                own.parts += _block_parts(path, block)
     own.reasoning = "\n".join(thoughts) or None
     return [*results, own] if own.parts or not results else results
 

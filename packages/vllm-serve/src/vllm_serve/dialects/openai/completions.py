@@ -83,12 +83,12 @@ class CompletionReply(ChoicesReply):
         return "" if tokenizer is None else tokenizer.decode(ids, skip_special_tokens=skip)
 
 
-def _prompts(prompt: str | list[Any], most: int) -> list[Any]:
+def _prompts(prompt: str | list[Any], maximum: int) -> list[Any]:
     if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
         return [prompt]
-    if len(prompt) > most:
+    if len(prompt) > maximum:
         raise VLLMValidationError(
-            f"prompt holds {len(prompt)} prompts, over the limit of {most}. Split it, or raise "
+            f"prompt holds {len(prompt)} prompts, over the limit of {maximum}. Split it, or raise "
             "--max-completion-prompts.",
             parameter="prompt",
         )

@@ -124,8 +124,8 @@ class PoolingReply:
         given: Any = {x.name: getattr(body, x.name, None) for x in fields(PoolingParams)}
         params = PoolingParams(**given | ({"task": self.task} if self.task else {}))
         prompts, name = self._prompts(), self._parameter
-        most = service.max_completion_prompts
-        limits.check_count(name, len(prompts), most, "prompts", "--max-completion-prompts")
+        maximum = service.max_completion_prompts
+        limits.check_count(name, len(prompts), maximum, "prompts", "--max-completion-prompts")
         if params.truncate_prompt_tokens:  # Or else each has to fit.
             texts = (x for each in prompts for x in each.values() if isinstance(x, str))
             limits.check_text(name, texts, options)
@@ -144,8 +144,10 @@ class PoolingReply:
             )
             self.requests.append(request)
             self._tokens += len(request.prompt_token_ids)
-            most = options.max_request_tokens
-            limits.check_count(name, self._tokens, most, "tokens or more", "--max-request-tokens")
+            maximum = options.max_request_tokens
+            limits.check_count(
+                name, self._tokens, maximum, "tokens or more", "--max-request-tokens"
+            )
 
     def whole(self, outputs: Mapping[int, RequestOutput]) -> Json:
         ordered = [outputs[request_index] for request_index in range(len(self.requests))]
@@ -211,14 +213,16 @@ class ScoreReply(PoolingReply):
 
     def _cut(self, name: str, limit: str) -> list[str]:
         texts, service = _listed(getattr(self._body, name)), self._service
-        if not (most := checks.integer(limit, getattr(self._body, limit) or 0, 0)):
+        if not (maximum := checks.integer(limit, getattr(self._body, limit) or 0, 0)):
             return texts
         if not service.tokenizer().is_fast:
-            checks.refuse(limit, most, "unset, as this tokenizer can't tell where its tokens are")
+            checks.refuse(
+                limit, maximum, "unset, as this tokenizer can't tell where its tokens are"
+            )
         allowed = service.max_completion_prompts
         limits.check_count(name, len(texts), allowed, "prompts", "--max-completion-prompts")
         limits.check_text(name, texts, service.options)
-        return [first_tokens(service.tokenizer(), checks.text(name, x), most) for x in texts]
+        return [first_tokens(service.tokenizer(), checks.text(name, x), maximum) for x in texts]
 
     def _results(self, outputs: list[RequestOutput]) -> Json:
         return super()._results(self._scoring.combine(outputs))

@@ -176,7 +176,7 @@ def read_items(items: list[Json]) -> list[Message]:
                 pieces = objects(f"{field}.{key}", item.get(key) or [])
                 reply(field)
                 texts = thoughts.setdefault(len(messages) - 1, [])
-                texts += [text_of(place, piece, "text") for place, piece in pieces]
+                texts += [text_of(path, piece, "text") for path, piece in pieces]
     for index, texts in thoughts.items():
         messages[index].reasoning = "\n".join(texts) or None
     return messages
@@ -216,8 +216,8 @@ def _part(field: str, part: Mapping[str, Any]) -> ContentPart:
 
 def _read_tools(field: str, given: Any) -> list[Tool]:
     tools = []
-    for place, tool in objects(field, given):
+    for path, tool in objects(field, given):
         if (kind := tool.get("type")) != "function":
-            checks.refuse(f"{place}.type", kind, '"function", as the server runs no tools itself')
-        tools.append(function_tool(place, tool, "parameters"))
+            checks.refuse(f"{path}.type", kind, '"function", as the server runs no tools itself')
+        tools.append(function_tool(path, tool, "parameters"))
     return tools
