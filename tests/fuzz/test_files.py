@@ -11,8 +11,8 @@ from vllm.config.parser import FlexibleArgumentParser
 from vllm.exceptions import VLLMValidationError
 from vllm_serve.adapters import parse_modules
 from vllm_serve.batch.files import read_lines
-from vllm_serve.batch.results import Batch, Results
-from vllm_serve.batch.settings import Settings
+from vllm_serve.batch.results import BatchJob, Results
+from vllm_serve.batch.settings import BatchSettings
 from vllm_serve.commands import serve
 from vllm_serve.options import ServiceOptions
 
@@ -86,8 +86,8 @@ def test_each_line_of_a_damaged_batch_has_an_id_of_its_own(runs, tmp_path):
 
 def test_damaged_results_are_refused_untouched_or_resumed(runs, tmp_path):
     ids, path = [f"batch_req_{i}" for i in range(3)], tmp_path / "out"
-    batch = Batch(
-        ids, custom_ids=set, model="m", settings=Settings(EngineArgs("m"), ServiceOptions())
+    batch = BatchJob(
+        ids, custom_ids=set, model="m", settings=BatchSettings(EngineArgs("m"), ServiceOptions())
     )
 
     def add_the_rest(results):
