@@ -56,7 +56,7 @@ def test_any_text_reads_alike_however_it_is_cut(runs, name):
 
 def test_each_built_in_parser_is_fuzzed():
     found = map(TOOL_PARSERS.load, TOOL_PARSERS.names())
-    built_in = {parser for parser in found if parser.__module__.startswith("vllm.")}
+    built_in = {parser for parser in found if parser.__module__.startswith("vllm_structured.")}
     assert built_in == set(map(TOOL_PARSERS.load, GOOD))
 
 
