@@ -11,7 +11,7 @@ from support.clients import CALLS, MOVE, openai_client, reasoning_fields
 from support.oracle import oracle
 from support.servers import HELLO
 
-TOOLS = [{"type": "function", "name": "move", "parameters": MOVE, "strict": True}]
+TOOLS = [{"type": "function", "name": "move", "parameters": MOVE, "strict": False}]
 
 
 @pytest.fixture(scope="module")

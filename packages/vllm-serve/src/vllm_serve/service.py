@@ -40,6 +40,7 @@ from vllm_serve.dialects.openai.protocol import (
     TokenizeRequest,
 )
 from vllm_serve.dialects.reply import GenerationReply, client_names
+from vllm_serve.dialects.strict_calls import CallValidator
 from vllm_serve.engine.async_llm import AsyncLLM
 from vllm_serve.engine.generation import Generation
 from vllm_serve.engine.lanes import VALUE_CHARS, Size, size_of
@@ -70,6 +71,7 @@ class Service:
         if options.enable_auto_tool_choice and self.parsers.tool_parser is None:
             known = f"one of {', '.join(TOOL_PARSERS.names())} with --enable-auto-tool-choice"
             checks.refuse("--tool-call-parser", None, f"{known}, as the template shows no format")
+        self.call_validator = CallValidator(engine)
         # Served without an API key. A plugin may add a static page's path.
         self.public_paths = {"/health", "/ping", "/version", "/metrics"}
         # By path, the body of an error, for a route of another API.
@@ -116,7 +118,10 @@ class Service:
             self.engine.preparer.check_generates()
         self._preparing += 1
         try:
-            return await self.offload(body, partial(kind or usual, self, body, request_id))
+            reply = await self.offload(body, partial(kind or usual, self, body, request_id))
+            if isinstance(reply, GenerationReply):
+                await reply.admit()
+            return reply
         finally:
             self._preparing -= 1
 
@@ -132,7 +137,8 @@ class Service:
     ) -> AbstractAsyncContextManager[Generation]:
         """Pass each item of the generation to `reply.chunks`. Leaving aborts what is left."""
         self._check_room(sum(len(request.engine_requests) for request in reply.requests))
-        return self.engine.submit(reply.requests, self.options.stream_interval)
+        check = reply.output_check if isinstance(reply, GenerationReply) else None
+        return self.engine.submit(reply.requests, self.options.stream_interval, check)
 
     async def whole(self, reply: GenerationReply | PoolingReply) -> Json:
         outputs: dict[int, RequestOutput] = {}

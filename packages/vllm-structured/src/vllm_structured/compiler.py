@@ -82,6 +82,9 @@ class CachingCompiler:
             constraint = AfterReasoning(constraint, self._reasoning[reasoning])
         return constraint
 
+    def find_violation(self, schema: str, text: str) -> str | None:
+        return self._validator.find(schema, text)
+
     def close(self) -> None:
         """End the worker processes, and forget every grammar."""
         with self._lock:

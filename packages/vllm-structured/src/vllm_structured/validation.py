@@ -68,7 +68,7 @@ def _find_violation(schema: str, text: str) -> str | None:
     """How `text` breaks `schema`, if it does. It quotes no value, since it may be logged."""
     validate = _validator_of_text(schema).validate
     try:
-        value = json.loads(text, parse_float=_number)
+        value = json.loads(text, parse_float=_number, parse_constant=_refuse_constant)
     except ValueError:
         return "the answer is not JSON"
     try:
@@ -78,6 +78,10 @@ def _find_violation(schema: str, text: str) -> str | None:
         where = f"the answer's {path:.200}" if path else "the answer"
         return f"{where} breaks the schema's {_keyword(error)!r}"
     return None
+
+
+def _refuse_constant(text: str) -> None:
+    raise ValueError(f"{text} is not JSON")
 
 
 def _number(text: str) -> float | Decimal:

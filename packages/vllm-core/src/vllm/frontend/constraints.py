@@ -36,6 +36,9 @@ class SpecBuilder:
         """The same constraint, for another prompt."""
         return replace(spec, reasoning=self._reasoning(prompt))
 
+    def schema_text(self, name: str, schema: schemas.Schema) -> str:
+        return _compact(self._schema(name, schema))
+
     def _grammar(self, params: StructuredOutputsParams, name: str) -> Grammar:
         match params.kind():
             case "regex":

@@ -79,6 +79,10 @@ class Preparer:
             self._tables[key] = TokenBytes(self.tokenizer, *key)
         return self._tables[key]
 
+    def schema_text(self, name: str, schema: dict[str, Any]) -> str:
+        """The field `name`'s JSON Schema as text, if it is within the limits on constraints."""
+        return self._specs.schema_text(name, schema)
+
     def with_images(self, ids: list[int], data: Any, options: Any) -> list[int]:
         """A prompt's ids, with as many placeholders as its images have tokens."""
         return ids if self._images is None else self._images.read(ids, data, options, None)[0]

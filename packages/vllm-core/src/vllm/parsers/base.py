@@ -16,7 +16,7 @@ class ToolParser(ABC):
     """One model family's way of writing tool calls. An instance reads one reply."""
 
     markers: ClassVar[tuple[str, ...]] = ()  # Markup that a tokenizer may hold as special tokens.
-    # If each call is `{"name": ..., "arguments": ...}` after this text, `strict` can be enforced.
+    # If each call is `{"name": ..., "arguments": ...}` after this text, masks enforce `strict`.
     call_marker: ClassVar[str | None] = None
 
     def __init__(self, tool_names: Collection[str]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from vllm import checks
@@ -20,6 +20,7 @@ from vllm.parsers.reply import Reply, ReplyReader
 from vllm.plugins.kinds import REASONING_PARSERS, TOOL_PARSERS
 from vllm.plugins.registry import Registry
 from vllm.structured.request import requested_constraint
+from vllm.structured.schema import Schema
 from vllm.types.conversation import Tool, ToolChoice, read_tool_choice, read_tools
 from vllm.types.structured_outputs import StructuredOutputsParams
 
@@ -31,6 +32,8 @@ class ReplyPlan:
     structured_outputs: StructuredOutputsParams | None  # For `SamplingParams`.
     keep_special_tokens: bool  # If so, `skip_special_tokens` must be off.
     tool_names: frozenset[str]
+    # Of the `strict` tools that no grammar holds, by name. Their calls are yet to be validated.
+    strict_schemas: Mapping[str, Schema] = field(default_factory=dict)
     parallel_tool_calls: bool
     tool_parser: type[ToolParser] | None
     model_format: type[ToolParser]  # Its template may be strict about call ids.
@@ -103,6 +106,7 @@ class Parsers:
         functions = _functions(tools)
         parser: type[ToolParser] | None = None
         schema = None
+        strict_schemas = {}
         if choice.mode == "required" and not functions:
             checks.reject("tool_choice", "forces a call, but `tools` is empty.")
         if (name := choice.name) is not None:
@@ -114,7 +118,10 @@ class Parsers:
             parser, schema = RequiredCallsParser, calls_schema(functions, choice.parallel)
         elif choice.mode == "auto" and functions:
             parser = self._auto_parser()
-            constraint = constraint or _strict_calls(tools, parser)
+            if constraint or parser.call_marker is None:
+                strict_schemas = {x.name: arguments_schema(x.parameters) for x in tools if x.strict}
+            else:
+                constraint = _strict_calls(tools, parser.call_marker)
         if schema is not None:
             constraint = StructuredOutputsParams(json=schema, _parameter="tools")
         markers = set(parser.markers if parser else ())
@@ -124,6 +131,7 @@ class Parsers:
             structured_outputs=constraint,
             keep_special_tokens=not markers.isdisjoint(self._special),
             tool_names=frozenset(functions),
+            strict_schemas=strict_schemas,
             parallel_tool_calls=choice.parallel,
             tool_parser=parser,
             model_format=self.tool_parser or RequiredCallsParser,
@@ -180,14 +188,12 @@ def _functions(tools: Sequence[Tool]) -> dict[str, object]:
     return functions
 
 
-def _strict_calls(
-    tools: Sequence[Tool], parser: type[ToolParser]
-) -> StructuredOutputsParams | None:
+def _strict_calls(tools: Sequence[Tool], marker: str) -> StructuredOutputsParams | None:
     """Holds the model's own calls to the schemas of those tools that are `strict`."""
-    if parser.call_marker is None or not any(tool.strict for tool in tools):
+    if not any(tool.strict for tool in tools):
         return None
     anything = {"additionalProperties": True}
     schemas = {tool.name: tool.parameters if tool.strict else anything for tool in tools}
     return StructuredOutputsParams(
-        json=call_schema(schemas), _parameter="tools", _call_marker=parser.call_marker
+        json=call_schema(schemas), _parameter="tools", _call_marker=marker
     )

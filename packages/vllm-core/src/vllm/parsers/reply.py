@@ -36,7 +36,7 @@ class Reply:
         self._new_id = new_id
         self._max_calls = max_calls
         self._has_tools = has_tools
-        self._in_call = False
+        self.in_call = False
         self._has_content = False
         self._space: list[str] = []
         self._content: list[str] = []
@@ -60,10 +60,10 @@ class Reply:
 
     def begin_call(self, name: str) -> None:
         """Start a call. It can't be taken back, since a stream sends it at once."""
-        self.unfinished |= self._in_call
+        self.unfinished |= self.in_call
         self._space.clear()
-        self._in_call = self.calls < self._max_calls
-        if self._in_call:
+        self.in_call = self.calls < self._max_calls
+        if self.in_call:
             call = ToolCallDelta(
                 self.calls, self._new_id(), _encodable(name), content_offset=self._length
             )
@@ -72,18 +72,18 @@ class Reply:
 
     def arguments(self, text: str) -> None:
         """Add to the current call's JSON."""
-        if text and self._in_call:
+        if text and self.in_call:
             if not self._calls:
                 self._calls.append((ToolCallDelta(self.calls - 1), []))
             self._calls[-1][1].append(text)
 
     def end_call(self) -> None:
         """The arguments are complete. A call that never gets here is unfinished."""
-        self._in_call = False
+        self.in_call = False
 
     def drain(self, last: bool) -> Delta:
         if last:
-            self.unfinished |= self._in_call
+            self.unfinished |= self.in_call
             self._content += [] if self.calls else self._space
         delta = Delta("".join(self._content), "".join(self._reasoning))
         for call, pieces in self._calls:
@@ -105,6 +105,11 @@ class ReplyReader:
     def unfinished(self) -> bool:
         """Whether, after `finish`, a call was cut off or broke down."""
         return self._reply.unfinished
+
+    @property
+    def in_call(self) -> bool:
+        """Whether the latest call's arguments are incomplete so far."""
+        return self._reply.in_call
 
     def feed(self, text: str) -> Delta:
         return self._push(text, last=False)

@@ -16,6 +16,8 @@ class _Compiler(Protocol):
         self, spec: ConstraintSpec, stop_token_ids: Collection[int]
     ) -> TokenConstraint: ...
 
+    def find_violation(self, schema: str, text: str) -> str | None: ...
+
     def close(self) -> None: ...
 
 
@@ -33,6 +35,10 @@ class GrammarCompiler:
     ) -> TokenConstraint:
         """A new constraint for one sequence. Blocks, and raises VLLMValidationError."""
         return self._load(spec.parameter).constraint(spec, stop_token_ids)
+
+    def find_violation(self, schema: str, text: str, parameter: str) -> str | None:
+        """How `text` breaks `schema`, if it does. Blocks. A ValueError says why it can't tell."""
+        return self._load(parameter).find_violation(schema, text)
 
     def close(self) -> None:
         """End the worker processes, and forget every grammar."""

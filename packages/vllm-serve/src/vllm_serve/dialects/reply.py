@@ -24,6 +24,8 @@ from vllm.api import (
 from vllm_serve import limits
 from vllm_serve.dialects.events import EventReader
 from vllm_serve.dialects.fields import Json, SamplingFields, Setting, Settings
+from vllm_serve.dialects.strict_calls import StrictCalls
+from vllm_serve.engine.generation import Check
 from vllm_serve.errors import APIError
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ class GenerationReply(ABC):
     """
 
     id_prefix: ClassVar[str]
+    _strict_calls: StrictCalls | None = None
 
     def __init__(self, service: Service, body: SamplingFields, request_id: str | None) -> None:
         self._arrival_time = time.time()
@@ -61,6 +64,16 @@ class GenerationReply(ABC):
         self._cached_tokens: dict[int, int] = {}  # These three go by a prompt's place.
         self._prompt_logprobs: dict[int, Any] = {}
         self._held: dict[int, list[CompletionOutput]] = {}
+
+    async def admit(self) -> None:
+        """The checks that wait for a worker process, and so must not hold the body's thread."""
+        if self._strict_calls:
+            await self._strict_calls.admit()
+
+    @property
+    def output_check(self) -> Check | None:
+        """What outputs must pass before `chunks` or `whole` gets them."""
+        return self._strict_calls.check if self._strict_calls else None
 
     def opening(self) -> list[Json]:
         """A stream's chunks before any output."""
@@ -97,6 +110,10 @@ class GenerationReply(ABC):
                 multi_modal_data=multi_modal_data(conversation.messages),
                 mm_processor_kwargs=conversation.mm_processor_kwargs,
             )
+        if plan.strict_schemas:
+            as_text = self._service.engine.preparer.schema_text
+            schemas = {name: as_text("tools", each) for name, each in plan.strict_schemas.items()}
+            self._strict_calls = StrictCalls(self._service.call_validator, plan, schemas)
         return EventReader(plan, params.n)
 
     def _params(self, settings: Settings) -> SamplingParams:

@@ -28,7 +28,7 @@ from vllm.api import (
     load_hooks,
     load_tokenizer,
 )
-from vllm_serve.engine.generation import Generation
+from vllm_serve.engine.generation import Check, Generation
 from vllm_serve.engine.lanes import Lanes, size_of
 from vllm_serve.engine.process import EngineProcess
 from vllm_serve.engine.replicas import Replicas
@@ -123,12 +123,12 @@ class AsyncLLM(FrontEnd):
 
     @asynccontextmanager
     async def submit(
-        self, requests: list[PreparedRequest], interval: int = 1
+        self, requests: list[PreparedRequest], interval: int = 1, check: Check | None = None
     ) -> AsyncIterator[Generation]:
         """Entered once the engine has accepted all of `requests`. Leaving aborts what is left."""
         self._listen()
         self._process.check()
-        generation = Generation(requests, interval)
+        generation = Generation(requests, interval, check)
         try:
             for request_index, request in enumerate(requests):
                 self._admit(request)

@@ -1,9 +1,13 @@
 """Outputs on their way to one caller."""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Self
 
 from vllm.api import PreparedRequest, RequestOutput, RequestOutputKind
+
+# Sees new outputs before the caller does. What it raises is raised to the caller in their place.
+Check = Callable[[Mapping[int, RequestOutput]], Awaitable[None]]
 
 
 class Generation:
@@ -12,12 +16,25 @@ class Generation:
     What arrives while the caller is busy is merged, so a slow caller holds up nobody.
     """
 
-    __slots__ = ("_due", "_error", "_interval", "_skips", "_updates", "_waiter", "open", "requests")
+    __slots__ = (
+        "_check",
+        "_due",
+        "_error",
+        "_interval",
+        "_skips",
+        "_updates",
+        "_waiter",
+        "open",
+        "requests",
+    )
 
-    def __init__(self, requests: list[PreparedRequest], interval: int = 1) -> None:
+    def __init__(
+        self, requests: list[PreparedRequest], interval: int = 1, check: Check | None = None
+    ) -> None:
         self.requests = requests
         self.open = len(requests)  # How many are unfinished.
         self._interval = interval  # After the first, outputs are passed on in groups of this many.
+        self._check = check
         self._skips = 0
         self._updates: dict[int, RequestOutput] = {}
         self._due = False
@@ -50,6 +67,8 @@ class Generation:
         if not self._updates:
             raise self._error or StopAsyncIteration
         updates, self._updates, self._due = self._updates, {}, False
+        if self._check is not None:
+            await self._check(updates)
         return updates
 
     def _wake(self) -> None:
