@@ -122,3 +122,8 @@ def test_strict_holds_the_models_own_call_to_its_schema(llm):
     params = scripted(encode(llm, text), max_tokens=len(text) + 20, ignore_eos=True)
     name, arguments = reply(llm, plan_for(llm, tools=STRICT), params).calls[0]
     jsonschema.validate(json.loads(arguments), PARAMETERS[name])
+
+
+def test_a_strict_call_that_a_stop_string_cuts_short_does_not_end_with_stop(llm):
+    params = scripted(encode(llm, hermes("weather", {"place": {"city": "Oslo"}})), stop="city")
+    assert reply(llm, plan_for(llm, tools=STRICT), params).finish_reason == "length"

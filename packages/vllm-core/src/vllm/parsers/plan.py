@@ -48,7 +48,8 @@ class ReplyPlan:
     def reader(self) -> ReplyReader:
         max_calls = math.inf if self.parallel_tool_calls else 1
         reply = Reply(self.model_format.new_call_id, max_calls, self.tool_parser is not None)
-        return ReplyReader(self._read, reply)
+        held = bool(self.structured_outputs and self.structured_outputs._call_marker)
+        return ReplyReader(self._read, reply, held)
 
     def _read(self, text: Cursor, reply: Reply) -> Reading[None]:
         if self.reasoning_parser is not None:

@@ -96,8 +96,11 @@ class Reply:
 class ReplyReader:
     """Reads one reply, in pieces or whole."""
 
-    def __init__(self, read: Callable[[Cursor, Reply], Reading[None]], reply: Reply) -> None:
-        self._text = Cursor()
+    def __init__(
+        self, read: Callable[[Cursor, Reply], Reading[None]], reply: Reply, held: bool = False
+    ) -> None:
+        """`held` says that a grammar holds the calls to their schemas."""
+        self._text, self._held = Cursor(), held
         self._reply = reply
         self._reading = self._read_all(read)
 
@@ -120,6 +123,8 @@ class ReplyReader:
 
     def finish_reason(self, reason: str) -> str:
         """The reason to report, given the engine's."""
+        if reason == "stop" and self._held and self.unfinished:  # A stop string cut it short.
+            return "length"
         called = reason == "stop" and self._reply.calls and not self.unfinished
         return "tool_calls" if called else reason
 
