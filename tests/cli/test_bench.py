@@ -99,6 +99,7 @@ def test_a_mistake_gets_a_message(vllm, flags, message):
     assert status and message in err
 
 
+@pytest.mark.thorough
 def test_the_structured_output_benchmark(request, tmp_path):
     script = request.config.rootpath / "benchmarks/structured_output.py"
     flags = "--device cpu --requests 8 --input-len 4 --output-len 24 --runs 1 --output-json out"

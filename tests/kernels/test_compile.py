@@ -32,7 +32,6 @@ def every_kernel():
 @pytest.mark.parametrize(
     "words",
     [
-        pytest.param(["--once", "cuda:86"], id="one shape each"),
         pytest.param(["cuda:86"], id="cuda:86", marks=pytest.mark.thorough),
         *(
             pytest.param(["--once", x], id=f"one shape each, {x}", marks=pytest.mark.thorough)
@@ -52,7 +51,9 @@ def test_builds_and_fits_in_shared_memory(words):
 @pytest.mark.parametrize(
     "words",
     [
-        pytest.param(["--once", "hip:gfx90a", "hip:gfx942"], id="one shape each"),
+        pytest.param(
+            ["--once", "hip:gfx90a", "hip:gfx942"], id="one shape each", marks=pytest.mark.thorough
+        ),
         *(pytest.param([target], id=target, marks=pytest.mark.slow) for target in AMD),
     ],
 )

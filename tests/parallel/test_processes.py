@@ -61,6 +61,7 @@ def test_tensor_parallelism_and_a_rank_that_raises(monkeypatch, tmp_path):
             llm.generate("a", greedy(), use_tqdm=False)
 
 
+@pytest.mark.thorough
 def test_expert_parallelism_and_a_rank_that_crashes(monkeypatch):
     kill, noticed = Processes.kill, threading.Event()
 
@@ -105,6 +106,7 @@ def check_death(server, victim, cause):
     assert cause in server.log
 
 
+@pytest.mark.thorough
 def test_a_served_pipeline_and_a_rank_that_is_killed():
     with Server(checkpoint(), "-pp", 2) as server:
         check_served(server.ready(), PROMPTS)
@@ -112,6 +114,7 @@ def test_a_served_pipeline_and_a_rank_that_is_killed():
         check_death(server, victim, f"Rank 0 (process {victim.pid}) was ended by signal 9")
 
 
+@pytest.mark.thorough
 def test_replicas_and_one_that_is_killed():
     def each(metric):
         return [server.metric(metric, engine=str(replica)) for replica in range(2)]

@@ -70,6 +70,7 @@ def test_a_line_over_the_limit_is_not_read_whole(tmp_path, end):
     assert [(x.number, len(x.data)) for x in lines] == [(1, 100), (2, 101), (3, 102), (4, 100)]
 
 
+@pytest.mark.thorough
 def test_a_killed_run_resumes_with_no_line_lost_or_repeated(vllm, files):
     source, target, command = files
     ids = [f"r{i}" for i in range(150)]

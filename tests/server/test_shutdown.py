@@ -48,6 +48,7 @@ def test_a_signal_while_idle(model, signal, status):
         assert server.process.returncode == status
 
 
+@pytest.mark.thorough
 def test_kill_while_busy(model):
     with Server(model) as server, server.ready().open_stream() as lines:
         assert next(lines) and server.children()
@@ -55,6 +56,7 @@ def test_kill_while_busy(model):
         assert_all_gone(server)
 
 
+@pytest.mark.thorough
 def test_term_drains_until_an_interrupt(model):
     with (
         Server(model, "--shutdown-timeout", 500) as server,
@@ -74,6 +76,7 @@ def test_term_drains_until_an_interrupt(model):
         assert_all_gone(server)
 
 
+@pytest.mark.thorough
 def test_draining_has_an_end_even_for_a_stuck_client(model):
     with Server(model, "--shutdown-timeout", 0.5) as server, server.ready().open_stream() as lines:
         assert server.children()
@@ -104,6 +107,7 @@ def test_a_dead_engine_fails_health_and_every_request(model):
         assert server.process.returncode == 1 and "signal 9" in server.log
 
 
+@pytest.mark.thorough
 def test_a_broken_checkpoint_never_reports_healthy(tmp_path):
     folder = copy_checkpoint(tmp_path)
     weights = tmp_path / "model.safetensors"
