@@ -1,11 +1,13 @@
 """A request whose mask is late sits steps out, and nothing else comes of it."""
 
+import math
 import os
 import queue
 import random
 import threading
 from collections import defaultdict
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -261,6 +263,24 @@ def test_tasks_known_to_be_slow_take_few_threads_and_none_from_the_quick(gate):
     workers.wait([quick], TIMEOUT)
     assert not quick.busy and all(task.busy for task in slow)
     assert gate.stopped.qsize() <= max(1, os.cpu_count() // 2)
+
+
+def test_a_quick_task_waits_for_few_of_many_new_ones(gate, monkeypatch):
+    clock = SimpleNamespace(perf_counter=lambda: 1.0, thread_time=lambda: 0.0)
+    monkeypatch.setattr(mask_workers, "time", clock)
+    monkeypatch.setattr(mask_workers, "_MAX_THREADS", 1)
+    workers, order = mask_workers.MaskWorkers(), []
+    workers.submit([Call(gate.stop)])
+    resume = gate.stopped.get(timeout=TIMEOUT)
+    new = [Call(lambda: order.append("new")) for _ in range(32)]
+    workers.submit(new)
+    clock.perf_counter = lambda: 1.1  # The first one's turn has come.
+    quick = Call(lambda: order.append("quick"))
+    quick.cost = 0
+    workers.submit([quick])
+    resume.set()
+    workers.wait([*new, quick], math.inf)
+    assert order.index("quick") == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

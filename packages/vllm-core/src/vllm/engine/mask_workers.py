@@ -67,7 +67,8 @@ class MaskWorkers:
             for task in tasks:
                 task.busy = True
                 pool = self._fast if urgent or task.overruns < _SLOW_FROM else self._slow
-                turn = now + _COST_WEIGHT * task.cost
+                # The later of many slow tasks yield for longer, so that none blocks a quick one.
+                turn = now + _COST_WEIGHT * task.cost * (1 + len(pool.queue))
                 heapq.heappush(pool.queue, (turn, next(self._numbers), task))
             self._start_threads()
 
