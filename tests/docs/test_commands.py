@@ -33,7 +33,7 @@ ADDED = {  # To a command that holds the key.
     "vllm generate": "--max-tokens 8",
     "--workload single mixed prefill": "--workload single cpu-batch cpu-prefill",
     "benchmarks/lora.py": "--workload cpu-batch",
-    "benchmarks/speculation.py": "--tokens 16 --runs 1",
+    "benchmarks/speculation.py": "--tokens 16 --runs 1 --context 64",
     "benchmarks/shard.py": "--batches 1 --prompt 64 --context 64 --cache-gib 1",
 }
 LINES = [x for x in command_lines() if not x.startswith(sum(NOT_RUN.values(), ()))]
