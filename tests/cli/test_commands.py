@@ -15,6 +15,7 @@ HELLO = {"role": "user", "content": "héllo"}
 SYSTEM = {"role": "system", "content": "Be brief."}
 
 
+@pytest.mark.thorough
 def test_a_real_model_answers_without_the_servers_or_the_grammars_packages():
     absent = ["fastapi", "uvicorn", "zmq", "msgspec", "llguidance", "lmformatenforcer"]
     program = f"import sys, runpy; sys.modules.update(dict.fromkeys({absent})); "

@@ -26,7 +26,9 @@ LOOPBACK_UP = (
 @pytest.mark.parametrize(
     ("cluster", "sizes", "devices"),
     [
-        ("new", {"tensor_parallel_size": 2}, ["3", "5", "6"]),
+        pytest.param(
+            "new", {"tensor_parallel_size": 2}, ["3", "5", "6"], marks=pytest.mark.thorough
+        ),
         pytest.param("new", {"tensor_parallel_size": 2}, [], marks=pytest.mark.thorough),
         pytest.param(
             "running",
