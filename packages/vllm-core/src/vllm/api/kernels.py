@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from vllm.ops.experts import ExpertsOp as ExpertsOp
     from vllm.ops.experts import RouteOp as RouteOp
     from vllm.ops.experts import Routing as Routing
+    from vllm.ops.gates import GatedNormOp as GatedNormOp
+    from vllm.ops.gates import SigmoidGateOp as SigmoidGateOp
     from vllm.ops.lora import LORA_TILE as LORA_TILE
     from vllm.ops.lora import LoraOp as LoraOp
     from vllm.ops.lora import LoraRouting as LoraRouting

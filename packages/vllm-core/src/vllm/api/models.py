@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from vllm.layers.embedding import PositionEmbedding as PositionEmbedding
     from vllm.layers.experts import Experts as Experts
     from vllm.layers.experts import Router as Router
+    from vllm.layers.gates import GatedRMSNorm as GatedRMSNorm
+    from vllm.layers.gates import SigmoidGate as SigmoidGate
     from vllm.layers.linear import Linear as Linear
     from vllm.layers.linear_weights import LinearWeights as LinearWeights
     from vllm.layers.mla import MLAAttention as MLAAttention
