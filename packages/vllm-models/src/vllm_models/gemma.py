@@ -19,6 +19,7 @@ from vllm.api import (
     layer_window,
 )
 from vllm_models.llama import Llama
+from vllm_models.text_half import TextHalf
 
 GemmaNorm = partial(RMSNorm, plus_one=True)
 
@@ -74,15 +75,8 @@ class Gemma2(Gemma):
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
 
-class Gemma3(Gemma2):
-    """Text only: a checkpoint's vision tower is passed over."""
-
-    renames: ClassVar = {r"^language_model\.|(?<=^model\.)language_model\.": ""} | Gemma2.renames
-    ignored = (*Gemma2.ignored, r"^(model\.)?(vision_tower|multi_modal_projector)\.")
+class Gemma3(TextHalf, Gemma2):
     fixed_options: ClassVar = Gemma2.fixed_options | {"attn_logit_softcapping": None}
-
-    def __init__(self, config: Any) -> None:
-        super().__init__(config.get_text_config())
 
     def style(self, index: int) -> AttentionStyle:
         rope = partial(Rope, layer_type=self.config.layer_types[index])
