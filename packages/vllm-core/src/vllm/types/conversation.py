@@ -57,6 +57,10 @@ class Tool:
     strict: bool  # Whether even a call that the model chooses to make is held to the schema.
     definition: Any  # What the chat template is given, whose form Transformers sets.
     field: str
+    # A custom tool takes free text. The model sees a function of one string, called "input".
+    custom: bool = False
+    input_grammar: str | None = None  # Of that text, in Lark.
+    deferred: bool = False  # It may be called, but a message has its definition, not the template.
 
     @classmethod
     def from_definition(cls, definition: Any, field: str) -> Self:
@@ -76,6 +80,7 @@ class ToolChoice:
     mode: Literal["auto", "none", "required"] = "auto"
     name: str | None = None  # With "required", the one tool to call.
     parallel: bool = True  # Whether a reply may have several calls.
+    allowed: frozenset[str] | None = None  # Only these may be called. All stay in the prompt.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -112,6 +117,11 @@ class Conversation:
     reasoning: ReasoningOptions = ReasoningOptions()
     verbosity: str | None = None
     verbosity_field: str = "verbosity"
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        allowed = self.tool_choice.allowed
+        return [tool for tool in self.tools if allowed is None or tool.name in allowed]
 
 
 def image_parts(messages: Iterable[Message]) -> list[ImagePart]:
