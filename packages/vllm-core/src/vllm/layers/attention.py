@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vllm.cache.spec import Retention
@@ -23,7 +24,8 @@ class Attention(Layer):
     """From queries, keys and values side by side, to [tokens, heads * head_dim].
 
     `qk_norms` are applied to each head's query and key before `rope`. The caller keeps them as
-    submodules, under the checkpoint's names. `AttentionSpec` describes the other options.
+    submodules, under the checkpoint's names. `sinks` are read from the tensor of that name in the
+    module that holds this one. `AttentionSpec` describes the other options.
 
     If a parallel linear layer names it as its `heads`, ranks shard those before `bind`. From then
     on, `num_heads` and `num_kv_heads` count one rank's, and `heads` and `kv_heads` say which.
@@ -46,6 +48,8 @@ class Attention(Layer):
         soft_cap: float | None = None,
         alibi_slopes: Sequence[float] = (),
         bidirectional: bool = False,
+        sinks: bool = False,
+        chunked: bool = False,
     ) -> None:
         super().__init__()
         if num_heads % num_kv_heads:
@@ -54,6 +58,7 @@ class Attention(Layer):
         self.scale = head_dim**-0.5 if scale is None else scale
         self.window, self.rope, self.qk_norms = window, rope, qk_norms
         self.soft_cap, self.alibi_slopes, self.bidirectional = soft_cap, alibi_slopes, bidirectional
+        self.sinks, self.chunked = sinks, chunked
 
     def input_parts(self) -> tuple[Part, ...]:
         keys = Part(self.num_kv_heads, self.head_dim)
@@ -85,12 +90,13 @@ class Attention(Layer):
     def spec(self, context: BuildContext) -> AttentionSpec:
         config, rope = context.config, self.rope
         length = config.model_config.max_model_len
+        window = self.window if self.window and self.window < length else None
         return AttentionSpec(
             num_heads=self.num_heads,
             num_kv_heads=self.num_kv_heads,
             head_dim=self.head_dim,
             scale=self.scale,
-            retention=Retention(self.window if self.window and self.window < length else None),
+            retention=Retention(window),
             qk_norm_eps=self.qk_norms[0].eps if self.qk_norms else None,
             rotary_dim=rope.dim if rope else 0,
             dtype=context.dtype,
@@ -101,12 +107,17 @@ class Attention(Layer):
             alibi_slopes=tuple(self.alibi_slopes),
             cache_dtype=cache_dtype(context),
             bidirectional=self.bidirectional,
+            sinks=self.sinks,
+            chunked=self.chunked and window is not None,
         )
 
     def bind(self, context: BuildContext, name: str) -> None:
         self.backend = context.attention_backend(self.spec(context))
         self._cache_scales = CacheScales(context, name)
-        self._table = None
+        self._table = self._sinks = None
+        if self.sinks:
+            room = context.allocate((self.num_heads,), torch.float32)
+            self._sinks = context.expect(f"{name.rpartition('.')[0]}.sinks", room, shard=self.heads)
         if rope := self.rope:
             tabulate = partial(rope.table, device=context.platform.device)
             add = partial(context.rope_tables.add, tabulate, rope.config, rope.layer_type)
@@ -115,7 +126,7 @@ class Attention(Layer):
     def prepare(self) -> None:
         gains = [norm.weight for norm in self.qk_norms] if self.qk_norms else [None, None]
         scales = self._cache_scales.tensor()
-        self.weights: Any = AttentionWeights(self._table, gains[0], gains[1], scales)
+        self.weights: Any = AttentionWeights(self._table, gains[0], gains[1], scales, self._sinks)
 
     def refresh(self) -> None:
         self._cache_scales.tensor()

@@ -1,6 +1,7 @@
 """Attention over the paged KV cache: the interface of a backend, and the reference one."""
 
 from dataclasses import MISSING, dataclass, fields
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -40,6 +41,18 @@ class AttentionSpec:
     cache_dtype: torch.dtype | None = None
     # A token sees those after it too. Each request then comes whole, with no window and no slopes.
     bidirectional: bool = False
+    # Each head has one more score in its softmax, a learned one, whose value is zero.
+    sinks: bool = False
+    # The window doesn't slide. Positions form chunks of its size, and a token sees only its own.
+    chunked: bool = False
+
+    def first_visible(self, positions: np.ndarray) -> np.ndarray:
+        """The earliest key that a query at each of `positions` sees."""
+        if (window := self.retention.window) is None:
+            return np.zeros_like(positions)
+        if self.chunked:
+            return positions - positions % window
+        return np.maximum(positions + 1 - window, 0)
 
     def options(self) -> list[str]:
         """Those that are in use."""
@@ -54,6 +67,7 @@ class AttentionWeights(NamedTuple):
     q_norm: Tensor | None  # [head_dim]
     k_norm: Tensor | None
     cache_scales: Tensor | None = None  # float32 [2]: of keys, and of values.
+    sinks: Tensor | None = None  # float32 [heads]
 
 
 @dataclass(slots=True)
@@ -108,6 +122,8 @@ class AttentionBackend:
         "alibi_slopes",
         "cache_dtype",
         "bidirectional",
+        "sinks",
+        "chunked",
     )
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
@@ -149,10 +165,11 @@ class AttentionBackend:
         request that brings a single token. `qkv` may be overwritten.
         """
         query = self.store(qkv, weights, cache, plan)
+        attend = partial(self._attend, sinks=weights.sinks) if self.spec.sinks else self.attend
         if weights.cache_scales is None:
-            return self.attend(query, cache, plan)
+            return attend(query, cache, plan)
         key_scale, value_scale = weights.cache_scales
-        return (self.attend(query.float() * key_scale, cache, plan) * value_scale).to(qkv.dtype)
+        return (attend(query.float() * key_scale, cache, plan) * value_scale).to(qkv.dtype)
 
     def store(self, qkv: Tensor, weights: AttentionWeights, cache: Tensor, plan: Any) -> Tensor:
         """Normalize, rotate, and write the cache. Returns queries, [tokens, heads, head_dim]."""
@@ -174,6 +191,9 @@ class AttentionBackend:
         return query
 
     def attend(self, query: Tensor, cache: Tensor, plan: Any) -> Tensor:
+        return self._attend(query, cache, plan, sinks=None)
+
+    def _attend(self, query: Tensor, cache: Tensor, plan: Any, sinks: Tensor | None) -> Tensor:
         out = torch.zeros_like(query, memory_format=torch.contiguous_format)
         offset = 0
         for row, start, count in np.stack([plan.rows, plan.starts, plan.counts], 1).tolist():
@@ -182,34 +202,47 @@ class AttentionBackend:
                 part = slice(offset + done, offset + min(done + step, count))
                 blocks, end = plan.device_table[row], start + min(done + step, count)
                 end = start + count if self.spec.bidirectional else end
-                out[part] = self._attend_run(query[part], cache, blocks, start + done, end)
+                out[part] = self._attend_run(query[part], cache, blocks, start + done, end, sinks)
             offset += count
         return out.flatten(1)
 
     def _attend_run(
-        self, query: Tensor, cache: Tensor, blocks: Tensor, start: int, end: int
+        self,
+        query: Tensor,
+        cache: Tensor,
+        blocks: Tensor,
+        start: int,
+        end: int,
+        sinks: Tensor | None,
     ) -> Tensor:
         """Attention for consecutive tokens of one request, over its keys before `end`."""
         spec, size = self.spec, self.spec.block_size
-        first = spec.retention.first_needed(start)
+        firsts = spec.first_visible(np.arange(start, start + len(query)))
+        first = int(firsts[0])
         pages = cache.index_select(0, blocks[first // size : -(-end // size)]).to(query.dtype)
         pairs = pages.permute(2, 1, 0, 3, 4).flatten(2, 3)  # [2, kv heads, tokens, head_dim]
         pairs = pairs[:, None, :, first % size : first % size + end - first]
         key, value = pairs[0], pairs[-1]
-        mask = None
-        if len(query) > 1 or spec.soft_cap or spec.alibi_slopes:
+        mask, biased = None, spec.soft_cap or spec.alibi_slopes or spec.sinks
+        if len(query) > 1 or biased:
             positions = torch.arange(first, end, device=query.device)
             distance = positions[start - first :][: len(query), None] - positions
             visible = (distance >= 0) | spec.bidirectional
-            mask = visible & (distance < (spec.retention.window or end))
-            if spec.soft_cap or spec.alibi_slopes:
-                return self._attend_with_bias(query, key[0], value[0], mask, distance)
+            mask = visible & (positions >= torch.as_tensor(firsts, device=query.device)[:, None])
+            if biased:
+                return self._attend_with_bias(query, key[0], value[0], mask, distance, sinks)
         return F.scaled_dot_product_attention(
             query.transpose(0, 1)[None], key, value, mask, scale=spec.scale, enable_gqa=True
         )[0].transpose(0, 1)
 
     def _attend_with_bias(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, distance: Tensor
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor,
+        distance: Tensor,
+        sinks: Tensor | None,
     ) -> Tensor:
         spec = self.spec
         grouped = query.unflatten(1, (spec.num_kv_heads, -1)).float()
@@ -220,6 +253,9 @@ class AttentionBackend:
             slopes = scores.new_tensor(spec.alibi_slopes).view(spec.num_kv_heads, -1, 1, 1)
             scores -= slopes * distance
         weights = scores.masked_fill_(~mask, -torch.inf).softmax(-1)
+        if sinks is not None:  # The keys' share of the whole weight.
+            totals = scores.logsumexp(-1, keepdim=True)
+            weights *= (totals - sinks.view(spec.num_kv_heads, -1, 1, 1)).sigmoid()
         return torch.einsum("hgqk,hkd->qhgd", weights, value.float()).flatten(1, 2).to(query.dtype)
 
 

@@ -94,7 +94,8 @@ def random_weights(
     if not isinstance(spec, MLASpec):
         q_norm, k_norm = 1 + randn(2, spec.head_dim, scale=0.2) if spec.qk_norm_eps else [None] * 2
         width = (heads + 2 * spec.num_kv_heads) * spec.head_dim
-        return AttentionWeights(rope, q_norm, k_norm, scales), width
+        sinks = 2 + 2 * torch.randn(heads, device=device) if spec.sinks else None
+        return AttentionWeights(rope, q_norm, k_norm, scales, sinks), width
     assert rope is not None
     latent, rotary = spec.latent_dim, spec.rotary_dim
     shapes = (heads, spec.head_dim - rotary, latent), (heads, spec.value_dim, latent)

@@ -200,7 +200,10 @@ class HopperAttention(AttentionBackend):
             tensors=[
                 qkv,
                 cache,
-                *weights,
+                weights.rope,
+                weights.q_norm,
+                weights.k_norm,
+                weights.cache_scales,
                 layout.slots,
                 table,
                 plan.requests,

@@ -155,7 +155,10 @@ class TritonAttention(AttentionBackend):
         decode[(len(plan.splits) // SPLIT_WORDS.value * spec.num_kv_heads,)](
             qkv,
             cache,
-            *weights,
+            weights.rope,
+            weights.q_norm,
+            weights.k_norm,
+            weights.cache_scales,
             slots,
             table,
             plan.splits,

@@ -159,7 +159,10 @@ def store_step(
     rotate_and_store[(len(qkv) * programs,)](
         qkv,
         cache,
-        *weights,
+        weights.rope,
+        weights.q_norm,
+        weights.k_norm,
+        weights.cache_scales,
         layout.positions,
         layout.slots,
         HEADS=spec.num_heads,
