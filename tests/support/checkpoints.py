@@ -92,6 +92,22 @@ FAMILIES = {
         | {"num_hidden_layers": 3, "attn_layer_period": 2, "attn_layer_offset": 1}
         | {"num_experts": 4, "use_mamba_kernels": False},
     ),
+    "mamba2": (
+        "mamba2",
+        {"hidden_size": 64, "num_hidden_layers": 2, "num_heads": 8, "head_dim": 16, "n_groups": 2}
+        | {"state_size": 24, "chunk_size": 16, "use_bias": True, "time_step_limit": [0.01, 0.1]},
+    ),
+    "lfm2": (
+        "lfm2",
+        _DENSE
+        | {"full_attn_idxs": [0], "block_ff_dim": 200, "block_multiple_of": 32, "conv_bias": True},
+    ),
+    "lfm2-moe": (
+        "lfm2_moe",
+        _SPARSE
+        | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1}
+        | {"routed_scaling_factor": 1.5},
+    ),
     "mixtral": ("mixtral", {**_DENSE, "num_local_experts": 4, "sliding_window": 24}),
     "qwen2-moe": (
         "qwen2_moe",
@@ -175,7 +191,7 @@ def random_model(family, **overrides):
     model = case.random_model({"model_type": model_type} | values | overrides)
     generator = torch.Generator().manual_seed(1)
     for name, tensor in model.named_parameters():
-        if name.endswith("dt_proj.bias"):  # Small steps, as in real models, make a long memory.
+        if name.endswith(("dt_proj.bias", "mixer.dt_bias")):  # Small steps make a long memory.
             tensor.data -= 4
         if "norm" in name and "gemma" in model_type:  # It stores its gains less one.
             tensor.data -= 1
@@ -184,7 +200,7 @@ def random_model(family, **overrides):
         if name == "lm_head.weight" and family in ("baichuan2-alibi", "baichuan-m1"):
             tensor.data /= tensor.data.norm(dim=1, keepdim=True)
     for name, tensor in model.named_buffers():
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
             tensor.normal_(0, 0.2, generator=generator)
     if family in VISION:  # So that it never writes a placeholder.
         model.lm_head.weight.data[FIRST_SPECIAL:] = 0

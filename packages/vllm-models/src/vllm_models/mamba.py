@@ -67,11 +67,9 @@ class WideNorm(RMSNorm):
 
 
 class MambaBlock(nn.Module):
-    def __init__(self, config: Any, norm: RMSNorm) -> None:
+    def __init__(self, norm: RMSNorm, mixer: Any) -> None:
         super().__init__()
-        sizes = config.intermediate_size, config.state_size, config.time_step_rank
-        biases = config.use_bias, config.use_conv_bias
-        self.norm, self.mixer = norm, Mixer(config, *sizes, config.conv_kernel, biases)
+        self.norm, self.mixer = norm, mixer
 
     def forward(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         x, stream = self.norm(x, residual)
@@ -88,10 +86,15 @@ class Mamba(CausalLM):
         self.backbone: Any = nn.Module()
         self.backbone.embeddings = Embedding(config.vocab_size, size)
         self.backbone.layers = nn.ModuleList(
-            MambaBlock(config, norm(size, eps)) for _ in range(config.num_hidden_layers)
+            MambaBlock(norm(size, eps), self.make_mixer(config))
+            for _ in range(config.num_hidden_layers)
         )
         self.backbone.norm_f = norm(size, eps)
         self.lm_head = LMHead(self.backbone.embeddings, tied=config.tie_word_embeddings)
+
+    def make_mixer(self, config: Any) -> nn.Module:
+        sizes = config.intermediate_size, config.state_size, config.time_step_rank
+        return Mixer(config, *sizes, config.conv_kernel, (config.use_bias, config.use_conv_bias))
 
     def forward(self, batch: Batch) -> Tensor:
         x, residual = self.backbone.embeddings(batch.token_ids), None

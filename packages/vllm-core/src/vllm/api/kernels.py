@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from vllm.ops.mla import MLABackend as MLABackend
     from vllm.ops.mla import MLASpec as MLASpec
     from vllm.ops.mla import MLAWeights as MLAWeights
+    from vllm.ops.multiply import MultiplyOp as MultiplyOp
     from vllm.ops.packing import pack_bits as pack_bits
     from vllm.ops.packing import unpack_bits as unpack_bits
     from vllm.ops.quantized import QuantizedLinearOp as QuantizedLinearOp
@@ -42,6 +43,8 @@ if TYPE_CHECKING:
     from vllm.ops.sampling import PenaltyOp as PenaltyOp
     from vllm.ops.sampling import SampleOp as SampleOp
     from vllm.ops.scheme import QuantScheme as QuantScheme
+    from vllm.ops.ssd import SSDOp as SSDOp
+    from vllm.ops.ssd import SSDWeights as SSDWeights
     from vllm.ops.state import ConvolutionOp as ConvolutionOp
     from vllm.ops.state import ScanOp as ScanOp
     from vllm.ops.state import ScanWeights as ScanWeights

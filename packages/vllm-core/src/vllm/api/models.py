@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from vllm.layers.recurrent import SelectiveScan as SelectiveScan
     from vllm.layers.recurrent import StateSpec as StateSpec
     from vllm.layers.rope import Rope as Rope
+    from vllm.layers.ssd import SSDScan as SSDScan
     from vllm.layers.vision import ImageProcessor as ImageProcessor
     from vllm.layers.vision import VisionLM as VisionLM
     from vllm.plugins.kinds import ModelRegistry as ModelRegistry
