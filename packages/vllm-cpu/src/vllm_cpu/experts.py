@@ -14,8 +14,16 @@ from vllm_cpu.runtime import NativeOp
 
 class CpuRoute(NativeOp, RouteOp):
     def __call__(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, count: Tensor | None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        count: Tensor | None,
+        logit_bias: Tensor | None = None,
+        scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        if logit_bias is not None or scales is not None:
+            return super().__call__(x, weight, bias, count, logit_bias, scales)
         routing = self.routing
         shape = x.shape[0], routing.top_k
         ids, topk_weights = (
@@ -44,7 +52,7 @@ class CpuExperts(NativeOp, ExpertsOp):
 
     def refusal(self) -> str | None:
         ours = isinstance(self.gate_up, CpuActivatedLinear) and isinstance(self.down, CpuLinear)
-        biased = self.gate_up.linear.bias or self.down.bias
+        biased = self.gate_up.linear.bias or self.down.bias or not self.gate_up.activation.gated
         return None if ours and not biased else "its matmuls are other kernels, or have biases"
 
     def prepare(self, gate_up: dict[str, Tensor], down: dict[str, Tensor]) -> Any:

@@ -8,6 +8,7 @@ from vllm.api import ActivationOp
 from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
 
 _BLOCK = tl.constexpr(2048)
+_SWIGLU_LIMIT = tl.constexpr(7.0)
 
 
 @triton.jit
@@ -21,7 +22,21 @@ def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     elif NAME == "gelu_tanh":
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif NAME == "relu2":
+        x = tl.maximum(x, 0, tl.PropagateNan.ALL)
+        x *= x
+    elif NAME == "clamped_swiglu":
+        x = tl.minimum(x, _SWIGLU_LIMIT, tl.PropagateNan.ALL)
+        x *= tl.sigmoid(1.702 * x)
     return x
+
+
+@triton.jit
+def multiplier(up: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    """What a gated activation multiplies `activate(gate)` by."""
+    if NAME == "clamped_swiglu":
+        up = tl.clamp(up.to(tl.float32), -_SWIGLU_LIMIT, _SWIGLU_LIMIT, tl.PropagateNan.ALL) + 1
+    return up
 
 
 @triton.jit
@@ -41,7 +56,7 @@ def _activation(
     source = x + row * (SIZE * (1 + GATED)) + columns
     values = activate(tl.load(source, columns < SIZE).to(tl.float32), NAME)
     if GATED:
-        values *= tl.load(source + SIZE, columns < SIZE)
+        values *= multiplier(tl.load(source + SIZE, columns < SIZE), NAME)
     tl.store(out + row * SIZE + columns, values, columns < SIZE)
 
 

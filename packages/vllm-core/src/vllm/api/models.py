@@ -56,5 +56,6 @@ if TYPE_CHECKING:
     from vllm.weights.reloading import Reloader as Reloader
     from vllm.weights.sliced import Target as Target
     from vllm.weights.slots import Slots as Slots
+    from vllm.weights.stacked import Stacking as Stacking
 else:
     __all__, __getattr__ = export(__name__)

@@ -1,6 +1,7 @@
 """The two halves of a mixture of experts (MoE)."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -20,7 +21,7 @@ from vllm.ops.scheme import Tensors
 from vllm.sharding.group import Group
 from vllm.sharding.split import Part, Partial, Sharding, Split, partition
 from vllm.weights.packed import TargetGroups
-from vllm.weights.sliced import Target
+from vllm.weights.stacked import Stack, Stacking
 
 T = TypeVar("T")
 
@@ -29,11 +30,24 @@ _ADDEND = 3  # Its place among the tensors that `Experts` takes.
 
 
 class Router(Layer):
-    """Each token's top-k experts and weights. `bias` names a stored correction to the scores."""
+    """Each token's top-k experts and weights.
 
-    def __init__(self, size: int, routing: Routing, bias: str | None = None) -> None:
+    `bias` names a stored correction to the scores, and `scales` a stored factor for each expert's
+    weight. With `logit_bias`, the matmul has a bias.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        routing: Routing,
+        bias: str | None = None,
+        *,
+        logit_bias: bool = False,
+        scales: str | None = None,
+    ) -> None:
         super().__init__()
-        self.size, self.routing, self._bias_name = size, routing, bias
+        self.size, self.routing = size, routing
+        self._vector_names = bias, "bias" if logit_bias else None, scales
         members, left_over = divmod(routing.experts, max(routing.groups, 1))
         if left_over or not 0 < routing.top_groups <= routing.groups:
             raise CheckpointError(
@@ -54,17 +68,62 @@ class Router(Layer):
         experts = self.routing.experts
         self.op = context.ops.bind(RouteOp(self.size, self.routing, context.dtype))
         self.weight = context.expect(f"{name}.weight", context.allocate((experts, self.size)))
-        self.bias: Tensor | None = None
-        if self._bias_name:
+
+        def vector(kind: str | None, is_gain: bool = False) -> Tensor | None:
+            if kind is None:
+                return None
             room = context.allocate((experts,), torch.float32)
-            self.bias = context.expect(f"{name}.{self._bias_name}", room)
+            return context.expect(f"{name}.{kind}", room, is_gain)
+
+        bias, logit_bias, scales = self._vector_names
+        self.bias, self.logit_bias = vector(bias), vector(logit_bias)
+        self.scales = vector(scales, is_gain=True)
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self.op(x, self.weight, self.bias, batch.count)
+        return self.op(x, self.weight, self.bias, batch.count, self.logit_bias, self.scales)
+
+
+@dataclass(frozen=True)
+class _Projection:
+    """One of the experts' two matmuls. Each expert's merges modules, with `parts`' outputs."""
+
+    owner: str
+    experts: int
+    bias: bool
+    inputs: int
+    parts: Mapping[str, int]
+    stack: Stack | None = None
+
+    def matrix(self, context: BuildContext, own: range) -> LinearWeights:
+        plain = LinearOp(self.inputs, sum(self.parts.values()), self.bias, context.dtype)
+        return LinearWeights(context, [self._modules(expert) for expert in own], plain)
+
+    def targets(self, matrix: LinearWeights, own: range, tensors: Tensors) -> TargetGroups:
+        by_expert = {
+            expert: matrix.targets(self._modules(expert), {k: x[place] for k, x in tensors.items()})
+            for place, expert in enumerate(own)
+        }
+        if self.stack:
+            return self.stack.targets(by_expert)
+        return [group for groups in by_expert.values() for group in groups]
+
+    def bias_names(self) -> list[str]:
+        if not self.bias:
+            return []
+        if self.stack:
+            return [f"{self.owner}.{self.stack.name}_bias"]
+        return [f"{name}.bias" for each in range(self.experts) for name in self._modules(each)]
+
+    def _modules(self, expert: int) -> dict[str, int]:
+        return {f"{self.owner}.{expert}.{part}": size for part, size in self.parts.items()}
 
 
 class Experts(Layer):
-    """Gated MLPs, stored as numbered modules whose gate, up and down projections have `names`.
+    """MLPs, stored as numbered modules whose gate, up and down projections have `names`.
+
+    With two names they have no gate. With `stacking`, a checkpoint may instead stack them, as
+    `gate_up_proj` (or `up_proj`) and `down_proj`. If `weighs_inputs`, the routing weight multiplies
+    an expert's input, and not its result.
 
     Ranks take a part of every expert's inner features, or else whole experts.
     """
@@ -80,11 +139,22 @@ class Experts(Layer):
         size: int,
         inner: int,
         activation: str,
-        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        names: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
+        *,
+        bias: bool = False,
+        stacking: Stacking | None = None,
+        weighs_inputs: bool = False,
     ) -> None:
         super().__init__()
         self.count, self.top_k, self.size, self.inner = count, top_k, size, inner
         self.activation, self.names = activation_name(activation), names
+        self.gated, self.has_bias = len(names) == 3, bias
+        self.stacking, self.weighs_inputs = stacking, weighs_inputs
+        if weighs_inputs and top_k > 1:
+            raise CheckpointError(
+                f"config.json asks for {top_k} experts a token. Experts whose inputs are weighted "
+                "are implemented for one."
+            )
 
     def shard(self, group: Group, config: EngineConfig) -> Sharding:
         self._group, self._whole = group, config.parallel_config.enable_expert_parallel
@@ -92,28 +162,53 @@ class Experts(Layer):
         return Sharding(inputs={_ADDEND: Partial(group.size)} if self.partial_addend else {})
 
     def bind(self, context: BuildContext, name: str) -> None:
+        gate_up, down = self._projections(context, name)
         own, inner = range(self.count), None
         self._expert_map: Tensor | None = None
-        if self._group and (inner := self._inner_split(context, name, self._group)) is None:
+        if self._group and (inner := self._inner_split(context, down, self._group)) is None:
             own = self._assign_experts(context, name, self._group)
-        gate, up, down = self.names
-        gate_up_sources = _by_expert(name, own, {gate: self.inner, up: self.inner})
-        down_sources = _by_expert(name, own, {down: self.size})
-        first = _linear_weights(context, gate_up_sources, self.size)
-        second = _linear_weights(context, down_sources, self.inner)
+        first, second = gate_up.matrix(context, own), down.matrix(context, own)
         if inner:
-            first.keep_outputs(inner.repeated(2).shard())
-            second.keep_inputs(inner.shard())
+            first.keep_outputs(inner.repeated(1 + self.gated).shard())
+            second.keep_inputs(inner.shard(), self.has_bias and not inner.group.rank)
+            for bias in down.bias_names():  # Only the first rank has them.
+                context.slots.ignore(bias)
         gate_up_op, down_op = context.ops.bind(first.op), context.ops.bind(second.op)
         forms = _joined(gate_up_op.tensors(), down_op.tensors())
+
+        def find_targets(joined: Tensors) -> TargetGroups:
+            widening, narrowing = _halves(joined)
+            return [*gate_up.targets(first, own, widening), *down.targets(second, own, narrowing)]
+
         self.stored = context.expect_packed(
             {kind: ((len(own), *shape), dtype) for kind, (shape, dtype) in forms.items()},
-            partial(_targets, (first, second), (gate_up_sources, down_sources)),
+            find_targets,
         )
-        activation = context.ops.bind(ActivationOp(self.activation, True, context.dtype))
-        gate_up = context.ops.bind(ActivatedLinearOp(gate_up_op, activation))
+        activation = context.ops.bind(ActivationOp(self.activation, self.gated, context.dtype))
+        activated = context.ops.bind(ActivatedLinearOp(gate_up_op, activation))
         max_tokens = context.config.step_tokens
-        self.op = context.ops.bind(ExpertsOp(len(own), self.top_k, gate_up, down_op, max_tokens))
+        self.op = context.ops.bind(ExpertsOp(len(own), self.top_k, activated, down_op, max_tokens))
+
+    def _projections(self, context: BuildContext, name: str) -> tuple[_Projection, _Projection]:
+        """The two matmuls, as this checkpoint stores them."""
+        projection = partial(_Projection, name, self.count, self.has_bias)
+        if stacking := self.stacking:
+            stored, wide = context.slots.stored(name)[1], self.inner * (1 + self.gated)
+            stack = partial(Stack, name, experts=self.count, stored=stored)
+            up = stack("gate_up_proj" if self.gated else "up_proj", outputs=wide, stacking=stacking)
+            in_order = replace(stacking, interleaved=False)
+            down = stack("down_proj", outputs=self.size, stacking=in_order)
+            if stored is None or up.kinds() or down.kinds():
+                up.list_modules(context.slots)
+                down.list_modules(context.slots)
+                return (
+                    projection(self.size, {up.name: wide}, up),
+                    projection(self.inner, {down.name: self.size}, down),
+                )
+        return (
+            projection(self.size, dict.fromkeys(self.names[:-1], self.inner)),
+            projection(self.inner, {self.names[-1]: self.size}),
+        )
 
     def prepare(self) -> None:
         self.weights = self.stored.pack(lambda stacks: self.op.prepare(*_halves(stacks)))
@@ -126,22 +221,21 @@ class Experts(Layer):
         self, x: Tensor, ids: Tensor, topk_weights: Tensor, addend: Tensor | None = None
     ) -> Tensor:
         """`ids` and `topk_weights` are a `Router`'s. `addend` may be a shared expert's result."""
+        if self.weighs_inputs:
+            x, topk_weights = (x * topk_weights).to(x.dtype), torch.ones_like(topk_weights)
         if self._group is None:
             return self.op(x, ids, topk_weights, self.weights, addend)
         ids = ids if self._expert_map is None else self._expert_map[ids]
         addend = addend if self._adds else None
         return self._group.all_reduce(self.op(x, ids, topk_weights, self.weights, addend))
 
-    def _inner_split(self, context: BuildContext, name: str, group: Group) -> Split | None:
+    def _inner_split(self, context: BuildContext, down: _Projection, group: Group) -> Split | None:
         """None if the experts must stay whole."""
         part = Part.aligned(self.inner, group.size, context.quantization is not None)
         if self._whole or part is None:
             return None
         split = Split((part,), group)
-        downs = _by_expert(name, range(self.count), {self.names[2]: self.size})
-        return (
-            split if _linear_weights(context, downs, self.inner).can_split_inputs(split) else None
-        )
+        return split if down.matrix(context, range(self.count)).can_split_inputs(split) else None
 
     def _assign_experts(self, context: BuildContext, name: str, group: Group) -> range:
         if self.count < group.size:
@@ -169,24 +263,3 @@ def _halves(joined: Tensors) -> tuple[Tensors, Tensors]:
     gate_up = {kind: x for kind, x in joined.items() if not kind.startswith(_DOWN)}
     down = {kind.removeprefix(_DOWN): x for kind, x in joined.items() if kind not in gate_up}
     return gate_up, down
-
-
-def _targets(
-    matrices: Sequence[LinearWeights], sources: Sequence[list[dict[str, int]]], joined: Tensors
-) -> TargetGroups:
-    groups: list[Mapping[str, Target]] = []
-    for matrix, experts, stacks in zip(matrices, sources, _halves(joined), strict=True):
-        for expert, modules in enumerate(experts):
-            groups += matrix.targets(modules, {kind: x[expert] for kind, x in stacks.items()})
-    return groups
-
-
-def _by_expert(name: str, experts: range, parts: dict[str, int]) -> list[dict[str, int]]:
-    return [{f"{name}.{each}.{part}": size for part, size in parts.items()} for each in experts]
-
-
-def _linear_weights(
-    context: BuildContext, experts: list[dict[str, int]], inputs: int
-) -> LinearWeights:
-    plain = LinearOp(inputs, sum(experts[0].values()), False, context.dtype)
-    return LinearWeights(context, experts, plain)

@@ -11,12 +11,21 @@ from torch import Tensor
 
 from vllm.ops.base import Op
 
+_SWIGLU_LIMIT = 7.0
+
+
+def _quick_gelu(x: Tensor) -> Tensor:
+    return x * (1.702 * x).sigmoid_()
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "relu": F.relu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "quick_gelu": lambda x: x * (1.702 * x).sigmoid_(),
+    "quick_gelu": _quick_gelu,
+    "relu2": lambda x: F.relu(x).square_(),
+    "clamped_swiglu": lambda x: _quick_gelu(x.clamp(max=_SWIGLU_LIMIT)),
 }
 
 
@@ -111,7 +120,10 @@ class LinearOp(Op):
 
 @dataclass(eq=False)
 class ActivationOp(Op):
-    """`f(x)`; or, if gated, `f` of the first half of each row times its second half."""
+    """`f(x)`; or, if gated, `f` of the first half of each row times its second half.
+
+    "clamped_swiglu" first clamps that second half to [-7, 7], and adds one to it.
+    """
 
     name: str  # A key of ACTIVATIONS.
     gated: bool
@@ -121,6 +133,8 @@ class ActivationOp(Op):
         if not self.gated:
             return ACTIVATIONS[self.name](x)
         gate, up = x.chunk(2, dim=-1)
+        if self.name == "clamped_swiglu":
+            up = up.clamp(-_SWIGLU_LIMIT, _SWIGLU_LIMIT) + 1
         return ACTIVATIONS[self.name](gate) * up
 
 

@@ -31,8 +31,9 @@ class Routing:
 class RouteOp(Op):
     """From tokens to their experts (int32) and routing weights (float32), [tokens, top_k].
 
-    The logits are `x @ weight.T`, in float32. `bias` affects the choice, not the weights. Tokens
-    from `count[0]` on are padding, and get the expert -1. A token's experts differ, even from NaN.
+    The logits are `x @ weight.T + logit_bias`, in float32. `bias` affects the choice, and not the
+    weights; `scales` multiplies the weights last. Those three are float32 [experts]. Tokens from
+    `count[0]` on are padding, and get the expert -1. A token's experts differ, even from NaN.
     """
 
     size: int
@@ -40,10 +41,16 @@ class RouteOp(Op):
     dtype: torch.dtype
 
     def __call__(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, count: Tensor | None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        count: Tensor | None,
+        logit_bias: Tensor | None = None,
+        scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         routing = self.routing
-        logits = F.linear(x.float(), weight.float())
+        logits = F.linear(x.float(), weight.float(), logit_bias)
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
         choice_scores = scores if bias is None else scores + bias
         if routing.top_groups < routing.groups:
@@ -55,6 +62,8 @@ class RouteOp(Op):
         topk_weights = scores.gather(1, ids)
         if routing.normalize:
             topk_weights /= topk_weights.sum(-1, keepdim=True) + 1e-20
+        if scales is not None:
+            topk_weights *= scales[ids]
         if count is not None:
             ids.masked_fill_(torch.arange(len(x), device=x.device)[:, None] >= count, -1)
         return ids.int(), topk_weights * routing.scale
@@ -64,7 +73,8 @@ class RouteOp(Op):
 class ExpertsOp(Op):
     """For each token, `addend` plus the sum over its experts of `weight * down(gate_up(x))`.
 
-    `gate_up` and `down` are one expert's ops, already bound. The expert -1 adds nothing.
+    `gate_up` and `down` are one expert's ops, already bound. Either may have a bias, and the
+    activation need not be gated. The expert -1 adds nothing.
     """
 
     experts: int
@@ -76,10 +86,16 @@ class ExpertsOp(Op):
     capturable: ClassVar[bool] = False  # The reference asks the device which experts to run.
 
     @property
-    def plain(self) -> bool:
-        """Whether each projection is just a weight: not quantized, and with no bias."""
+    def quantized(self) -> bool:
+        """Whether either projection is more than a plain weight and its bias."""
         linears = self.gate_up.linear, self.down
-        return all(len(fields(op)) == len(fields(LinearOp)) and not op.bias for op in linears)
+        return any(len(fields(op)) > len(fields(LinearOp)) for op in linears)
+
+    @property
+    def plain(self) -> bool:
+        """Whether the experts are gated, and each projection is just a plain weight."""
+        biased = self.gate_up.linear.bias or self.down.bias
+        return self.gate_up.activation.gated and not (biased or self.quantized)
 
     def prepare(self, gate_up: dict[str, Tensor], down: dict[str, Tensor]) -> Any:
         """Each is what that op's `tensors` lists, for all experts, stacked on a new first axis."""

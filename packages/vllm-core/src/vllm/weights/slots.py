@@ -46,6 +46,11 @@ class Slots:
         """A module's name in the checkpoint, and what `WeightLoader.catalog` lists for it."""
         return (module, None) if self._modules is None else self._modules.get(module, (module, {}))
 
+    def describe(self, module: str, spelling: str, tensors: dict[str, Tensor]) -> None:
+        """Have `stored` list a module that the files hold only as part of larger tensors."""
+        if self._modules is not None:
+            self._modules[module] = spelling, tensors
+
     @cached_property
     def _modules(self) -> dict[str, tuple[str, dict[str, Tensor]]] | None:
         if (catalog := self._catalog()) is None:

@@ -64,6 +64,8 @@ def _choose_experts(
     logits: tl.tensor,
     bias: tl.tensor,
     count: tl.tensor,
+    logit_bias: tl.tensor,
+    scales: tl.tensor,
     ids: tl.tensor,
     topk_weights: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -84,8 +86,12 @@ def _choose_experts(
     allowed, names = experts < EXPERTS, experts
     if count is not None:
         names = tl.where(token < tl.load(count), experts, -1)
-    pdl_wait(PDL)
     scores = tl.zeros([WIDTH], tl.float32)
+    if logit_bias is not None:
+        scores += tl.load(logit_bias + experts, allowed, other=0)
+    if scales is not None:
+        factors = tl.load(scales + experts, allowed)
+    pdl_wait(PDL)
     for split in tl.static_range(SPLITS):
         places = logits + (token * SPLITS + split) * EXPERTS + experts
         scores += tl.load(places, allowed, other=float("-inf"))
@@ -114,13 +120,21 @@ def _choose_experts(
     ranks = _ranks(biased, allowed, TOP_K)
     if NORMALIZE:
         scores /= tl.sum(tl.where(ranks >= 0, scores, 0)) + 1e-20
+    if scales is not None:
+        scores *= factors
     tl.store(ids + token * TOP_K + ranks, names, ranks >= 0)
     tl.store(topk_weights + token * TOP_K + ranks, scores * SCALE, ranks >= 0)
 
 
 class TritonRoute(TritonOp, RouteOp):
     def __call__(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, count: Tensor | None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        count: Tensor | None,
+        logit_bias: Tensor | None = None,
+        scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         routing, width = self.routing, triton.next_power_of_2(self.routing.experts)
         if len(x) <= _FEW_TOKENS:
@@ -148,6 +162,8 @@ class TritonRoute(TritonOp, RouteOp):
             logits,
             bias,
             count,
+            logit_bias,
+            scales,
             ids,
             topk_weights,
             EXPERTS=routing.experts,
