@@ -36,6 +36,17 @@ _UNPADDED = {**_DENSE, "head_dim": 16, "pad_token_id": None}
 _GEMMA = {**_UNPADDED, "sliding_window": 24, "query_pre_attn_scalar": 12}
 _OPT = {**_UNGROUPED, "ffn_dim": 160}
 _NEOX = {key: value for key, value in _DENSE.items() if key != "num_key_value_heads"}
+_DELTA = {  # A gated delta net, attention, and another gated delta net.
+    **_DENSE,
+    **{"num_hidden_layers": 3, "full_attention_interval": 2, "head_dim": 32},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 6},
+    **{"linear_key_head_dim": 32, "linear_value_head_dim": 16},
+}
+_DELTA_SPARSE = _SPARSE | _DELTA | {"shared_expert_intermediate_size": 48}
+_MROPE = {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    | {"mrope_interleaved": True, "mrope_section": [2, 1, 1]}
+}
 _DEEPSEEK = {
     **_UNGROUPED,
     **{"kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 24},
@@ -114,6 +125,12 @@ FAMILIES = {
         {**_SPARSE, "shared_expert_intermediate_size": 160, "mlp_only_layers": [1]},
     ),
     "qwen3-moe": ("qwen3_moe", {**_SPARSE, "head_dim": 32, "norm_topk_prob": True}),
+    "qwen3.5": ("qwen3_5_text", _DELTA | _MROPE | {"tie_word_embeddings": True}),
+    "qwen3.5-moe-with-vision": ("qwen3_5_moe_text", _DELTA_SPARSE | _MROPE),
+    "qwen3-next": (
+        "qwen3_next",
+        _DELTA_SPARSE | {"mlp_only_layers": [1], "partial_rotary_factor": 0.25, "rope_theta": 1e7},
+    ),
     "deepseek-v2": (
         "deepseek_v2",
         _DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
@@ -181,7 +198,7 @@ FAMILIES = {
     **VISION,
 }
 
-RECURRENT = {"mamba", "jamba", "baichuan-m1"}
+RECURRENT = {"qwen3.5", "qwen3.5-moe-with-vision", "qwen3-next"} | {"mamba", "jamba", "baichuan-m1"}
 
 
 def random_model(family, **overrides):
@@ -193,6 +210,10 @@ def random_model(family, **overrides):
     for name, tensor in model.named_parameters():
         if name.endswith(("dt_proj.bias", "mixer.dt_bias")):  # Small steps make a long memory.
             tensor.data -= 4
+        if name.endswith("linear_attn.dt_bias"):  # From a short memory to a long one.
+            tensor.data -= torch.linspace(0, 6, len(tensor))
+        if "linear_num_key_heads" in values and "norm" in name and "linear_attn" not in name:
+            tensor.data -= 1  # As in Gemma.
         if "norm" in name and "gemma" in model_type:  # It stores its gains less one.
             tensor.data -= 1
         if name.endswith(("q_norm.weight", "k_norm.weight")) and tensor.ndim == 2:

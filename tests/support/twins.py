@@ -161,6 +161,19 @@ def _deepseek_with_draft_layer(twin, tensors):
     return twin | options, tensors | {draft: torch.ones(1)}
 
 
+def _qwen3_5_with_vision(twin, tensors):
+    """With stacked experts, and a head for multi-token prediction."""
+    text = {
+        key: x for key, x in twin.items() if key not in ("architectures", "partial_rotary_factor")
+    }
+    text |= {"attn_output_gate": True, "mamba_ssm_dtype": "float32", "mlp_only_layers": []}
+    config = {"architectures": ["Qwen3_5MoeForConditionalGeneration"], "model_type": "qwen3_5_moe"}
+    config |= {"tie_word_embeddings": text.pop("tie_word_embeddings"), "text_config": text}
+    tensors = _renamed(tensors, (r"^model\.(language_model\.)?", "model.language_model."))
+    others = "model.visual.pos_embed.weight", "mtp.fc.weight"
+    return config, tensors | {name: torch.ones(1) for name in others}
+
+
 DISGUISES = {
     "baichuan": _baichuan,
     "baichuan-m1": _baichuan_m1,
@@ -172,6 +185,7 @@ DISGUISES = {
     "internlm": _internlm,
     "internlm2": _internlm2,
     "minicpm": _minicpm,
+    "qwen3.5-moe-with-vision": _qwen3_5_with_vision,
 }
 
 

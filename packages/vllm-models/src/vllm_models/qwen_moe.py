@@ -13,6 +13,7 @@ from vllm.api import (
     RMSNorm,
     Router,
     Routing,
+    SigmoidGate,
     SparseMLP,
     layer_window,
 )
@@ -23,12 +24,18 @@ class Qwen2MoeBlock(SparseMLP):
     def __init__(self, config: Any, router: Router, experts: Experts) -> None:
         super().__init__(router, experts)
         size, inner = config.hidden_size, config.shared_expert_intermediate_size
-        self.shared_expert = GatedMLP(size, inner, config.hidden_act)
+        self.shared_expert = GatedMLP(size, inner, config.hidden_act, reduced_by=experts)
         self.shared_expert_gate = Linear(size, 1)
+        self.shared_expert_scale = SigmoidGate(size, partial=True)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        shared = self.shared_expert(x, batch) * self.shared_expert_gate(x).sigmoid()
+        shared = self.shared_expert_scale(self.shared_expert(x, batch), self.shared_expert_gate(x))
         return self.experts(x, *self.gate(x, batch), shared)
+
+
+def has_experts(config: Any, index: int) -> bool:
+    dense = index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
+    return bool(config.num_experts and not dense)
 
 
 class Qwen3Moe(Llama):
@@ -39,7 +46,7 @@ class Qwen3Moe(Llama):
     def make_mlp(self, index: int) -> nn.Module:
         config, size = self.config, self.config.hidden_size
         count, top_k = config.num_experts, config.num_experts_per_tok
-        if not count or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
+        if not has_experts(config, index):
             return super().make_mlp(index)
         return self.make_mixture(
             Router(size, Routing(experts=count, top_k=top_k, normalize=config.norm_topk_prob)),

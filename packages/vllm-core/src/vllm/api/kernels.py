@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from vllm.ops.attention import rotate as rotate
     from vllm.ops.base import Op as Op
     from vllm.ops.base import OpBinder as OpBinder
+    from vllm.ops.delta import DeltaRuleOp as DeltaRuleOp
+    from vllm.ops.delta import DeltaRuleWeights as DeltaRuleWeights
     from vllm.ops.dense import ActivatedLinearOp as ActivatedLinearOp
     from vllm.ops.dense import ActivationOp as ActivationOp
     from vllm.ops.dense import GatherOp as GatherOp
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from vllm.ops.experts import Routing as Routing
     from vllm.ops.gates import GatedNormOp as GatedNormOp
     from vllm.ops.gates import SigmoidGateOp as SigmoidGateOp
+    from vllm.ops.gates import SplitGatesOp as SplitGatesOp
     from vllm.ops.lora import LORA_TILE as LORA_TILE
     from vllm.ops.lora import LoraOp as LoraOp
     from vllm.ops.lora import LoraRouting as LoraRouting

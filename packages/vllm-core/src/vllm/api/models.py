@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from vllm.layers.decoder import SelfAttention as SelfAttention
     from vllm.layers.decoder import SparseMLP as SparseMLP
     from vllm.layers.decoder import layer_window as layer_window
+    from vllm.layers.delta import DeltaRule as DeltaRule
     from vllm.layers.embedding import Embedding as Embedding
     from vllm.layers.embedding import LMHead as LMHead
     from vllm.layers.embedding import PositionEmbedding as PositionEmbedding
     from vllm.layers.experts import Experts as Experts
     from vllm.layers.experts import Router as Router
+    from vllm.layers.gates import GatedAttention as GatedAttention
     from vllm.layers.gates import GatedRMSNorm as GatedRMSNorm
     from vllm.layers.gates import SigmoidGate as SigmoidGate
     from vllm.layers.linear import Linear as Linear

@@ -1,5 +1,6 @@
 """The blocks of a pre-norm decoder, under the names that most checkpoints give them."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -54,7 +55,8 @@ class SelfAttention(nn.Module):
         rope = style.rope(config, dim) if style.rope else None
         attn = kind(heads, kv_heads, dim, window=style.window, rope=rope, **options)
 
-        sources = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
+        widths = map(math.prod, attn.input_parts())
+        sources = dict(zip(("q_proj", "k_proj", "v_proj"), widths, strict=True))
         outputs = sources if style.storage == "apart" else sum(sources.values())
         regroup = partial(_regroup, heads, kv_heads) if style.storage == "by KV head" else None
         size = config.hidden_size

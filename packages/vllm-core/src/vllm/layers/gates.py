@@ -3,33 +3,49 @@
 from torch import Tensor
 
 from vllm.config import EngineConfig
+from vllm.layers.attention import Attention
 from vllm.layers.base import BuildContext, Layer
-from vllm.ops.gates import GatedNormOp, SigmoidGateOp
+from vllm.layers.batch import Batch
+from vllm.ops.gates import GatedNormOp, SigmoidGateOp, SplitGatesOp
 from vllm.sharding.group import Group
-from vllm.sharding.split import Part, Shard, Sharding, Split
+from vllm.sharding.split import Part, Partial, Shard, Sharding, Split
 
 
 class SigmoidGate(Layer):
     """`x * sigmoid(gate)`, with a gate for each feature or one for each token.
 
-    If `heads` is given, ranks shard those, in both `x` and `gate`.
+    If `partial`, `x` has yet to be all-reduced, as with a shared expert that has a `reduced_by`.
     """
 
-    def __init__(self, size: int, *, heads: Part | None = None) -> None:
+    def __init__(self, size: int, *, partial: bool = False) -> None:
         super().__init__()
-        self.size, self.parallel = size, heads is not None
-        self._parts = Part.covering([heads] if heads else [], size)
+        self.size, self.parallel = size, partial
 
     def shard(self, group: Group, config: EngineConfig) -> Sharding:
-        own = Split(self._parts, group).shard()
-        self.size = own.local_size
-        return Sharding(inputs={0: own, 1: own}, output=own)
+        return Sharding(inputs={0: Partial(group.size)}, output=Partial(group.size))
 
     def bind(self, context: BuildContext, name: str) -> None:
         self.op = context.ops.bind(SigmoidGateOp(self.size, context.dtype))
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
         return self.op(x, gate)
+
+
+class GatedAttention(Attention):
+    """Attention with an output gate: each head's query is followed by the gate of its result."""
+
+    def input_parts(self) -> tuple[Part, ...]:
+        queries, *others = super().input_parts()
+        return Part(queries.units, 2 * queries.width), *others
+
+    def bind(self, context: BuildContext, name: str) -> None:
+        super().bind(context, name)
+        self._split = context.ops.bind(SplitGatesOp(self.num_heads, self.head_dim, context.dtype))
+        self._gate = context.ops.bind(SigmoidGateOp(self.num_heads * self.head_dim, context.dtype))
+
+    def forward(self, qkv: Tensor, batch: Batch) -> Tensor:
+        qkv, gates = self._split(qkv)
+        return self._gate(super().forward(qkv, batch), gates)
 
 
 class GatedRMSNorm(Layer):

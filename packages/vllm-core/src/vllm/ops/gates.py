@@ -21,6 +21,20 @@ class SigmoidGateOp(Op):
 
 
 @dataclass(eq=False)
+class SplitGatesOp(Op):
+    """Takes out the gate that follows each head's query. Returns (all the rest, the gates)."""
+
+    heads: int
+    head_dim: int
+    dtype: torch.dtype
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        width = 2 * self.heads * self.head_dim
+        queries, gates = x[:, :width].unflatten(1, (self.heads, 2, self.head_dim)).unbind(2)
+        return torch.cat([queries.flatten(1), x[:, width:]], dim=1), gates.flatten(1)
+
+
+@dataclass(eq=False)
 class GatedNormOp(Op):
     """An RMSNorm of each `group_size` features, times `silu(gate)`.
 
