@@ -56,3 +56,35 @@ def test_the_reference_follows_the_order_and_reads_rows():
     torch.testing.assert_close(op(x, weights), x @ weight.T + randn(8), atol=0.2, rtol=0)
     rows = op.row_reader(weights)(torch.tensor([5, 0], dtype=torch.int32))
     torch.testing.assert_close(rows, weight[[5, 0]], atol=0.02, rtol=0)
+
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+@pytest.mark.parametrize(
+    "scales",
+    [
+        torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float(),
+        2.0 ** torch.arange(-32, 1),
+        2.0 ** torch.arange(90, 120),
+        torch.zeros(2),
+    ],
+    ids=["e4m3", "small powers", "large powers", "zeros"],
+)
+def test_fp4_holds_each_value_at_each_scale(scales):
+    scheme = QuantScheme(element="fp4", bits=4, group=16)
+    weight = pack_bits(torch.arange(16, dtype=torch.uint8).repeat(1, len(scales)), 4)
+    found = scheme.dequantize({"weight": weight, **scheme.scale_tensors(scales[None])})
+    assert torch.equal(found.view(-1, 16), scales[:, None] * E2M1)
+
+
+def test_fp4_rounds_to_the_nearest_value():
+    scheme, weight = QuantScheme(element="fp4", bits=4, group=32), randn(6, 96)
+    weight[1], weight[:, ::32] = 0, 6
+    weight[2, 1:8] = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
+    tensors = scheme.quantize(weight)
+    forms = {kind: (each.shape, each.dtype) for kind, each in tensors.items()}
+    assert scheme.tensors(96, 6, torch.float32) == forms
+    found = scheme.dequantize(tensors)
+    assert torch.equal((found - weight).abs(), (weight[..., None] - E2M1).abs().amin(2))
+    assert found[2, 1:8].tolist() == [0, 1, 1, 2, 2, 4, 4]

@@ -20,6 +20,8 @@ class CpuQuantizedLinear(CpuLinear, QuantizedLinearOp):
 
     def refusal(self) -> str | None:
         scheme = self.scheme
+        if scheme.element == "fp4":
+            return "it lacks FP4"
         if scheme.element == "codes":
             return "it lacks codebooks"
         if self.dtype == torch.float32 and (scheme.activations or scheme.element == "fp8"):

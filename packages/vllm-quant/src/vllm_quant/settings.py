@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
 from typing import Any, ClassVar, NoReturn
 
 from vllm.api import CheckpointError, ModelConfig, QuantizationMethod, StoredModule
@@ -95,10 +96,11 @@ def is_quantizable(module: StoredModule) -> bool:
 
 
 def names(entry: str, name: str) -> bool:
-    """Whether a list's entry, a dotted part of a name or "re:" and a pattern, means `name`."""
+    """Whether a list's entry means `name`: a dotted part of it, with wildcards, or "re:PATTERN"."""
     if entry.startswith("re:"):
         return matches(entry[3:], name)
-    return f".{entry.removesuffix('.weight')}." in f".{name}."
+    part = f".{entry.removesuffix('.weight').strip('.')}."
+    return fnmatchcase(f".{name}.", f"*{part}*") if "*" in part else part in f".{name}."
 
 
 def matches(pattern: str, name: str) -> bool:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm.ops import fp4
 from vllm.ops.packing import pack_bits, unpack_bits
 
 FP8 = torch.float8_e4m3fn
@@ -25,17 +26,19 @@ class QuantScheme:
     `weight` is [outputs, ...], and its values depend on `element`:
       int    `bits` wide, as `pack_bits` leaves them, each less 2 ** (bits - 1).
       fp8    e4m3.
+      fp4    e2m1, packed as integers are. Its scales are bytes, as `scale_tensors` leaves them,
+             and are multiplied by the output's entry in `global_scales`.
       codes  For each VECTOR inputs, `books` indices, one into each book of
              `codebooks[tables[output]]`. The values are the sum of those entries.
     """
 
-    element: Literal["int", "fp8", "codes"] = "int"
+    element: Literal["int", "fp8", "fp4", "codes"] = "int"
     bits: int = 8
     group: int = 0  # Consecutive inputs that share a scale. It divides them; 0 is all of them.
     offsets: bool = False
     reordered: bool = False  # The weight's column i belongs to the input `order[i]`.
     # What each group of a token's inputs is rounded to. A kernel may keep more of their precision.
-    activations: Literal["int8", "fp8"] | None = None
+    activations: Literal["int8", "fp8", "mxfp4", "nvfp4"] | None = None
     static: bool = False  # They are scaled by `input_scale`, and else to fill the type's range.
     books: int = 0
     tables: int = 0  # Each of a merged layer's parts has codebooks of its own.
@@ -44,6 +47,8 @@ class QuantScheme:
 
     @property
     def scale_dtype(self) -> torch.dtype:
+        if self.element == "fp4":
+            return torch.uint8
         return torch.float16 if self.element == "int" and self.group else torch.float32
 
     def tensors(
@@ -60,6 +65,8 @@ class QuantScheme:
         else:
             stored = FP8 if self.element == "fp8" else torch.uint8
             kinds["weight"] = (outputs, inputs * self.bits // 8), stored
+        if self.element == "fp4":
+            kinds["global_scales"] = (outputs,), torch.float32
         if self.offsets:
             kinds["offsets"] = scales
         if self.reordered:
@@ -78,6 +85,9 @@ class QuantScheme:
             values = entries.sum(2, dtype=torch.float32)
         elif self.element == "fp8":
             values = weight.float()
+        elif self.element == "fp4":
+            values = fp4.decode_fp4(unpack_bits(weight, self.bits))
+            scales = fp4.decode_scales(scales, tensors["global_scales"])
         else:
             values = unpack_bits(weight, self.bits).float().sub_(2 ** (self.bits - 1))
         values = values.view(*scales.shape, -1).mul_(scales[..., None])
@@ -85,6 +95,12 @@ class QuantScheme:
             values += tensors["offsets"][..., None]
         values = values.flatten(1)
         return values[:, tensors["order"].argsort()] if self.reordered else values
+
+    def scale_tensors(self, scales: Tensor) -> Tensors:
+        """What holds the float32 `scales`, [outputs, groups]. For fp4, none may be negative."""
+        if self.element != "fp4":
+            return {"scales": scales.to(self.scale_dtype)}
+        return dict(zip(("scales", "global_scales"), fp4.encode_scales(scales), strict=True))
 
     def quantize(self, weight: Tensor) -> Tensors:
         """Round [outputs, inputs] to the nearest values. Makes no SHARED tensor, and no codes."""
@@ -96,6 +112,8 @@ class QuantScheme:
             if self.group:  # Square blocks share a scale, as in published checkpoints.
                 blocks = F.max_pool1d(scales.T, self.group, ceil_mode=True).T
                 scales = blocks.repeat_interleave(self.group, dim=0)[: len(weight)].contiguous()
+        elif self.element == "fp4":
+            scales = torch.maximum(-low, high) / fp4.FP4_MAX
         elif self.offsets:
             scales = (high - low) / (2 * middle - 1)
             tensors["offsets"] = (low + middle * scales).to(self.scale_dtype)
@@ -104,10 +122,15 @@ class QuantScheme:
             larger, smaller = low.where(-low > high, high), high.where(-low > high, low)
             reach = torch.maximum(larger.abs() / middle, smaller.abs() / (middle - 0.5))
             scales = reach.copysign(-larger)
-        tensors["scales"] = scales = scales.to(self.scale_dtype)
+        tensors |= self.scale_tensors(scales)
+        scales = tensors["scales"]
+        if self.element == "fp4":
+            scales = fp4.decode_scales(scales, tensors["global_scales"])
         values = (groups / scales.where(scales != 0, 1)[..., None]).flatten(1)
         if self.element == "fp8":
             return tensors | {"weight": values.clamp_(-FP8_MAX, FP8_MAX).to(FP8)}
+        if self.element == "fp4":
+            return tensors | {"weight": pack_bits(fp4.encode_fp4(values), self.bits)}
         values = values.round_().add_(middle).clamp_(0, 2 * middle - 1).to(torch.uint8)
         return tensors | {"weight": pack_bits(values, self.bits)}
 
@@ -131,8 +154,16 @@ class QuantScheme:
         """float32 `x` as the matmul sees it."""
         if not self.activations:
             return x
-        limit = FP8_MAX if self.activations == "fp8" else 127.5
         groups = x.unflatten(-1, (-1, self.group or x.shape[-1]))
+        if self.activations.endswith("fp4"):
+            largest = groups.abs().amax(-1, keepdim=True)
+            if input_scale is None:
+                scales = fp4.mx_scales(largest)
+            else:  # NVFP4's scales are e4m3 themselves, in units of `input_scale`.
+                scales = (largest / fp4.FP4_MAX / input_scale).clamp_(max=FP8_MAX)
+                scales = scales.to(FP8).float() * input_scale
+            return (fp4.round_fp4(groups / F.threshold(scales, 0, 1)) * scales).flatten(-2)
+        limit = FP8_MAX if self.activations == "fp8" else 127.5
         if input_scale is None:
             input_scale = F.threshold(groups.abs().amax(-1, keepdim=True), 0, 1) / limit
         values = groups / input_scale

@@ -110,7 +110,7 @@ class Conversion:
         own, wanted = self.stored.scheme, self.destination.scheme
         if rows := self.rows:
             tensors = tensors | {x: rows.take(tensors[x]) for x in tensors.keys() - own.SHARED}
-        for kind in {"scales", "offsets", "input_scale"} & tensors.keys():
+        for kind in {"scales", "global_scales", "offsets", "input_scale"} & tensors.keys():
             held = self.destination.tensors.get(kind, tensors[kind])
             if not tensors[kind].to(held.dtype).isfinite().all():
                 raise CheckpointError(

@@ -59,6 +59,8 @@ class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
         scheme = self.scheme
         if self.dtype.itemsize != 2:
             return "it takes 16-bit types"
+        if scheme.element == "fp4":
+            return "it lacks FP4"
         if scheme.element == "int" and scheme.bits not in PARTS:
             return f"it lacks {scheme.bits} bits"
         odd = scheme.group % STEP and STEP % scheme.group
