@@ -54,6 +54,13 @@ _DEEPSEEK = {
     **{"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5, "first_k_dense_replace": 1},
 }
 
+_NEMOTRON = {
+    **_UNPADDED,
+    **{"mamba_num_heads": 6, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16},
+    **{"n_routed_experts": 8, "num_experts_per_tok": 3, "routed_scaling_factor": 2.5},
+    **{"moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 96, "chunk_size": 16},
+}
+
 
 def _rope(rope_type="default", rope_theta=1e4, **values):
     return {"rope_parameters": {"rope_type": rope_type, "rope_theta": rope_theta, **values}}
@@ -62,6 +69,17 @@ def _rope(rope_type="default", rope_theta=1e4, **values):
 def _llama(rope_type, **scaling):
     rope = {"rope_type": rope_type, "rope_theta": 5000.0, **scaling}
     return "llama", {**_DENSE, "rope_parameters": rope}
+
+
+def _mistral3(**text):
+    """Prompts reach several of the query scale's periods."""
+    yarn = {"type": "yarn", "rope_theta": 1e4, "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+    yarn |= {"original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.3}
+    tower = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 8, "patch_size": 2}
+    tower |= {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 4}
+    text |= {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS}
+    text |= {"rope_parameters": yarn}
+    return "mistral3", {"text_config": text, "vision_config": tower, "tie_word_embeddings": False}
 
 
 # name: (model type, config values). For a row of `support.twins`, they describe its twin.
@@ -108,6 +126,18 @@ FAMILIES = {
         {"hidden_size": 64, "num_hidden_layers": 2, "num_heads": 8, "head_dim": 16, "n_groups": 2}
         | {"state_size": 24, "chunk_size": 16, "use_bias": True, "time_step_limit": [0.01, 0.1]},
     ),
+    "nemotron-h": (
+        "nemotron_h",
+        _NEMOTRON | {"hybrid_override_pattern": "ME*E", "num_hidden_layers": 4},
+    ),
+    "nemotron-h-latent": (
+        "nemotron_h",
+        _NEMOTRON
+        | {"hybrid_override_pattern": "*-EM", "num_hidden_layers": 4, "moe_latent_size": 32}
+        | {"n_groups": 1, "n_group": 4, "topk_group": 2},
+    ),
+    "ministral3": _mistral3(model_type="ministral3", head_dim=32, **_DENSE),
+    "mistral4": _mistral3(model_type="mistral4", q_lora_rank=48, **_DEEPSEEK),
     "lfm2": (
         "lfm2",
         _DENSE

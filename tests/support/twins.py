@@ -174,6 +174,15 @@ def _qwen3_5_with_vision(twin, tensors):
     return config, tensors | {name: torch.ones(1) for name in others}
 
 
+def _nemotron_h(twin, tensors):
+    """As it is published: with a pattern for its layers, and with layers that draft tokens."""
+    config = {key: x for key, x in twin.items() if not key.endswith("layers_block_type")}
+    config |= {"hybrid_override_pattern": "ME*E", "num_hidden_layers": 4}
+    config["auto_map"] = {"AutoConfig": "configuration_nemotron_h.NemotronHConfig"}
+    config["attention_head_dim"] = config.pop("head_dim")
+    return config, tensors | {"mtp.layers.0.eh_proj.weight": torch.ones(1)}
+
+
 DISGUISES = {
     "baichuan": _baichuan,
     "baichuan-m1": _baichuan_m1,
@@ -185,6 +194,7 @@ DISGUISES = {
     "internlm": _internlm,
     "internlm2": _internlm2,
     "minicpm": _minicpm,
+    "nemotron-h": _nemotron_h,
     "qwen3.5-moe-with-vision": _qwen3_5_with_vision,
 }
 

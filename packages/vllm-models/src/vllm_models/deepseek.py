@@ -1,6 +1,7 @@
 """DeepSeek V2 and V3: MLA, and routed experts beside shared ones."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -20,6 +21,7 @@ from vllm.api import (
     Routing,
     RowParallelLinear,
     SparseMLP,
+    Stacking,
 )
 from vllm_models.llama import Llama
 
@@ -28,7 +30,12 @@ _GROUP_LEADERS = {"greedy": 0, "group_limited_greedy": 1, "noaux_tc": 2}  # By `
 
 
 class DeepseekAttention(nn.Module):
-    def __init__(self, config: Any) -> None:
+    def __init__(
+        self,
+        config: Any,
+        kind: Callable[..., MLAAttention] = MLAAttention,
+        rope: Rope | None = None,
+    ) -> None:
         super().__init__()
         size, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
         nope, rotary, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
@@ -36,12 +43,12 @@ class DeepseekAttention(nn.Module):
         self.kv_a_proj_with_mqa = Linear(size, latent + rotary, bias)
         self.kv_a_layernorm = RMSNorm(latent, _LATENT_EPS)
         self.kv_b_proj = Linear(latent, heads * (nope + value))  # Sharded by `attn`.
-        self.attn = MLAAttention(
+        self.attn = kind(
             num_heads=heads,
             head_dim=nope + rotary,
             norm=self.kv_a_layernorm,
             expand=self.kv_b_proj,
-            rope=Rope(config, rotary, interleaved=getattr(config, "rope_interleave", True)),
+            rope=rope or Rope(config, rotary, interleaved=getattr(config, "rope_interleave", True)),
             scale=(nope + rotary) ** -0.5 * _yarn_gain(config.rope_parameters) ** 2,
         )
         queries = heads * (nope + rotary)
@@ -78,6 +85,7 @@ class DeepseekMoE(SparseMLP):
 class DeepseekV2(Llama):
     fixed_options: ClassVar = Llama.fixed_options | {"index_topk": None, "use_mla": True}
     scoring_func, topk_method = "softmax", "greedy"  # Unless the config says.
+    stacking: ClassVar[Stacking | None] = None
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -94,7 +102,8 @@ class DeepseekV2(Llama):
         if index < config.first_k_dense_replace or index % getattr(config, "moe_layer_freq", 1):
             return super().make_mlp(index)
         count, top_k = config.n_routed_experts, config.num_experts_per_tok
-        router, experts = self.make_router(), Experts(count, top_k, size, inner, config.hidden_act)
+        router = self.make_router()
+        experts = Experts(count, top_k, size, inner, config.hidden_act, stacking=self.stacking)
         if not config.n_shared_experts:
             return SparseMLP(router, experts)
         shared_inner = inner * config.n_shared_experts
