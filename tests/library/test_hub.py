@@ -1,5 +1,6 @@
 """A hub that fails, or that refuses, never changes what a model is."""
 
+import re
 import time
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ from huggingface_hub.utils import _http
 from support.checkpoints import copy_checkpoint, edit_json
 from support.engines import complete, greedy, start
 from support.hub import Hub
-from vllm import EngineArgs
+from vllm import EngineArgs, __version__
 from vllm.exceptions import CheckpointError
 
 NAME, ENDS = "owner/model", [7, 9]
@@ -112,3 +113,14 @@ def test_with_no_network_only_a_downloaded_model_starts(hub, monkeypatch):
 def test_weights_under_another_name_are_found_on_the_hub(hub):
     (hub.folder / "model.safetensors").rename(hub.folder / "gptq_model-4bit-128g.safetensors")
     assert len(check_whole()) == 3
+
+
+def test_the_log_shows_downloads_and_what_was_started(hub, monkeypatch, caplog):
+    monkeypatch.setattr("vllm.config.hub_client._LOG_SECONDS", 0)
+    with caplog.at_level("INFO", "vllm"):
+        start(NAME, max_model_len=100, num_gpu_blocks_override=70, block_size=16).close()
+    assert re.search(r"Downloading .*model.safetensors: ([\d.]+k)B of \1B", caplog.text)
+    assert (
+        f"vLLM {__version__} runs LlamaForCausalLM in float32 on cpu, with a context of 100 "
+        "tokens. The cache holds 1,120 tokens of KV."
+    ) in caplog.text

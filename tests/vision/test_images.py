@@ -11,10 +11,11 @@ from support.checkpoints import (
     checkpoint,
     copy_checkpoint,
     edit_json,
+    edit_tensors,
     random_prompts,
     save_checkpoint,
 )
-from support.engines import greedy, start
+from support.engines import complete, greedy, start
 from support.vision import IMAGE, PLACEHOLDERS, ask_about, data_url, picture
 from support.vision_oracle import VisionOracle, check_images, mixed_prompts, with_images
 from vllm.encoders.images import Images
@@ -188,3 +189,17 @@ def test_memory_sizing_encodes_the_largest_image_unless_images_are_off(monkeypat
     assert not shapes
     start(checkpoint("qwen2.5-vl"), **settings).close()
     assert max(shapes) == (64, 64)
+
+
+def test_the_language_model_alone(family, llm, tmp_path):
+    with edit_tensors(folder := copy_checkpoint(tmp_path, family)) as tensors:
+        name = next(name for name in tensors if "visual." in name or "vision_tower." in name)
+        del tensors[name]  # Its encoder can't be loaded.
+    with start(folder, language_model_only=True) as alone:
+        prompt = {"prompt_token_ids": list(range(5, 25))}
+        assert (
+            complete(alone, prompt, greedy(4)).token_ids
+            == complete(llm, prompt, greedy(4)).token_ids
+        )
+        with pytest.raises(ValueError, match="at most 0 images"):
+            complete(alone, prompt | {"multi_modal_data": {"image": picture(28, 28)}}, greedy(1))

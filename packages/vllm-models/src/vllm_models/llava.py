@@ -95,6 +95,7 @@ class Clip(nn.Module):
 
 class Llava(VisionLM):
     processor_class = CropProcessor
+    encoder_modules = "vision_tower", "multi_modal_projector"
     renames: ClassVar = {
         r"^model\.language_model\.": "language_model.model.",
         r"^lm_head\.": "language_model.lm_head.",

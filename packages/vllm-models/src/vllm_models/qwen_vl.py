@@ -202,6 +202,7 @@ class MRopeAttention(Attention):
 
 class QwenVL(Qwen2, VisionLM):
     processor_class = ScaleProcessor
+    encoder_modules = ("visual",)
     renames: ClassVar = {r"^model\.language_model\.": "model.", r"^model\.visual\.": "visual."}
 
     def __init__(self, config: Any) -> None:

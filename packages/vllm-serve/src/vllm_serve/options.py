@@ -3,7 +3,6 @@
 # ruff: noqa: RUF009 (the calls make dataclass fields)
 
 import argparse
-import logging
 import os
 import re
 from collections.abc import Sequence
@@ -19,8 +18,6 @@ from vllm.api import (
     is_guard,
     json_value,
 )
-
-logger = logging.getLogger("vllm.serve")
 
 _LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 _PLACEHOLDER = re.compile(r"\$\{.+\}|\$\(\w+\)|\{\{.+\}\}")  # A shell's, Kubernetes', a template's.
@@ -74,7 +71,10 @@ class ServiceOptions:
         None, "The tool parser. Default: the one that recognizes the chat template.", metavar="NAME"
     )
     tool_parser_plugin: str | None = _flag(
-        None, "A Python file that registers a tool parser.", metavar="FILE"
+        None,
+        "A Python file that registers a tool parser.",
+        metavar="FILE",
+        aliases=["--tool-call-parser-plugin"],
     )
     exclude_tools_when_tool_choice_none: bool = _switch(
         "Leave tools out of the prompt if tool_choice is none."
@@ -100,7 +100,7 @@ class ServiceOptions:
 
     def __post_init__(self) -> None:
         for each in fields(self):
-            name, value = _spelled(each.name), getattr(self, each.name)
+            name, value = as_flag(each.name), getattr(self, each.name)
             if value is not None and "bounds" in each.metadata:
                 checks.integer(name, value, *each.metadata["bounds"])
             if "strings" in each.metadata:
@@ -116,12 +116,12 @@ class ServiceOptions:
             if each.default and how["help"] != argparse.SUPPRESS:
                 shown = list(each.default) if isinstance(each.default, tuple) else each.default
                 how["help"] += f" Default: {shown}."
-            group.add_argument(_spelled(each.name), **how)
+            group.add_argument(as_flag(each.name), *how.pop("aliases", ()), **how)
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
         for name, value in vars(args).items():  # The engine's allow-lists too.
-            if is_guard(flag := _spelled(name)) and is_blank(value):
+            if is_guard(flag := as_flag(name)) and is_blank(value):
                 raise VLLMValidationError(f"{flag} is empty. Give it a value, or remove it.")
         given = {each.name: getattr(args, each.name) for each in fields(cls)}
         return cls(**{name: value for name, value in given.items() if value is not None})
@@ -222,10 +222,9 @@ class ServerOptions(ServiceOptions):
         usual = "0.0.0.0" if self.api_keys else "127.0.0.1"
         return self.host or os.environ.get("VLLM_DEFAULT_HOST", "").strip() or usual
 
-    def warn_of_ignored(self) -> None:
+    def without_effect(self) -> list[str]:
         names = "otlp_traces_endpoint", "api_server_count", "disable_frontend_multiprocessing"
-        if given := [_spelled(name) for name in names if getattr(self, name)]:
-            logger.warning("These flags have no effect here: %s.", ", ".join(given))
+        return [as_flag(name) for name in names if getattr(self, name)]
 
 
 def _check_key(name: str, key: str) -> None:
@@ -238,5 +237,5 @@ def _check_key(name: str, key: str) -> None:
         raise VLLMValidationError(f"{name} is a placeholder that was not filled in. Give the key.")
 
 
-def _spelled(name: str) -> str:
+def as_flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"

@@ -22,13 +22,12 @@ from vllm.api import (
     checks,
     in_turn,
     load_chat_template,
-    load_plugin_file,
     multi_modal_data,
     render_chat,
     resolve_chat_template,
 )
-from vllm_serve import limits
-from vllm_serve.adapters import ServedAdapters, parse_modules
+from vllm_serve import limits, preflight
+from vllm_serve.adapters import ServedAdapters
 from vllm_serve.dialects.fields import Json
 from vllm_serve.dialects.openai.chat import ChatReply
 from vllm_serve.dialects.openai.completions import CompletionReply
@@ -83,12 +82,8 @@ class Service:
     def start(cls, engine_args: EngineArgs, options: ServiceOptions) -> Self:
         """Load the model, after what is quick to fail."""
         template = load_chat_template(options.chat_template)
-        if options.tool_parser_plugin:
-            load_plugin_file(options.tool_parser_plugin)
-        if options.tool_call_parser not in (None, "", "auto"):
-            TOOL_PARSERS.claim(options.tool_call_parser or "")
-        if (modules := parse_modules(options.lora_modules)) and not engine_args.enable_lora:
-            checks.refuse("--lora-modules", options.lora_modules, "unset without --enable-lora")
+        preflight.load_tool_parser(options)
+        modules = preflight.lora_modules(engine_args, options)
         engine = AsyncLLM.from_engine_args(engine_args)
         try:
             service = cls(engine, options, template)

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from vllm.config.guard_flags import is_guard as is_guard
     from vllm.config.options import human_int as human_int
     from vllm.config.options import json_value as json_value
+    from vllm.config.options import refusals as refusals
+    from vllm.config.options import without_effect as without_effect
+    from vllm.config.resolve import model_free_checks as model_free_checks
     from vllm.config.tokenizer import load_tokenizer as load_tokenizer
     from vllm.engine.core import Engine as Engine
     from vllm.engine.stats import AT_START as AT_START

@@ -3,6 +3,7 @@
 # ruff: noqa: RUF009 (the calls make dataclass fields)
 
 import argparse
+import logging
 import os
 import re
 from collections.abc import Callable
@@ -12,9 +13,12 @@ from typing import Any, Self
 from vllm import checks
 from vllm.config import EngineConfig, ModelConfig, PoolerConfig, StructuredOutputsConfig, options
 from vllm.config.hub import ModelFiles
-from vllm.config.options import ignored, option, unsupported
+from vllm.config.options import option
+from vllm.config.upstream_args import UpstreamArgs
 from vllm.exceptions import VLLMValidationError
 from vllm.process.startup import importing, prepare_process
+
+logger = logging.getLogger(__name__)
 
 DTYPES = {
     "auto": "auto",
@@ -27,7 +31,7 @@ DTYPES = {
 
 
 @dataclass
-class EngineArgs:
+class EngineArgs(UpstreamArgs):
     """The keywords of `LLM` and the flags of every command. None always means the default."""
 
     # The model.
@@ -147,6 +151,9 @@ class EngineArgs:
     reasoning_parser: str | None = option(
         None, "The reasoning parser, or auto to choose by the chat template."
     )
+    reasoning_config: dict | None = option(
+        None, "Another spelling of --reasoning-parser, as its key reasoning_parser."
+    )
     reasoning_parser_plugin: str | None = option(
         None, "A Python file that registers a reasoning parser."
     )
@@ -203,6 +210,7 @@ class EngineArgs:
     override_pooler_config: dict | None = option(None, "An older spelling of --pooler-config.")
 
     # Images.
+    language_model_only: bool = option(False, "Take no images, and don't load their encoder.")
     limit_mm_per_prompt: dict | None = option(
         None, 'The most images in one prompt, as {"image": N}.'
     )
@@ -233,41 +241,6 @@ class EngineArgs:
     )
 
     disable_log_stats: bool = option(False, "Log no periodic statistics when serving.")
-
-    # Refused, unless they ask for nothing.
-    tokenizer_mode: str = unsupported("auto", "tokenizers but Transformers'", "hf", "slow")
-    cpu_offload_gb: float = unsupported(0, "weight offloading")
-    logprobs_mode: str = unsupported("raw_logprobs", "logprobs but the raw ones")
-    image_input_type: str | None = unsupported(None, "input of pixel values or image features")
-    image_token_id: int | None = unsupported(None, "input of pixel values or image features")
-    image_input_shape: str | None = unsupported(None, "input of pixel values or image features")
-    image_feature_size: int | None = unsupported(None, "input of pixel values or image features")
-    enable_prompt_embeds: bool = unsupported(False, "prompt embeddings")
-    kv_transfer_config: dict | None = unsupported(None, "cache transfer")
-
-    # Accepted, with one warning.
-    swap_space: float | None = ignored()
-    max_context_len_to_capture: int | None = ignored()
-    max_seq_len_to_capture: int | None = ignored()
-    compilation_config: dict | None = ignored(short="-cc")
-    optimization_level: str | None = ignored(short="-O")
-    engine_use_ray: bool = ignored(False)
-    ray_workers_use_nsight: bool = ignored(False)
-    fully_sharded_loras: bool = ignored(False)
-    lora_extra_vocab_size: int | None = ignored()
-    enable_reasoning: bool | None = ignored()
-    use_v2_block_manager: bool | None = ignored()
-    num_scheduler_steps: int | None = ignored()
-    num_lookahead_slots: int | None = ignored()
-    scheduler_delay_factor: float | None = ignored()
-    preemption_mode: str | None = ignored()
-    disable_async_output_proc: bool = ignored(False)
-    tokenizer_pool_size: int | None = ignored()
-    use_tqdm_on_load: bool | None = ignored()
-    max_parallel_loading_workers: int | None = ignored()
-    disable_cascade_attn: bool | None = ignored()
-    max_num_partial_prefills: int | None = ignored()
-    long_prefill_token_threshold: int | None = ignored()
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
@@ -322,7 +295,10 @@ class EngineArgs:
         """Settle every value. `serving` picks defaults for requests that arrive over time."""
         prepare_process()
         args = replace(self)
-        options.refuse_or_warn(args)
+        if refused := options.refusals(args):
+            raise refused[0]
+        if names := options.without_effect(args):
+            logger.warning("These arguments have no effect here: %s.", ", ".join(names))
         from vllm.config.resolve import resolve_engine_config
 
         return resolve_engine_config(args, serving)

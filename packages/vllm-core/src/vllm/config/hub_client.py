@@ -1,12 +1,15 @@
 """Downloads from the hub, and what can still be known of a model when the hub won't answer."""
 
+import io
 import logging
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
+from tqdm import tqdm
 
 from vllm.exceptions import CheckpointError
 
@@ -14,6 +17,20 @@ logger = logging.getLogger(__name__)
 
 _CONFIGS = "config.json", "adapter_config.json", "tokenizer_config.json"
 _WEIGHTS = ".safetensors", ".bin", ".tensors"
+_LOG_SECONDS = 10
+
+
+class _LoggedProgress(tqdm):
+    """Lines in the log. The hub's own bars show only in a terminal."""
+
+    def __init__(self, **options: Any) -> None:
+        line = "{desc}: {n_fmt}B of {total_fmt}B, at {rate_noinv_fmt}"
+        pace = {"delay": _LOG_SECONDS, "mininterval": _LOG_SECONDS, "miniters": 1}
+        super().__init__(**options | pace | {"bar_format": line, "file": io.StringIO()})
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None:
+            logger.info("Downloading %s", self)
 
 
 class HubModel:
@@ -25,10 +42,11 @@ class HubModel:
 
     def download(self, filename: str) -> Path | None:
         """None if the model has no such file. When the hub fails, a cached copy is used."""
+        progress = None if sys.stderr.isatty() else _LoggedProgress
         try:
             return Path(
                 huggingface_hub.hf_hub_download(
-                    self._name, filename, token=self._token, **self._where
+                    self._name, filename, token=self._token, tqdm_class=progress, **self._where
                 )
             )
         except errors.RemoteEntryNotFoundError:

@@ -14,6 +14,10 @@ def image_settings(args: EngineArgs) -> dict[str, Any]:
     limit = limit.get("count") if isinstance(limit, dict) else limit
     if limit is not None:
         settings["max_images"] = checks.integer("limit_mm_per_prompt", limit, 0)
+    if args.language_model_only:
+        settings["max_images"] = 0
+    if checks.mapping("media_io_kwargs", args.media_io_kwargs or {}).get("image"):
+        checks.unsupported("media_io_kwargs.image", "settings for decoding images")
     if given := args.allowed_local_media_path:
         if not (folder := Path(given).expanduser()).is_dir():
             checks.refuse("allowed_local_media_path", given, "a folder")

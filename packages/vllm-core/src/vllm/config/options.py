@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-import logging
 import os
 import re
 import typing
@@ -13,8 +12,7 @@ from decimal import Decimal
 from typing import Any
 
 from vllm import checks
-
-logger = logging.getLogger(__name__)
+from vllm.exceptions import VLLMValidationError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,17 +72,25 @@ def _check(name: str, kind: type, value: Any, low: int) -> Any:
     return check(name, value) if check else value
 
 
-def refuse_or_warn(args: Any) -> None:
-    """Deal with the unsupported and the ignored arguments that were given."""
-    meaningless = []
-    for name, _, default, spec in _options(type(args)):
-        value = getattr(args, name)
-        if spec.missing and value not in spec.harmless:
-            checks.unsupported(name, spec.missing)
-        if spec.ignored and value != default:
-            meaningless.append(name)
-    if meaningless:
-        logger.warning("These arguments have no effect here: %s.", ", ".join(meaningless))
+def refusals(args: Any) -> list[VLLMValidationError]:
+    """An error for each unsupported argument that was given."""
+    errors = []
+    for name, _, _, spec in _options(type(args)):
+        try:
+            if spec.missing and getattr(args, name) not in spec.harmless:
+                checks.unsupported(name, spec.missing)
+        except VLLMValidationError as error:
+            errors.append(error)
+    return errors
+
+
+def without_effect(args: Any) -> list[str]:
+    """The ignored arguments that were given."""
+    return [
+        name
+        for name, _, default, spec in _options(type(args))
+        if spec.ignored and getattr(args, name) != default
+    ]
 
 
 def add_flags(cls: type, parser: argparse.ArgumentParser) -> None:

@@ -6,14 +6,23 @@ import json
 import re
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 
 class FlexibleArgumentParser(argparse.ArgumentParser):
     """Takes `_` for `-` in a flag's name, and `--flag.key value` for a key of a JSON flag.
 
     If it has a `--config` flag, that names a YAML file whose values the command line overrides.
+    With `--dry-run`, unknown words are left in `unrecognized`. `--help=WORD` searches the flags.
     """
+
+    def parse_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        result, unknown = self.parse_known_args(args, namespace)
+        if getattr(result, "dry_run", False):
+            result.unrecognized = unknown
+        elif unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return result
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         words = iter(sys.argv[1:] if args is None else args)
@@ -21,8 +30,12 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         rest: list[str] = []
         objects: dict[str, dict[str, Any]] = {}
         for word in words:
+            if self._is_flag_and_value(word, after=plain[-1] if plain else ""):
+                word = "=".join(word.split(maxsplit=1))
             if word == "--":
                 rest = [word, *words]
+            elif word.startswith("--help=") and self.add_help:
+                self._search_help(word.removeprefix("--help="))
             elif match := re.fullmatch(r"(--[\w-]+)(?:\.([\w.-]+))?(=.*)?", word, re.DOTALL):
                 flag, keys, value = match.groups("")
                 if flag not in self._option_string_actions:
@@ -46,6 +59,29 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
                 self.error("--config is given twice. Put the flags in one file")
             result = super().parse_known_args(plain + rest, read_config(self, result[0].config))
         return result
+
+    def _is_flag_and_value(self, word: str, after: str) -> bool:
+        """As in a list of arguments that has "--seed 1" as one item, where no value is due."""
+        flag, *value = word.split(maxsplit=1) or [""]
+        action, before = map(self._option_string_actions.get, (flag.replace("_", "-"), after))
+        return bool(value and action and action.nargs is None and (not before or before.nargs == 0))
+
+    def _search_help(self, word: str) -> NoReturn:
+        wanted = "" if word.lower() == "all" else word.lower().replace("_", "-")
+        formatter, found = self._get_formatter(), False
+        for group in self._action_groups:
+            matches = [
+                action
+                for action in group._group_actions
+                if action.help != argparse.SUPPRESS
+                and wanted in f"{action.option_strings} {action.help}".lower().replace("_", "-")
+            ]
+            formatter.start_section(group.title)
+            formatter.add_arguments(matches)
+            formatter.end_section()
+            found |= bool(matches)
+        print(formatter.format_help() if found else f"No flag mentions {word!r}.\n", end="")
+        self.exit(0 if found else 1)
 
     def _set(self, target: dict[str, Any], keys: list[str], value: Any) -> None:
         for key in keys[:-1]:

@@ -1,6 +1,7 @@
 """From `EngineArgs`, the checkpoint and the platform, to a frozen config."""
 
 import os
+from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -28,7 +29,7 @@ from vllm.config.images import image_settings
 from vllm.config.pooling import resolve_pooling
 from vllm.config.pretrained import find_architecture, load_hf_config
 from vllm.config.single_file import SingleFile
-from vllm.config.speculative import resolve_speculative
+from vllm.config.speculative import check_speculative, resolve_speculative
 from vllm.config.structured import resolve_structured_outputs
 from vllm.exceptions import CheckpointError
 from vllm.plugins.choice import choose_platform
@@ -81,6 +82,28 @@ def resolve_engine_config(args: EngineArgs, serving: bool) -> EngineConfig:
     if parallel.devices > 1:
         EXECUTORS.load(device_config.executor).check_parallel(config)
     return config
+
+
+def model_free_checks(args: EngineArgs) -> list[Callable[[], object]]:
+    """The steps of `resolve_engine_config` that need neither the model's files nor a device."""
+    device = args.device.removesuffix(":0")
+    executor = args.distributed_executor_backend or ("ray" if args.worker_use_ray else None)
+    plugins = [
+        (PLATFORMS, None if device == "auto" else device),
+        (EXECUTORS, executor),
+        (WEIGHT_LOADERS, args.load_format),
+        (QUANTIZATION_METHODS, args.quantization),
+    ]
+    return [
+        *(partial(_load, registry, name) for registry, name in plugins if name),
+        lambda: (backend := _attention_backend(args)) and ATTENTION_BACKENDS.load(backend),
+        lambda: args.enable_lora and _lora(args),
+        partial(check_model_source, args.model),
+        partial(check_speculative, args),
+        partial(image_settings, args),
+        partial(resolve_structured_outputs, args),
+        _limits_from_environment,
+    ]
 
 
 def resolve_model_config(args: EngineArgs, platform: str | None = None) -> ModelConfig:
@@ -152,6 +175,10 @@ def _installed(registry: Registry[Any], name: str) -> str:
         name = name.lower()
     registry.claim(name)
     return name
+
+
+def _load(registry: Registry[T], name: str) -> T:
+    return registry.load(_installed(registry, name))
 
 
 def _attention_backend(args: EngineArgs) -> str | None:

@@ -37,6 +37,28 @@ def resolve_speculative(
         return None
     if target.pooling:
         checks.refuse("speculative_config", values, "unset for a model that doesn't generate")
+    model, own = values.get("model", ""), {key: values.get(key) for key in _MODEL_KEYS}
+    config = _settings(args, values)
+    if not (kind := PROPOSERS.load(config.method)).runs_model:
+        return config
+    shared = {key: getattr(args, key) for key in _TARGET_ARGUMENTS}
+    draft_args = EngineArgs(
+        model, dtype=target.dtype, generation_config="vllm", runner="generate", **own, **shared
+    )
+    if args.load_format == "dummy":
+        draft_args.load_format = args.load_format
+    return replace(config, model_config=_resolve_draft(kind, draft_args, target, resolve_model))
+
+
+def check_speculative(args: EngineArgs) -> None:
+    """What can be checked without a model's files."""
+    if values := _gather(args):
+        if values.get("model") not in (None, *_NGRAM):
+            values.setdefault("method", "draft_model")
+        _settings(args, values)
+
+
+def _settings(args: EngineArgs, values: dict[str, Any]) -> SpeculativeConfig:
     model = values.pop("model", None)
     method = values.pop("method", None) or _method_for(model, values, args)
     kind = PROPOSERS.load(method := checks.text("method", method))
@@ -56,16 +78,8 @@ def resolve_speculative(
         return replace(config, options=kind.check_options(values))
     if model is None:
         checks.refuse("speculative_config", args.speculative_config, f"given a model, for {method}")
-    own = {key: values.pop(key, None) for key in _MODEL_KEYS}
-    options = kind.check_options(values)
-    shared = {key: getattr(args, key) for key in _TARGET_ARGUMENTS}
-    draft_args = EngineArgs(
-        model, dtype=target.dtype, generation_config="vllm", runner="generate", **own, **shared
-    )
-    if args.load_format == "dummy":
-        draft_args.load_format = args.load_format
-    draft = _resolve_draft(kind, draft_args, target, resolve_model)
-    return replace(config, options=options, model_config=draft)
+    options = {key: value for key, value in values.items() if key not in _MODEL_KEYS}
+    return replace(config, options=kind.check_options(options))
 
 
 def _gather(args: EngineArgs) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from vllm.plugins.choice import DEFAULT_BACKEND, backend_name
 from vllm.plugins.general import load_plugin_file
 from vllm.plugins.kinds import GRAMMAR_BACKENDS, REASONING_PARSERS
 
+_TAG_KEYS = "reasoning_start_str", "reasoning_end_str"
+
 
 def resolve_structured_outputs(args: EngineArgs) -> StructuredOutputsConfig:
     name, given = "structured_outputs_config", args.structured_outputs_config or {}
@@ -28,11 +30,26 @@ def resolve_structured_outputs(args: EngineArgs) -> StructuredOutputsConfig:
         or "disable-any-whitespace" in spelled
     )
 
-    if args.reasoning_parser_plugin:
-        load_plugin_file(args.reasoning_parser_plugin)
-    parser = args.reasoning_parser or given.get("reasoning_parser") or None
-    if parser not in (None, "auto"):
-        REASONING_PARSERS.load(checks.text("reasoning_parser", parser))
+    parser = _reasoning_parser(args, given.get("reasoning_parser"))
     return StructuredOutputsConfig(
         backend=backend, disable_any_whitespace=compact, reasoning_parser=parser
     )
+
+
+def _reasoning_parser(args: EngineArgs, for_grammars: str | None) -> str | None:
+    if args.reasoning_parser_plugin:
+        load_plugin_file(args.reasoning_parser_plugin)
+    settings = dict(args.reasoning_config or {})
+    configured = settings.pop("reasoning_parser", None)
+    name = args.reasoning_parser or configured or for_grammars or None
+    tags = {}
+    if name not in (None, "auto"):
+        parser = REASONING_PARSERS.load(checks.text("reasoning_parser", name))
+        tags = {"reasoning_start_str": parser.start, "reasoning_end_str": parser.end}
+    for key, value in settings.items():
+        if key not in _TAG_KEYS:
+            keys = f"keyed by reasoning_parser, {' or '.join(_TAG_KEYS)}"
+            checks.refuse("reasoning_config", key, keys)
+        if value and value != tags.get(key):
+            checks.refuse(f"reasoning_config.{key}", value, "empty, or the named parser's own tag")
+    return name

@@ -1,10 +1,12 @@
 """The loop: schedule, execute, commit."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from vllm.cache.spec import CacheLayout
 from vllm.config import EngineConfig
 from vllm.engine.beams import Beams
 from vllm.engine.executor import Executor
@@ -18,6 +20,9 @@ from vllm.speculation.planner import Speculator
 from vllm.types.adapters import Adapter
 from vllm.types.constraint import TokenConstraint, fork
 from vllm.types.messages import AdapterSource, EngineInfo, EngineOutput, EngineRequest, EngineStats
+from vllm.version import __version__
+
+logger = logging.getLogger(__name__)
 
 _Started = tuple[StepPlan, MaskedStep | None, Callable[[], StepResult]]
 
@@ -39,7 +44,9 @@ class Engine:
         self._failure: BaseException | None = None
         self._before_sleep: EngineStats | None = None
         self._adapters = None
-        if (targets := self._start(config).adapter_targets) is not None:
+        executor = self._start(config)
+        _log_start(config, executor.cache_layout)
+        if (targets := executor.adapter_targets) is not None:
             from vllm.lora.store import AdapterStore  # It imports torch.
 
             self._adapters = AdapterStore(config, targets)
@@ -230,3 +237,19 @@ class Engine:
             outputs = self._scheduler.commit(plan, result, masked.late)
             self._constraints.advance(outputs)
         return self._beams.take(outputs) if self._beams.steps else outputs
+
+
+def _log_start(config: EngineConfig, layout: CacheLayout) -> None:
+    model, blocks = config.model_config, max((x.num_blocks for x in layout.groups), default=0)
+    types = filter(None, [str(model.dtype).removeprefix("torch."), model.quantization])
+    sizes = [f"{blocks * layout.block_size:,} tokens of KV"] if blocks else []
+    sizes += [f"{layout.state_slots:,} recurrent states"] if layout.state_slots else []
+    logger.info(
+        "vLLM %s runs %s in %s on %s, with a context of %s tokens. The cache holds %s.",
+        __version__,
+        model.architecture,
+        " and ".join(types),
+        config.device_config.platform,
+        f"{layout.max_model_len:,}",
+        " and ".join(sizes),
+    )

@@ -73,6 +73,9 @@ class CausalLM(nn.Module):
         unused = r"^lm_head\." if labels else r"^(lm_head|score)\."
         self.lm_head, self.ignored = nn.Identity(), (*self.ignored, unused)
 
+    def drop_encoders(self) -> None:
+        """Before loading a model whose requests have only text."""
+
     def classify(self, pooled: Tensor) -> Tensor:
         """The labels' logits, from a prompt's pooled hidden state."""
         return self.score(pooled)
@@ -100,6 +103,8 @@ def construct_model(config: EngineConfig, device: torch.device) -> CausalLM:
             )
     with torch.device(device):
         model = architecture(model_config.hf_config)
+        if not config.image_config.max_images:
+            model.drop_encoders()
         if pooling := model_config.pooling:
             model.replace_head(pooling.size if pooling.task == "classify" else None)
     return model.eval().requires_grad_(False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -100,7 +101,14 @@ class VisionLM(CausalLM):
     """Its config has a `vision_config`, and it gets its first hidden states from `batch.embed`."""
 
     processor_class: ClassVar[type[ImageProcessor]]
+    # The modules that only `encode` uses. They aren't loaded if no request may have an image.
+    encoder_modules: ClassVar[Sequence[str]] = ()
     encodes = True  # Of a pipeline's stages, only the first keeps the encoder.
+
+    def drop_encoders(self) -> None:
+        for name in self.encoder_modules:
+            self.set_submodule(name, torch.nn.Identity())
+            self.ignored = (*self.ignored, f"^{re.escape(name)}\\.")
 
     def encode(self, pixels: Tensor) -> Tensor:
         """From fitted, normalized [images, height, width, 3] to [images, tokens, features]."""

@@ -24,6 +24,7 @@ from vllm_serve.engine.async_llm import AsyncLLM
 from vllm_serve.http.app import build_app, load_middleware
 from vllm_serve.http.connection import Connection
 from vllm_serve.options import ServerOptions
+from vllm_serve.preflight import check_tls
 from vllm_serve.service import Service
 
 logger = logging.getLogger("vllm.serve")
@@ -35,12 +36,14 @@ _DEAD_SECONDS = 5  # For which /health reports a dead engine, before the server 
 def serve(engine_args: EngineArgs, options: ServerOptions) -> int:
     """Run until a signal or the engine's death, and return the exit status."""
     prepare_process()
-    options.warn_of_ignored()
+    logger.info("Starting a server for %r.", engine_args.model)
+    if flags := options.without_effect():
+        logger.warning("These flags have no effect here: %s.", ", ".join(flags))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # While loading.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     _allow_many_connections()
     load_middleware(options.middleware)
-    _check_tls(options)
+    check_tls(options)
     with ExitStack() as stack:
         listener = stack.enter_context(_bind(options))  # Now, as loading may take minutes.
         service = Service.start(engine_args, options)
@@ -177,19 +180,6 @@ def _log_who_can_connect(listener: socket.socket, options: ServerOptions) -> Non
             "Only this machine can connect. To let others in, set --api-key, "
             "or --host 0.0.0.0 to ask them for no key."
         )
-
-
-def _check_tls(options: ServerOptions) -> None:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        if options.ssl_certfile:
-            flags = "--ssl-certfile and --ssl-keyfile"
-            context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile)
-        if options.ssl_ca_certs:
-            flags = "--ssl-ca-certs"
-            context.load_verify_locations(options.ssl_ca_certs)
-    except OSError as error:
-        raise VLLMValidationError(f"{flags} must be readable PEM: {error}") from error
 
 
 def _allow_many_connections() -> None:
