@@ -7,6 +7,7 @@ from vllm.api._lazy import export
 if TYPE_CHECKING:
     from vllm.config.hub import parse_json as parse_json
     from vllm.layers.attention import Attention as Attention
+    from vllm.layers.attention import SharedAttention as SharedAttention
     from vllm.layers.base import BuildContext as BuildContext
     from vllm.layers.base import Layer as Layer
     from vllm.layers.batch import Batch as Batch

@@ -34,6 +34,7 @@ class Attention(Layer):
     cache: Tensor  # Set by the runner.
     heads: Shard | None = None
     kv_heads: Shard | None = None
+    shared_cache = False  # Whether a `SharedAttention` reads it.
 
     def __init__(
         self,
@@ -50,19 +51,24 @@ class Attention(Layer):
         bidirectional: bool = False,
         sinks: bool = False,
         chunked: bool = False,
+        value_norm: bool = False,
+        keys_as_values: bool = False,
     ) -> None:
         super().__init__()
         if num_heads % num_kv_heads:
             raise ValueError(f"{num_heads} heads can't share {num_kv_heads} KV heads evenly.")
+        if value_norm and not qk_norms:
+            raise ValueError("value_norm takes its epsilon from qk_norms, and there are none.")
         self.num_heads, self.num_kv_heads, self.head_dim = num_heads, num_kv_heads, head_dim
         self.scale = head_dim**-0.5 if scale is None else scale
         self.window, self.rope, self.qk_norms = window, rope, qk_norms
         self.soft_cap, self.alibi_slopes, self.bidirectional = soft_cap, alibi_slopes, bidirectional
         self.sinks, self.chunked = sinks, chunked
+        self.value_norm, self.keys_as_values = value_norm, keys_as_values
 
     def input_parts(self) -> tuple[Part, ...]:
-        keys = Part(self.num_kv_heads, self.head_dim)
-        return Part(self.num_heads, self.head_dim), keys, keys
+        queries, keys = Part(self.num_heads, self.head_dim), Part(self.num_kv_heads, self.head_dim)
+        return (queries, keys) if self.keys_as_values else (queries, keys, keys)
 
     def output_part(self) -> Part:
         return Part(self.num_heads, self.head_dim)
@@ -109,6 +115,9 @@ class Attention(Layer):
             bidirectional=self.bidirectional,
             sinks=self.sinks,
             chunked=self.chunked and window is not None,
+            value_norm=self.value_norm,
+            keys_as_values=self.keys_as_values,
+            shared_cache=self.shared_cache,
         )
 
     def bind(self, context: BuildContext, name: str) -> None:
@@ -133,3 +142,38 @@ class Attention(Layer):
 
     def forward(self, qkv: Tensor, batch: Batch) -> Tensor:
         return self.backend.forward(qkv, self.weights, self.cache, batch.plans[self.backend])
+
+
+class SharedAttention(Layer):
+    """From queries alone, over the keys and values that the earlier layer `source` has cached.
+
+    It has that layer's heads and options, and its own `q_norm` if that one has norms. The linear
+    layers around it are sharded by its `parts`.
+    """
+
+    parallel = True
+
+    def __init__(self, source: Attention, q_norm: RMSNorm | None = None) -> None:
+        super().__init__()
+        if source.sinks or (q_norm is None) != (source.qk_norms is None):
+            raise ValueError(
+                "The source must have no sinks, and qk_norms just if there's a q_norm."
+            )
+        source.shared_cache = True
+        self._others = source, q_norm  # In a tuple, to be no submodules.
+        self.parts = (source.output_part(),)
+
+    def shard(self, group: Group, config: EngineConfig) -> Sharding:
+        heads = Split(self.parts, group).shard()
+        return Sharding(inputs={0: heads}, output=heads)
+
+    def prepare(self) -> None:
+        source, q_norm = self._others
+        self.weights = source.weights._replace(q_norm=q_norm.weight if q_norm else None)
+
+    refresh = Layer.refresh
+
+    def forward(self, queries: Tensor, batch: Batch) -> Tensor:
+        source = self._others[0]
+        plan = batch.plans[source.backend]
+        return source.backend.forward(queries, self.weights, source.cache, plan)

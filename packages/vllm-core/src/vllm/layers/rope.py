@@ -32,8 +32,10 @@ class Rope:
         self.key: Any = type(self), id(hf_config), head_dim, layer_type  # Equal for equal tables.
         parameters = hf_config.rope_parameters
         self._parameters = parameters = parameters[layer_type] if layer_type else parameters
-        self.dim = int(head_dim * parameters.get("partial_rotary_factor", 1))
         kind = parameters.get("rope_type", "default")
+        # Proportional RoPE pairs features across the whole head, and leaves the last pairs still.
+        share = 1 if kind == "proportional" else parameters.get("partial_rotary_factor", 1)
+        self.dim = int(head_dim * share)
         self._scaled = ROPE_INIT_FUNCTIONS.get(kind)
         if self._scaled is None and kind != "default":
             raise CheckpointError(

@@ -45,6 +45,15 @@ class AttentionSpec:
     sinks: bool = False
     # The window doesn't slide. Positions form chunks of its size, and a token sees only its own.
     chunked: bool = False
+    value_norm: bool = False  # Each head's value gets an RMSNorm with `qk_norm_eps` and no gains.
+    # A token brings no values. Its keys, from before their norm and RoPE, serve as those too.
+    keys_as_values: bool = False
+    # Later layers read this one's cache. They call `forward` with it, and with only their queries.
+    shared_cache: bool = False
+
+    def kv_parts(self, qkv: Tensor) -> int:
+        """What follows the queries: 2 for keys and values, 1 for keys, or 0 for nothing."""
+        return (qkv.shape[1] // self.head_dim - self.num_heads) // self.num_kv_heads
 
     def first_visible(self, positions: np.ndarray) -> np.ndarray:
         """The earliest key that a query at each of `positions` sees."""
@@ -124,6 +133,9 @@ class AttentionBackend:
         "bidirectional",
         "sinks",
         "chunked",
+        "value_norm",
+        "keys_as_values",
+        "shared_cache",
     )
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
@@ -174,14 +186,23 @@ class AttentionBackend:
     def store(self, qkv: Tensor, weights: AttentionWeights, cache: Tensor, plan: Any) -> Tensor:
         """Normalize, rotate, and write the cache. Returns queries, [tokens, heads, head_dim]."""
         spec = self.spec
-        heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
-        query, key, value = qkv.unflatten(1, (-1, spec.head_dim)).split(heads, dim=1)
-        if spec.qk_norm_eps and weights.q_norm is not None and weights.k_norm is not None:
-            query = rms_norm(query, weights.q_norm, spec.qk_norm_eps)
-            key = rms_norm(key, weights.k_norm, spec.qk_norm_eps)
-        if weights.rope is not None:
+
+        def prepared(x: Tensor, gains: Tensor | None) -> Tensor:
+            if spec.qk_norm_eps and gains is not None:
+                x = rms_norm(x, gains, spec.qk_norm_eps)
+            if weights.rope is None:
+                return x
             cos, sin = weights.rope[plan.positions, None].chunk(2, dim=-1)
-            query, key = (rotate(x, cos, sin, spec.rotary_interleaved) for x in (query, key))
+            return rotate(x, cos, sin, spec.rotary_interleaved)
+
+        heads = [spec.num_heads, *[spec.num_kv_heads] * spec.kv_parts(qkv)]
+        query, *parts = qkv.unflatten(1, (-1, spec.head_dim)).split(heads, dim=1)
+        query = prepared(query, weights.q_norm)
+        if not parts:
+            return query
+        key, value = prepared(parts[0], weights.k_norm), parts[-1]
+        if spec.value_norm:
+            value = F.rms_norm(value.float(), (spec.head_dim,), eps=spec.qk_norm_eps).to(qkv.dtype)
         slots = plan.slots.clamp(min=0)  # Padding goes to the null block.
         pairs = torch.stack([key, value], dim=2)
         if weights.cache_scales is not None:

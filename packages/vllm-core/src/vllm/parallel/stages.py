@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from vllm.layers.attention import SharedAttention
 from vllm.layers.base import Layer
 from vllm.layers.embedding import LMHead
 from vllm.layers.linear import Linear
@@ -21,6 +22,8 @@ def pipeline_refusal(outline: Outline) -> str | None:
     passes = outline.block_calls
     if not outline.blocks or [call.what for call in passes] != list(outline.blocks):
         return "it doesn't call the blocks of one nn.ModuleList in turn"
+    if any(isinstance(call.what, SharedAttention) for call in outline.calls):
+        return "some of its layers read the cache of others"
     for call in outline.calls + passes:
         if not (before := call.blocks_before):
             continue

@@ -33,16 +33,36 @@ PLAIN = AttentionSpec(
     block_size=64,
     max_num_seqs=64,
 )
+_WINDOWED = replace(PLAIN, retention=Retention(100), head_dim=64, rotary_dim=64)
 SPECS = {
     "plain": PLAIN,
     "normed": replace(PLAIN, qk_norm_eps=1e-6, num_heads=8),
-    "window": replace(PLAIN, retention=Retention(100), head_dim=64, rotary_dim=64, block_size=16),
+    "window": replace(_WINDOWED, block_size=16),
     "odd": replace(PLAIN, num_heads=3, num_kv_heads=1, head_dim=80, rotary_dim=24, block_size=8),
     "no-rope": replace(PLAIN, num_heads=2, head_dim=16, rotary_dim=0, block_size=128),
     "wide": replace(PLAIN, num_heads=1, num_kv_heads=1, head_dim=256, scale=0.1, rotary_dim=256),
+    "sinks": replace(_WINDOWED, num_heads=8, num_kv_heads=1, sinks=True),
+    "chunked": replace(_WINDOWED, retention=Retention(72), chunked=True),
+    "shared": replace(_WINDOWED, qk_norm_eps=1e-6, value_norm=True, shared_cache=True),
+    "widest": replace(
+        PLAIN,
+        num_heads=2,
+        num_kv_heads=1,
+        head_dim=512,
+        scale=0.07,
+        qk_norm_eps=1e-6,
+        rotary_dim=512,
+        value_norm=True,
+        keys_as_values=True,
+    ),
 }
 # Those that a backend lists are tried together.
-_OPTIONS = {"rotary_interleaved": True, "soft_cap": 2.0, "alibi_slopes": (0.5, 0.1, 0.02, 0.004)}
+_OPTIONS = {
+    "rotary_interleaved": True,
+    "soft_cap": 2.0,
+    "alibi_slopes": (0.5, 0.1, 0.02, 0.004),
+    "sinks": True,
+}
 
 
 class AttentionRun:
@@ -93,7 +113,7 @@ def random_weights(
     scales = torch.tensor([0.031, 0.007], device=device) if spec.cache_dtype else None
     if not isinstance(spec, MLASpec):
         q_norm, k_norm = 1 + randn(2, spec.head_dim, scale=0.2) if spec.qk_norm_eps else [None] * 2
-        width = (heads + 2 * spec.num_kv_heads) * spec.head_dim
+        width = (heads + (1 if spec.keys_as_values else 2) * spec.num_kv_heads) * spec.head_dim
         sinks = 2 + 2 * torch.randn(heads, device=device) if spec.sinks else None
         return AttentionWeights(rope, q_norm, k_norm, scales, sinks), width
     assert rope is not None
@@ -125,16 +145,18 @@ def check_attention(
     rope = torch.cat([angles.cos(), angles.sin()], 1) if spec.rotary_dim else None
     weights, width = random_weights(spec, rope, device)
     exact = weights._make(each if each is None else each.float() for each in weights)
+    widths = [width, spec.num_heads * spec.head_dim] if spec.shared_cache else [width]
     for step in np.array(steps, np.int32):
         rows = np.flatnonzero(step).astype(np.int32)
         shape = StepShape(int(step.sum()), decode_only=bool(step.max() == 1))
         if padded:
             larger = (each for each in platform.graph_shapes() if each.tokens > shape.tokens)
             shape = min((each for each in larger if each[1:] == shape[1:]), default=shape)
-        qkv = torch.randn(shape.tokens, width, device=device).to(spec.dtype)
         where = rows, lengths[rows], step[rows], shape
-        expected = reference.step(qkv.to(torch.float32, copy=True), exact, *where)
-        assert_rows_close(ours.step(qkv, weights, *where), expected, limit)
+        for features in widths:
+            qkv = torch.randn(shape.tokens, features, device=device).to(spec.dtype)
+            expected = reference.step(qkv.to(torch.float32, copy=True), exact, *where)
+            assert_rows_close(ours.step(qkv, weights, *where), expected, limit)
         lengths += step
         ours.drop_blocks(lengths)
 
@@ -168,6 +190,8 @@ class AttentionSuite(OnPlatform):
     ) -> AttentionBackend:
         kind = ATTENTION_BACKENDS.load(self.backend)
         spec = replace(spec, block_size=kind.block_size or spec.block_size, **changes)
+        if lacking := [option for option in spec.options() if option not in kind.options]:
+            pytest.skip(f"{self.backend} lacks {', '.join(lacking)}")
         if reason := kind.refusal(spec, platform):
             assert not needed, f"{self.backend} refuses a plain spec: {reason}"
             pytest.skip(f"{self.backend} refuses it: {reason}")

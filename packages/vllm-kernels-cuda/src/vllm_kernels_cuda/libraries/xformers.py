@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from vllm.api import AttentionSpec, BatchLayout, Platform, Staging
+from vllm.api import AttentionSpec, AttentionWeights, BatchLayout, Platform, Staging
 from vllm_kernels_cuda.libraries import library_refusal
 from vllm_kernels_triton.attention import TritonAttention
 
@@ -80,7 +80,7 @@ class XFormersAttention(TritonAttention):
         return Call(upload(tokens), upload(blocks), upload(offsets), mask)
 
     def _prefill(
-        self, qkv: Tensor, cache: Tensor, scales: Tensor | None, plan: Any, out: Tensor
+        self, qkv: Tensor, weights: AttentionWeights, cache: Tensor, plan: Any, out: Tensor
     ) -> None:
         spec = self.spec
         for tokens, blocks, offsets, mask in plan.q_tiles:

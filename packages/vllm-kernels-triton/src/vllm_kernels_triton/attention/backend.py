@@ -22,7 +22,7 @@ from vllm_kernels_triton.attention.prefill import Q_TILE_WORDS, plan_q_tiles, pr
 from vllm_kernels_triton.attention.store import store_step
 from vllm_kernels_triton.platform import VERIFYING_SIZES, GpuPlatform
 
-_MAX_HEAD_DIM = 256
+_MAX_HEAD_BYTES = 1024
 _SPARE_Q_TILES = 4  # Programs that a CUDA graph has for requests' ragged ends.
 
 
@@ -42,6 +42,11 @@ class TritonAttention(AttentionBackend):
         "alibi_slopes",
         "cache_dtype",
         "bidirectional",
+        "sinks",
+        "chunked",
+        "value_norm",
+        "keys_as_values",
+        "shared_cache",
     )
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
@@ -81,8 +86,8 @@ class TritonAttention(AttentionBackend):
     def refusal(cls, spec: AttentionSpec, platform: Platform) -> str | None:
         if not isinstance(platform, GpuPlatform):
             return "it needs a GPU"
-        if spec.head_dim > _MAX_HEAD_DIM:
-            return f"it takes heads of at most {_MAX_HEAD_DIM}, not {spec.head_dim}"
+        if spec.head_dim > (most := _MAX_HEAD_BYTES // spec.dtype.itemsize):
+            return f"it takes heads of at most {most} in {spec.dtype}, not {spec.head_dim}"
         return None
 
     def staging_words(self, max_tokens: int) -> int:
@@ -98,12 +103,11 @@ class TritonAttention(AttentionBackend):
         shape, rows, starts, counts = layout.shape, layout.rows, layout.starts, layout.counts
         tokens = counts.cumsum() - counts
         single = slice(None) if shape.decode_only else counts == 1
-        positions, window = starts[single], self.spec.retention.window
-        firsts = np.maximum(positions + 1 - window, 0) if window else 0 * positions
+        positions = starts[single]
         splits = plan_splits(
             tokens[single],
             rows[single],
-            firsts,
+            self.spec.first_visible(positions),
             positions,
             keys=self._decode_keys,
             min_keys=self.tuning.decode.min_split_keys,
@@ -131,14 +135,15 @@ class TritonAttention(AttentionBackend):
         qkv = qkv.contiguous()
         out = qkv.new_empty(len(qkv), self.spec.num_heads * self.spec.head_dim)
         if plan.layout.shape.decode_only:
-            self._decode(qkv, weights, cache, plan.layout.slots, plan, out)
+            slots = plan.layout.slots if self.spec.kv_parts(qkv) else None
+            self._decode(qkv, weights, cache, slots, plan, out)
             return out
         store_step(self.spec, self.tuning, qkv, weights, cache, plan.layout)
         # With no splits the grid is empty, which launches nothing but does compile the kernel.
-        scales = weights.cache_scales
-        self._decode(qkv, AttentionWeights(None, None, None, scales), cache, None, plan, out)
+        weights = weights._replace(rope=None, q_norm=None, k_norm=None)
+        self._decode(qkv, weights, cache, None, plan, out)
         if plan.q_tiles is not None:
-            self._prefill(qkv, cache, scales, plan, out)
+            self._prefill(qkv, weights, cache, plan, out)
         return out
 
     def _decode(
@@ -152,6 +157,7 @@ class TritonAttention(AttentionBackend):
     ) -> None:
         spec, table, tiling = self.spec, plan.layout.device_table, self.tuning.decode
         group_width = triton.next_power_of_2(spec.num_heads // spec.num_kv_heads)
+        parts = spec.kv_parts(qkv)
         decode[(len(plan.splits) // SPLIT_WORDS.value * spec.num_kv_heads,)](
             qkv,
             cache,
@@ -174,6 +180,10 @@ class TritonAttention(AttentionBackend):
             KEYS=self._decode_keys,
             CAP=self._soft_cap,
             slopes=self._alibi_slopes,
+            sinks=weights.sinks,
+            KV_PARTS=parts,
+            VALUE_NORM=spec.value_norm,
+            FROM_CACHE=slots is None and parts < 2,
             **self._constants,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
@@ -181,7 +191,7 @@ class TritonAttention(AttentionBackend):
         )
 
     def _prefill(
-        self, qkv: Tensor, cache: Tensor, scales: Tensor | None, plan: Plan, out: Tensor
+        self, qkv: Tensor, weights: AttentionWeights, cache: Tensor, plan: Plan, out: Tensor
     ) -> None:
         spec, table, tiling = self.spec, plan.layout.device_table, self.tuning.prefill
         descriptor = None
@@ -192,7 +202,7 @@ class TritonAttention(AttentionBackend):
             qkv,
             cache,
             descriptor,
-            scales,
+            weights.cache_scales,
             table,
             plan.q_tiles,
             plan.q_tile_count,
@@ -204,6 +214,9 @@ class TritonAttention(AttentionBackend):
             KEYS=self._prefill_keys,
             CAP=self._soft_cap,
             slopes=self._alibi_slopes,
+            sinks=weights.sinks,
+            CHUNKED=spec.chunked,
+            KV_PARTS=spec.kv_parts(qkv),
             **self._constants,
             num_warps=tiling.warps,
             num_stages=tiling.stages,

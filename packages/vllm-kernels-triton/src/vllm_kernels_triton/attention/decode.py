@@ -6,8 +6,20 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from vllm_kernels_triton.attention.store import as_cached, load_heads, rescaled, store_pair
-from vllm_kernels_triton.attention.tiles import INITIAL_MAX, attend_tiles, cap_scores
+from vllm_kernels_triton.attention.store import (
+    as_cached,
+    load_heads,
+    normalized,
+    rescaled,
+    store_pair,
+)
+from vllm_kernels_triton.attention.tiles import (
+    INITIAL_MAX,
+    LOG2_E,
+    add_sinks,
+    attend_tiles,
+    cap_scores,
+)
 from vllm_kernels_triton.launch import arrives_last, pdl_launch_dependents, pdl_wait
 
 SPLIT_WORDS = tl.constexpr(8)
@@ -95,9 +107,16 @@ def decode(
     KEYS: tl.constexpr,
     CAP: tl.constexpr,
     slopes: tl.tensor,
+    sinks: tl.tensor,
+    KV_PARTS: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
+    FROM_CACHE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program takes one split for one KV head. Given `slots`, it also stores the new token."""
+    """A program takes one split for one KV head. Given `slots`, it also stores the new token.
+
+    If `FROM_CACHE`, the new token's key and value are there already, and may be nowhere else.
+    """
     pdl_launch_dependents(PDL)
     split, head = splits + tl.program_id(0) // KV_HEADS * SPLIT_WORDS, tl.program_id(0) % KV_HEADS
     token, row = tl.load(split).to(tl.int64), tl.load(split + 1).to(tl.int64)
@@ -110,7 +129,7 @@ def decode(
     group: tl.constexpr = HEADS // KV_HEADS
     members = tl.arange(0, max(16, GROUP_WIDTH))[:, None]
     features = tl.arange(0, WIDTH)[None, :]
-    qkv += token * ((HEADS + 2 * KV_HEADS) * DIM)
+    qkv += token * ((HEADS + KV_PARTS * KV_HEADS) * DIM)
     queries = qkv + (head * group + members) * DIM
     query = load_heads(
         queries, members < group, q_norm, rope, position, DIM, WIDTH, ROTARY, INTERLEAVED, EPS
@@ -118,10 +137,19 @@ def decode(
 
     # The last split starts from the new token, which the cache may not have yet.
     is_last = end + tl.zeros([1, 1], tl.int32) == position
-    own = qkv + (HEADS + head + tl.zeros([1, 1], tl.int32)) * DIM
-    key = load_heads(own, is_last, k_norm, rope, position, DIM, WIDTH, ROTARY, INTERLEAVED, EPS)
-    value = tl.load(own + KV_HEADS * DIM + features, is_last & (features < DIM), other=0)
-    key, value = as_cached(key, cache, scales, 0), as_cached(value, cache, scales, 1)
+    if FROM_CACHE:
+        block = tl.load(table + row * TABLE_WIDTH + position // BLOCK).to(tl.int64)
+        own = cache + ((block * KV_HEADS + head) * (2 * BLOCK) + position % BLOCK) * DIM + features
+        key = tl.load(own, is_last & (features < DIM), other=0.0)
+        value = tl.load(own + BLOCK * DIM, is_last & (features < DIM), other=0.0)
+    else:
+        own = qkv + (HEADS + head + tl.zeros([1, 1], tl.int32)) * DIM
+        key = load_heads(own, is_last, k_norm, rope, position, DIM, WIDTH, ROTARY, INTERLEAVED, EPS)
+        values = own + (KV_PARTS - 1) * KV_HEADS * DIM + features
+        value = tl.load(values, is_last & (features < DIM), other=0)
+        if VALUE_NORM:
+            value = normalized(value, DIM, EPS)
+        key, value = as_cached(key, cache, scales, 0), as_cached(value, cache, scales, 1)
     query = rescaled(query, scales, 0)
     if slots is not None:
         slot = tl.load(slots + token)
@@ -134,6 +162,9 @@ def decode(
         tl.where(is_last.reshape(1), score, INITIAL_MAX),
         is_last.reshape(1).to(tl.float32).broadcast_to(score.shape),
     )
+    if sinks is not None:
+        sink = tl.load(sinks + head * group + members, is_last & (members < group), float("-inf"))
+        state = add_sinks(state, sink.reshape(score.shape) * LOG2_E)
     result, row_max, total = attend_tiles(
         state, query, None, cache, None, table + row * TABLE_WIDTH, head,
         first // KEYS * KEYS, end, first, end,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from vllm_kernels_triton.attention.store import rescaled
-from vllm_kernels_triton.attention.tiles import INITIAL_MAX, attend_tiles
+from vllm_kernels_triton.attention.tiles import INITIAL_MAX, LOG2_E, add_sinks, attend_tiles
 from vllm_kernels_triton.launch import pdl_wait
 
 Q_TILE_WORDS = tl.constexpr(4)
@@ -52,6 +52,9 @@ def prefill(
     KEYS: tl.constexpr,
     CAP: tl.constexpr,
     slopes: tl.tensor,
+    sinks: tl.tensor,
+    CHUNKED: tl.constexpr,
+    KV_PARTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program takes one query head of one tile, or of several if the grid is too small."""
@@ -65,7 +68,7 @@ def prefill(
         token, row = tl.load(q_tile).to(tl.int64), tl.load(q_tile + 1).to(tl.int64)
         start, count = tl.load(q_tile + 2), tl.load(q_tile + 3)
         mask = (members < count)[:, None] & (features < DIM)
-        stride: tl.constexpr = (HEADS + 2 * KV_HEADS) * DIM
+        stride: tl.constexpr = (HEADS + KV_PARTS * KV_HEADS) * DIM
         queries = qkv + token * stride + head * DIM + (members[:, None] * stride + features)
         query = rescaled(tl.load(queries, mask, other=0), scales, 0)
         state = (
@@ -73,6 +76,11 @@ def prefill(
             tl.full([QUERIES], INITIAL_MAX, tl.float32),
             tl.zeros([QUERIES], tl.float32),
         )
+        if sinks is not None:
+            sink = tl.load(sinks + head) * LOG2_E + tl.zeros([QUERIES], tl.float32)
+            if slopes is not None:  # They count from the tile's first query.
+                sink += slopes * SCALE * members
+            state = add_sinks(state, sink)
         if BIDIRECTIONAL:  # Each query sees what the request's last does.
             positions, end = tl.zeros_like(members) + (start - 1), start
         else:
@@ -81,12 +89,15 @@ def prefill(
         # Every query sees all of the tiles from `inner` to `edge`, so they need no mask.
         first, inner, edge = 0, 0, start // KEYS * KEYS
         if WINDOW:
-            first = tl.maximum(start + 1 - WINDOW, 0)
-            inner = tl.minimum(tl.cdiv(tl.maximum(end - WINDOW, 0), KEYS) * KEYS, edge)
+            if CHUNKED:
+                first, common = start // WINDOW * WINDOW, (end - 1) // WINDOW * WINDOW
+            else:
+                first, common = tl.maximum(start + 1 - WINDOW, 0), tl.maximum(end - WINDOW, 0)
+            inner = tl.minimum(tl.cdiv(common, KEYS) * KEYS, edge)
             state = attend_tiles(
                 state, query, positions, cache, None, blocks, kv_head,
                 first // KEYS * KEYS, inner, first, end,
-                KV_HEADS, DIM, BLOCK, KEYS, SCALE, WINDOW, True, CAP, slopes, start,
+                KV_HEADS, DIM, BLOCK, KEYS, SCALE, WINDOW, True, CAP, slopes, start, CHUNKED,
             )  # fmt: skip
         state = attend_tiles(
             state, query, positions, cache, descriptor, blocks, kv_head, inner, edge, first, end,
@@ -94,7 +105,7 @@ def prefill(
         )  # fmt: skip
         result, _, total = attend_tiles(
             state, query, positions, cache, None, blocks, kv_head, edge, end, first, end,
-            KV_HEADS, DIM, BLOCK, KEYS, SCALE, WINDOW, True, CAP, slopes, start,
+            KV_HEADS, DIM, BLOCK, KEYS, SCALE, WINDOW, True, CAP, slopes, start, CHUNKED,
         )  # fmt: skip
         places = out + (token * HEADS + head) * DIM + (members[:, None] * (HEADS * DIM) + features)
         tl.store(places, rescaled(result / total[:, None], scales, 1), mask)

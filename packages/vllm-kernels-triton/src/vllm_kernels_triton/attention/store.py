@@ -57,6 +57,13 @@ def load_heads(
 
 
 @triton.jit
+def normalized(x: tl.tensor, DIM: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
+    """An RMSNorm with no gains, on heads that are padded with zeros."""
+    wide = x.to(tl.float32)
+    return (wide * tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / DIM + EPS)).to(x.dtype)
+
+
+@triton.jit
 def as_cached(x: tl.tensor, cache: tl.tensor, scales: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """Keys (KIND 0) or values (1) in an 8-bit cache's type and units. `scales` may be None."""
     if scales is not None:
@@ -111,16 +118,19 @@ def rotate_and_store(
     INTERLEAVED: tl.constexpr,
     EPS: tl.constexpr,
     BLOCK_H: tl.constexpr,
+    KV_PARTS: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program takes `BLOCK_H` query heads of a token, or `BLOCK_H` of its KV heads, in place."""
     pdl_launch_dependents(PDL)
     query_tiles: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
-    head_tiles: tl.constexpr = query_tiles + (KV_HEADS + BLOCK_H - 1) // BLOCK_H
+    kv_tiles: tl.constexpr = (KV_HEADS + BLOCK_H - 1) // BLOCK_H
+    head_tiles: tl.constexpr = query_tiles + min(KV_PARTS, 1) * kv_tiles
     token, head_tile = tl.program_id(0) // head_tiles, tl.program_id(0) % head_tiles
     position, slot = tl.load(positions + token), tl.load(slots + token)
     pdl_wait(PDL)
-    qkv += token.to(tl.int64) * ((HEADS + 2 * KV_HEADS) * DIM)
+    qkv += token.to(tl.int64) * ((HEADS + KV_PARTS * KV_HEADS) * DIM)
     features = tl.arange(0, WIDTH)[None, :]
     is_query = head_tile < query_tiles
     heads = (
@@ -135,7 +145,11 @@ def rotate_and_store(
             starts, present, q_norm, rope, position, DIM, WIDTH, ROTARY, INTERLEAVED, EPS
         )
     else:
-        value = tl.load(starts + KV_HEADS * DIM + features, mask)
+        values = starts + (KV_PARTS - 1) * KV_HEADS * DIM + features
+        if VALUE_NORM:
+            value = normalized(tl.load(values, mask, other=0), DIM, EPS)
+        else:
+            value = tl.load(values, mask)
         x = load_heads(
             starts, present, k_norm, rope, position, DIM, WIDTH, ROTARY, INTERLEAVED, EPS
         )
@@ -153,8 +167,10 @@ def store_step(
     cache: Tensor,
     layout: BatchLayout,
 ) -> None:
-    """Write a step's keys and values to the cache, and leave `qkv` normalized and rotated."""
-    programs = triton.cdiv(spec.num_heads, _BLOCK_H) + triton.cdiv(spec.num_kv_heads, _BLOCK_H)
+    """Write a step's keys and values to the cache. Its queries and keys are prepared in place."""
+    parts = spec.kv_parts(qkv)
+    kv_heads = spec.num_kv_heads if parts else 0
+    programs = triton.cdiv(spec.num_heads, _BLOCK_H) + triton.cdiv(kv_heads, _BLOCK_H)
     width = max(16, triton.next_power_of_2(spec.head_dim))
     rotate_and_store[(len(qkv) * programs,)](
         qkv,
@@ -174,6 +190,8 @@ def store_step(
         INTERLEAVED=spec.rotary_interleaved,
         EPS=spec.qk_norm_eps,
         BLOCK_H=_BLOCK_H,
-        num_warps=2,
+        KV_PARTS=parts,
+        VALUE_NORM=spec.value_norm,
+        num_warps=max(2, width // 128),
         **tuning.launch,
     )

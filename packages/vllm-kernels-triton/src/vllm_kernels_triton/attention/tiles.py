@@ -1,10 +1,13 @@
 """The loop over cached keys that decode and prefill share."""
 
+import math
+
 import triton
 import triton.language as tl
 
 # Where a running maximum starts. It is finite, so that a row that has seen no key yet stays clean.
 INITIAL_MAX = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -13,6 +16,15 @@ def cap_scores(scores: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
     if CAP > 0:
         scores = tl.sigmoid(scores * (2 / CAP)) * (2 * CAP) - CAP
     return scores
+
+
+@triton.jit
+def add_sinks(state: tl.tuple, sinks: tl.tensor) -> tl.tuple:
+    """Give each query of an online softmax one more score, in base 2, whose value is zero."""
+    out, row_max, total = state
+    new_max = tl.maximum(row_max, sinks)
+    rescale = tl.exp2(row_max - new_max)
+    return out * rescale[:, None], new_max, total * rescale + tl.exp2(sinks - new_max)
 
 
 @triton.jit
@@ -38,6 +50,7 @@ def attend_tiles(
     CAP: tl.constexpr,
     slopes: tl.tensor,
     origin: tl.tensor,
+    CHUNKED: tl.constexpr = False,
 ) -> tl.tuple:
     """Fold the tiles from `start`, a multiple of `KEYS`, to `stop` into an online softmax.
 
@@ -75,7 +88,9 @@ def attend_tiles(
             seen = valid[None, :]
             if positions is not None:
                 seen = keys[None, :] <= positions[:, None]
-                if WINDOW:
+                if CHUNKED:
+                    seen &= keys[None, :] >= (positions // WINDOW * WINDOW)[:, None]
+                elif WINDOW:
                     seen &= keys[None, :] > positions[:, None] - WINDOW
             scores = tl.where(seen, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
