@@ -34,6 +34,11 @@ _CHUNKS = {"chunk_size": 96, "local_size": 32, "original_max_position_embeddings
 _UNGROUPED = {**_DENSE, "num_key_value_heads": 4}
 _UNPADDED = {**_DENSE, "head_dim": 16, "pad_token_id": None}
 _GEMMA = {**_UNPADDED, "sliding_window": 24, "query_pre_attn_scalar": 12}
+_GEMMA4 = {
+    **_UNPADDED,
+    **{"sliding_window": 24, "global_head_dim": 32, "final_logit_softcapping": 9.0},
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
 _OPT = {**_UNGROUPED, "ffn_dim": 160}
 _NEOX = {key: value for key, value in _DENSE.items() if key != "num_key_value_heads"}
 _DELTA = {  # A gated delta net, attention, and another gated delta net.
@@ -179,6 +184,27 @@ FAMILIES = {
         _GEMMA
         | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     ),
+    "gemma4-moe": (
+        "gemma4_text",
+        _GEMMA4
+        | {"layer_types": ["sliding_attention", "full_attention"], "hidden_size_per_layer_input": 0}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
+        | {"num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 48},
+    ),
+    "gemma4-e": (  # The last two layers read the caches of the first two.
+        "gemma4_text",
+        _GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+        | {"hidden_size_per_layer_input": 16, "num_kv_shared_layers": 2}
+        | {"use_double_wide_mlp": True},
+    ),
+    "llama4": (  # Chunks, RoPE and a dense MLP; and then none of them, but experts.
+        "llama4_text",
+        _UNPADDED
+        | {"attention_chunk_size": 24, "no_rope_layers": [1, 0], "floor_scale": 20}
+        | {"num_local_experts": 4, "interleave_moe_layer_step": 2, "intermediate_size_mlp": 96}
+        | _rope("llama3", factor=4.0, low_freq_factor=1.0, high_freq_factor=4.0, **_ORIGINAL),
+    ),
     "command-r": ("cohere", _DENSE | {"logit_scale": 0.5}),
     "command-r-plus": ("cohere", _DENSE | {"logit_scale": 0.75, "use_qk_norm": True}),
     "olmo": ("olmo", _DENSE | {"clip_qkv": 1.5}),
@@ -244,8 +270,12 @@ def random_model(family, **overrides):
             tensor.data -= torch.linspace(0, 6, len(tensor))
         if "linear_num_key_heads" in values and "norm" in name and "linear_attn" not in name:
             tensor.data -= 1  # As in Gemma.
-        if "norm" in name and "gemma" in model_type:  # It stores its gains less one.
+        if (
+            "norm" in name and "gemma" in model_type and "4" not in model_type
+        ):  # It stores its gains less one.
             tensor.data -= 1
+        if name.endswith(("router.scale", "per_expert_scale")):
+            tensor.data += 1
         if name.endswith(("q_norm.weight", "k_norm.weight")) and tensor.ndim == 2:
             tensor.data += 1
         if name == "lm_head.weight" and family in ("baichuan2-alibi", "baichuan-m1"):
@@ -253,6 +283,8 @@ def random_model(family, **overrides):
     for name, tensor in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "expert_bias")):
             tensor.normal_(0, 0.2, generator=generator)
+        if name.endswith("layer_scalar"):
+            tensor.uniform_(0.4, 1.4, generator=generator)
     if family in VISION:  # So that it never writes a placeholder.
         model.lm_head.weight.data[FIRST_SPECIAL:] = 0
     return model.eval()

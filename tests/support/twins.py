@@ -155,6 +155,27 @@ def _gemma3_with_vision(twin, tensors):
     return config | {"text_config": text}, tensors
 
 
+def _gemma4_with_vision(twin, tensors):
+    text = {key: value for key, value in twin.items() if key != "per_layer_config"}
+    text |= {"global_head_dim": 32, "num_global_key_value_heads": 1}
+    text |= {"use_bidirectional_attention": "vision", "architectures": None}
+    config = {"architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4"}
+    vision = "model.vision_tower.std_bias", "model.embed_vision.embedding_projection.weight"
+    tensors = _renamed(tensors, ("^model", "model.language_model"))
+    return config | {"text_config": text}, tensors | {name: torch.ones(1) for name in vision}
+
+
+def _llama4_with_vision(twin, tensors):
+    newer = "rope_parameters", "layer_types", "moe_layers", "architectures"
+    text, scaling = {k: x for k, x in twin.items() if k not in newer}, twin["rope_parameters"]
+    text |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    text |= {"attn_temperature_tuning": 4, "for_llm_compressor": False}
+    config = {"architectures": ["Llama4ForConditionalGeneration"], "model_type": "llama4"}
+    vision = "vision_model.class_embedding", "multi_modal_projector.linear_1.weight"
+    tensors = _renamed(tensors, ("^", "language_model.")) | {name: torch.ones(1) for name in vision}
+    return config | {"text_config": text}, tensors
+
+
 def _deepseek_with_draft_layer(twin, tensors):
     draft = f"model.layers.{twin['num_hidden_layers']}.eh_proj.weight"
     options = {"num_nextn_predict_layers": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
@@ -191,8 +212,10 @@ DISGUISES = {
     "chatglm3": partial(_chatglm, rope_ratio=50),
     "deepseek-v3": _deepseek_with_draft_layer,
     "gemma3-with-vision": _gemma3_with_vision,
+    "gemma4-moe": _gemma4_with_vision,
     "internlm": _internlm,
     "internlm2": _internlm2,
+    "llama4": _llama4_with_vision,
     "minicpm": _minicpm,
     "nemotron-h": _nemotron_h,
     "qwen3.5-moe-with-vision": _qwen3_5_with_vision,
