@@ -86,6 +86,8 @@ def calls(platform):
             7,
             2,
             2,
+            torch.ones(70),
+            torch.ones(70),
         ],
         "run_experts": [
             halves(2, 9),
@@ -97,6 +99,9 @@ def calls(platform):
             *stack(False, halves(9, 35)),
             35,
             SILU,
+            True,
+            halves(1, 70),
+            halves(1, 9),
         ],
         "run_experts integers": [
             torch.ones(2, 48),
@@ -108,6 +113,9 @@ def calls(platform):
             *integers(6, 2, 1),
             48,
             SILU,
+            True,
+            None,
+            None,
         ],
         "add_lora": add_lora(halves(3, 9), False),
         "add_lora lookup": add_lora(ints(0, 8, 3), True),

@@ -80,7 +80,9 @@ def test_activation_of_extremes(native, dtype, assert_close, name):
     op = ActivationOp(name, False, dtype)
     x = torch.tensor([[0, 1e-6, 20, 87.5, 88.5, 100, 6e4]]).to(dtype)
     x = torch.cat([x, -x])
-    assert_close(native(op)(x), op(x.float()))
+    expected = op(x.float())
+    expected[expected > torch.finfo(dtype).max] = torch.inf  # A square may overflow.
+    assert_close(native(op)(x), expected)
     assert native(op)(torch.full_like(x, torch.nan)).isnan().all()
 
 

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 
 from vllm.api import ActivatedLinearOp, ActivationOp, ExpertsOp, LinearOp, RouteOp, Routing
@@ -27,9 +28,10 @@ def test_route(native, dtype):
         weight = (torch.randn(routing.experts, op.size) / op.size**0.5).to(dtype)
         bias = rng.choice([None, torch.randn(routing.experts) / 4])
         count = rng.choice([None, torch.tensor([rng.randint(0, tokens)], dtype=torch.int32)])
+        vectors = [rng.choice([None, torch.randn(routing.experts)]) for _ in range(2)]
         (ids, topk_weights), expected = (
-            native(op)(x, weight, bias, count),
-            op(x, weight, bias, count),
+            native(op)(x, weight, bias, count, *vectors),
+            op(x, weight, bias, count, *vectors),
         )
         assert torch.equal(ids, expected[0])
         torch.testing.assert_close(topk_weights[ids >= 0], expected[1][ids >= 0])
@@ -37,22 +39,36 @@ def test_route(native, dtype):
             assert len(set(row) & set(range(routing.experts))) == routing.top_k
 
 
-def experts_op(bind, count, top_k, size, inner, dtype):
-    widen, narrow = LinearOp(size, 2 * inner, False, dtype), LinearOp(inner, size, False, dtype)
-    gate_up = ActivatedLinearOp(bind(widen), bind(ActivationOp("silu", True, dtype)))
+def random_stacks(op, count):
+    """Biases are large enough to reach an activation's limits."""
+    scales = {"weight": op.in_features**-0.5, "bias": 4}
+    return {
+        kind: (torch.randn(count, *shape) * scales[kind]).to(dtype)
+        for kind, (shape, dtype) in op.tensors().items()
+    }
+
+
+def experts_op(bind, count, top_k, size, inner, dtype, activation, gated, bias):
+    widen = LinearOp(size, (1 + gated) * inner, bias, dtype)
+    narrow = LinearOp(inner, size, bias, dtype)
+    gate_up = ActivatedLinearOp(bind(widen), bind(ActivationOp(activation, gated, dtype)))
     return bind(ExpertsOp(count, top_k, bind(gate_up), bind(narrow), 1024))
 
 
-def test_experts_are_right_and_the_same_in_any_batch(native, dtype, assert_close):
+@pytest.mark.parametrize(
+    "form", [("silu", True, False), ("clamped_swiglu", True, True), ("relu2", False, False)]
+)
+def test_experts_are_right_and_the_same_in_any_batch(native, dtype, assert_close, form):
     rng = random.Random(1)
     for tokens in 1, 1, 2, 7, 30, 700:
         count, size, inner = rng.randint(3, 6), rng.choice([7, 64, 601]), rng.randint(1, 90)
-        kernel = experts_op(native, count, 3, size, inner, dtype)
-        reference = experts_op(lambda op: op, count, 3, size, inner, torch.float32)
-        shapes = (count, 2 * inner, size), (count, size, inner)
-        stacks = [(torch.randn(shape) / shape[2] ** 0.5).to(dtype) for shape in shapes]
-        weights = kernel.prepare(*({"weight": each} for each in stacks))
-        exact = reference.prepare(*({"weight": each.float()} for each in stacks))
+        kernel = experts_op(native, count, 3, size, inner, dtype, *form)
+        reference = experts_op(lambda op: op, count, 3, size, inner, torch.float32, *form)
+        stacks = [random_stacks(op, count) for op in (kernel.gate_up.linear, kernel.down)]
+        if form[0] != "silu":  # So that results are about one, as the tolerance assumes.
+            stacks[1] = {kind: each / 16 for kind, each in stacks[1].items()}
+        weights = kernel.prepare(*stacks)
+        exact = reference.prepare(*({k: x.float() for k, x in each.items()} for each in stacks))
         x, addend = torch.randn(2, tokens, size).to(dtype)
         addend = rng.choice([None, addend])
         topk_weights, ids = torch.randn(tokens, count).softmax(1).topk(3)

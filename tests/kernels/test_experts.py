@@ -38,26 +38,35 @@ def test_route(name, size, few_tokens, monkeypatch):
     weight = randn(routing.experts, size, dtype=HALF, scale=size**-0.5)
     bias = randn(routing.experts, scale=0.3) - 1 if routing.sigmoid else None
     x[-3:] = torch.nan
-    ids, topk_weights = kernel_for(op, TritonRoute)(x, weight, bias, ints([17]))
-    expected_ids, expected_weights = op(x, weight, bias, ints([17]))
+    vectors = randn(2, routing.experts) if name == "softmax" else ()
+    ids, topk_weights = kernel_for(op, TritonRoute)(x, weight, bias, ints([17]), *vectors)
+    expected_ids, expected_weights = op(x, weight, bias, ints([17]), *vectors)
     assert torch.equal(ids[:16], expected_ids[:16])
     assert_rows_close(topk_weights[:16], expected_weights[:16])
     assert len(set(ids[16].tolist()) & set(range(routing.experts))) == routing.top_k
     assert (ids[17:] == -1).all()
 
 
-def check_experts(count, top_k, size, inner, dtype, token_counts, kind=TritonExperts):
-    activation = ActivationOp("silu", True, dtype)
-    widen, down = LinearOp(size, 2 * inner, False, dtype), LinearOp(inner, size, False, dtype)
+def random_stacks(op, count):
+    """Biases are large enough to reach an activation's limits."""
+    scales = {"weight": op.in_features**-0.5, "bias": 4}
+    return {
+        kind: randn(count, *shape, dtype=dtype, scale=scales[kind])
+        for kind, (shape, dtype) in op.tensors().items()
+    }
+
+
+def check_experts(count, top_k, size, inner, dtype, token_counts, kind=TritonExperts, form="silu"):
+    gated, bias = form != "relu2", form == "clamped_swiglu"
+    activation = ActivationOp(form, gated, dtype)
+    widen = LinearOp(size, (1 + gated) * inner, bias, dtype)
+    down = LinearOp(inner, size, bias, dtype)
     op = ExpertsOp(count, top_k, ActivatedLinearOp(widen, activation), down, 1)
     ours = ActivatedLinearOp(widen, kernel_for(activation, TritonActivation))
     kernel = kernel_for(ExpertsOp(count, top_k, ours, down, 1), kind)
-    stacks = (
-        randn(count, 2 * inner, size, dtype=dtype, scale=size**-0.5),
-        randn(count, size, inner, dtype=dtype, scale=inner**-0.5),
-    )
-    weights = kernel.prepare(*({"weight": stack} for stack in stacks))
-    reference = op.prepare(*({"weight": stack.float()} for stack in stacks))
+    stacks = random_stacks(widen, count), random_stacks(down, count)
+    weights = kernel.prepare(*stacks)
+    reference = op.prepare(*({k: x.float() for k, x in each.items()} for each in stacks))
     for tokens in token_counts:
         x, topk_weights = randn(tokens, size, dtype=dtype), randn(tokens, top_k)
         popularity = torch.linspace(3, -3, count, device=DEVICE)  # Some experts get no token.
@@ -71,6 +80,11 @@ def check_experts(count, top_k, size, inner, dtype, token_counts, kind=TritonExp
 @pytest.mark.parametrize("dtype", [HALF, torch.float32])
 def test_experts_of_awkward_sizes(dtype):
     check_experts(6, 3, 136, 40, dtype, [1, 6, 61] if dtype == HALF else [1, 6])
+
+
+@pytest.mark.parametrize("form", ["clamped_swiglu", "relu2"])
+def test_biased_and_ungated_experts(form):
+    check_experts(4, 3, 72, 40, HALF, [1, 6, 21], form=form)
 
 
 def test_a_few_tokens_that_are_not_grouped():
@@ -88,3 +102,9 @@ def test_every_tiling():
 def test_experts_that_fill_hoppers_tiles():
     check_experts(64, 6, 2048, 1408, HALF, [100, 700, 4001], HopperExperts)
     check_experts(3, 2, 192, 64, HALVES[-1], [131, 5000], HopperExperts)
+
+
+@needs_hopper
+def test_biased_and_ungated_experts_of_published_sizes():
+    check_experts(32, 4, 2880, 2880, HALF, [1, 9, 700, 4001], HopperExperts, "clamped_swiglu")
+    check_experts(32, 6, 2688, 1856, HALF, [1, 9, 100, 4001], HopperExperts, "relu2")

@@ -38,7 +38,8 @@ struct Groups {
 }  // namespace
 
 Call route(Array ids, Array shares, Array x, Array weight, OptionalArray bias, OptionalArray count,
-           bool sigmoid, bool normalize, float scale, int groups, int top_groups, int leaders) {
+           bool sigmoid, bool normalize, float scale, int groups, int top_groups, int leaders,
+           OptionalArray logit_bias, OptionalArray factors) {
   weight.expect_rows("The weight");
   ids.expect("The experts' numbers", Type::i32, {kAny, kAny});
   const Size experts = weight.shape[0], size = weight.columns();
@@ -46,6 +47,8 @@ Call route(Array ids, Array shares, Array x, Array weight, OptionalArray bias, O
   x.expect("The input", weight.type, {tokens, size});
   shares.expect("The shares", Type::f32, {tokens, top_k});
   if (bias) bias->expect("The bias", Type::f32, {experts});
+  if (logit_bias) logit_bias->expect("The logits' bias", Type::f32, {experts});
+  if (factors) factors->expect("The experts' scales", Type::f32, {experts});
   if (count) count->expect("The count of tokens", Type::i32, {1});
   check_index("top_k", top_k, 1, experts + 1);
   require(groups > 0 && experts % groups == 0, "The experts must form equal groups.");
@@ -62,6 +65,7 @@ Call route(Array ids, Array shares, Array x, Array weight, OptionalArray bias, O
     machine.pool.run(real, [&](Size token, int thread) {
       float *scores = logits.get() + token * experts, *biased = floats.get() + thread * 2 * experts;
       std::int32_t* order = orders.get() + thread * experts;
+      for (Size i = 0; logit_bias && i < experts; i++) scores[i] += logit_bias->as<float>()[i];
       to_scores(scores, experts, sigmoid);
       for (Size i = 0; i < experts; i++) biased[i] = scores[i] + (bias ? bias->as<float>()[i] : 0);
       if (top_groups < groups) {
@@ -73,7 +77,8 @@ Call route(Array ids, Array shares, Array x, Array weight, OptionalArray bias, O
       for (Size i = 0; i < top_k; i++) total += scores[order[i]];
       for (Size i = 0; i < top_k; i++) {
         ids.as<std::int32_t>()[token * top_k + i] = order[i];
-        shares.as<float>()[token * top_k + i] = scores[order[i]] / (normalize ? total : 1) * scale;
+        const float factor = factors ? factors->as<float>()[order[i]] * scale : scale;
+        shares.as<float>()[token * top_k + i] = scores[order[i]] / (normalize ? total : 1) * factor;
       }
     });
     std::fill_n(ids.as<std::int32_t>() + real * top_k, (tokens - real) * top_k, -1);
@@ -84,13 +89,16 @@ Call route(Array ids, Array shares, Array x, Array weight, OptionalArray bias, O
 Call run_experts(Array out, Array x, Array ids, Array shares, OptionalArray addend, Array gate_up,
                  OptionalArray gate_up_scales, OptionalArray gate_up_order, Array down,
                  OptionalArray down_scales, OptionalArray down_order, Size inner,
-                 Activation activation) {
+                 Activation activation, bool gated, OptionalArray gate_up_bias,
+                 OptionalArray down_bias) {
   out.expect_rows("The output");
   const Size tokens = out.shape[0], size = out.columns();
-  const Stack gate_up_proj(gate_up, gate_up_scales, gate_up_order, out.type, inner, size, true);
+  const Stack gate_up_proj(gate_up, gate_up_scales, gate_up_order, out.type, inner, size, gated);
   const Stack down_proj(down, down_scales, down_order, out.type, size, inner, false);
   const Size experts = gate_up_proj.matrices();
   require(down_proj.matrices() == experts, "Both projections must have the same experts.");
+  if (gate_up_bias) gate_up_bias->expect("A bias", out.type, {experts, (1 + gated) * inner});
+  if (down_bias) down_bias->expect("A bias", out.type, {experts, size});
   x.expect("The input", out.type, {tokens, size});
   ids.expect("The experts' numbers", Type::i32, {tokens, kAny});
   const Size top_k = ids.columns();
@@ -124,9 +132,10 @@ Call run_experts(Array out, Array x, Array ids, Array shares, OptionalArray adde
           blocks.push_back({chosen[wave[i]], i, 0});
         }
       }
-      gate_up_proj.multiply(machine, blocks, {x.data, picks.data()}, nullptr, activation,
-                            hidden.get());
-      down_proj.multiply(machine, blocks, {hidden.get()}, nullptr, Activation::none, results.get());
+      gate_up_proj.multiply(machine, blocks, {x.data, picks.data()}, data_of(gate_up_bias),
+                            activation, hidden.get());
+      down_proj.multiply(machine, blocks, {hidden.get()}, data_of(down_bias), Activation::none,
+                         results.get());
       constexpr Size kColumns = 512;  // A token may be in many rows, so threads take columns.
       machine.for_rows(ceil_div(size, kColumns), rows * kColumns, [&](Size part) {
         const Size first = part * kColumns, count = std::min(kColumns, size - first);

@@ -11,7 +11,7 @@ namespace vllm {
 using Size = std::int64_t;
 
 enum class Type { f32, f16, bf16, i32, e4m3, e5m2 };
-enum class Activation { none, silu, relu, gelu, gelu_tanh, quick_gelu };
+enum class Activation { none, silu, relu, gelu, gelu_tanh, quick_gelu, relu2, clamped_swiglu };
 
 constexpr Size kPanel = 64;       // Outputs that are packed side by side.
 constexpr Size kBlockRows = 192;  // The most tokens in one call of `linear`.

@@ -102,7 +102,9 @@ NB_MODULE(_native, m) {
       .value("relu", Activation::relu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("quick_gelu", Activation::quick_gelu);
+      .value("quick_gelu", Activation::quick_gelu)
+      .value("relu2", Activation::relu2)
+      .value("clamped_swiglu", Activation::clamped_swiglu);
   nb::class_<Call>(m, "Call");
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<const std::string&, int, std::vector<int>>())

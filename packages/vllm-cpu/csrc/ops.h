@@ -53,10 +53,12 @@ Call linear(Array out, Array x, Array packed, OptionalArray scales, OptionalArra
 
 // experts.cpp
 Call route(Array ids, Array shares, Array x, Array weight, OptionalArray bias, OptionalArray count,
-           bool sigmoid, bool normalize, float scale, int groups, int top_groups, int leaders);
+           bool sigmoid, bool normalize, float scale, int groups, int top_groups, int leaders,
+           OptionalArray logit_bias, OptionalArray factors);
 Call run_experts(Array out, Array x, Array ids, Array shares, OptionalArray addend, Array gate_up,
                  OptionalArray gate_up_scales, OptionalArray gate_up_order, Array down,
-                 OptionalArray down_scales, OptionalArray down_order, Size inner, Activation);
+                 OptionalArray down_scales, OptionalArray down_order, Size inner, Activation,
+                 bool gated, OptionalArray gate_up_bias, OptionalArray down_bias);
 
 // lora.cpp. `tiles` holds each one's slot, first place in `order` and count of tokens.
 Call add_lora(Array out, Array x, Array down, Array up, Array ranks, Array order, Array tiles,

@@ -112,10 +112,12 @@ void Stack::multiply(Machine& machine, const std::vector<Block>& blocks, Inputs 
     const Block& block = blocks[task / panels];
     IntFormat format = shared;
     if (scales_) format.scales = scales_->row(block.matrix * panels * format.groups);
+    const Size biases_before = block.matrix * width_ * (1 + gated_) * size_of(type_);
     const Matmul matmul{
         .x = ready ? x.data : operands.get(), .weights = packed_.row(block.matrix * panels * steps),
-        .bias = bias, .out = out, .steps = steps, .width = width_, .activation = activation,
-        .gated = gated_, .integers = &format,
+        .bias = bias ? static_cast<const char*>(bias) + biases_before : nullptr, .out = out,
+        .steps = steps, .width = width_, .activation = activation, .gated = gated_,
+        .integers = &format,
     };
     (scales_ ? kernels.integer_linear : kernels.linear)(matmul, task % panels, block.first,
                                                         block.rows);

@@ -43,7 +43,7 @@ class Stack {
 
   Size matrices() const { return packed_.shape[0]; }
 
-  // `blocks` cover the rows of `out`, in order.
+  // `blocks` cover the rows of `out`, in order. `bias`, if any, has a row for each matrix.
   void multiply(Machine&, const std::vector<Block>& blocks, Inputs, const void* bias, Activation,
                 void* out) const;
 

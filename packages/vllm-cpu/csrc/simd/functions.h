@@ -51,6 +51,8 @@ INLINE Floats normal_cdf(Floats x) {
   return x < 0.f ? tail : 1.f - tail;
 }
 
+constexpr float kSwigluLimit = 7;
+
 INLINE Floats activated(Floats x, Activation kind) {
   switch (kind) {
     case Activation::silu: return x / (1.f + exp(-x));
@@ -58,10 +60,18 @@ INLINE Floats activated(Floats x, Activation kind) {
     case Activation::gelu: return x * normal_cdf(x);
     case Activation::gelu_tanh:
       return x / (1.f + exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f))));
+    case Activation::relu2: return vmax(x, Floats{}) * vmax(x, Floats{});
+    case Activation::clamped_swiglu: x = vmin(x, splat(kSwigluLimit)); [[fallthrough]];
     case Activation::quick_gelu: return x / (1.f + exp(-1.702f * x));
     case Activation::none: break;
   }
   return x;
+}
+
+// What a gated activation multiplies the activated gate by.
+INLINE Floats multiplier(Floats up, Activation kind) {
+  if (kind != Activation::clamped_swiglu) return up;
+  return vmin(vmax(up, splat(-kSwigluLimit)), splat(kSwigluLimit)) + 1.f;
 }
 
 }  // namespace vllm::ISA

@@ -61,7 +61,7 @@ void epilogue(const Matmul& matmul, Size panel, Size first_row, Size rows,
   for (Size row = 0; row < rows; row++, out += width) {
     for (Size i = 0; i < count; i += kLanes) {
       Floats y = activated(load(sums[row] + i) + load(bias + i), activation);
-      if (gated) y *= load(sums[row] + span + i) + load(bias + span + i);
+      if (gated) y *= multiplier(load(sums[row] + span + i) + load(bias + span + i), activation);
       store(out + i, y, count - i);
     }
   }

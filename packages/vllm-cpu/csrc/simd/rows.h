@@ -49,7 +49,7 @@ void activate(const void* from, void* to, Size width, Activation activation, boo
   const T* x = static_cast<const T*>(from);
   for (Size i = 0; i < width; i += kLanes) {
     Floats y = activated(load(x + i, width - i), activation);
-    if (gated) y *= load(x + width + i, width - i);
+    if (gated) y *= multiplier(load(x + width + i, width - i), activation);
     store(static_cast<T*>(to) + i, y, width - i);
   }
 }

@@ -10,6 +10,8 @@ class Activation(enum.Enum):
     gelu = 3
     gelu_tanh = 4
     quick_gelu = 5
+    relu2 = 6
+    clamped_swiglu = 7
 
 class Call: ...
 

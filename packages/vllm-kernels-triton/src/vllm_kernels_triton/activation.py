@@ -62,7 +62,7 @@ def _activation(
 
 class TritonActivation(TritonOp, ActivationOp):
     def refusal(self) -> str | None:
-        known = self.name in ("silu", "relu", "gelu", "gelu_tanh")
+        known = self.name in ("silu", "relu", "gelu", "gelu_tanh", "relu2", "clamped_swiglu")
         return None if known else f"it has no {self.name}"
 
     def __call__(self, x: Tensor) -> Tensor:

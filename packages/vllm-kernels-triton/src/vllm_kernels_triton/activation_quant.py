@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_kernels_triton.activation import activate
+from vllm_kernels_triton.activation import activate, multiplier
 from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait, warps_for
 from vllm_kernels_triton.tuning import Tuning
 
@@ -116,7 +116,7 @@ def _quantize_rows(
     source = x + token * (SIZE * (1 + GATED)) + columns
     row = activate(tl.load(source, columns < SIZE, other=0).to(tl.float32), NAME)
     if GATED:
-        row *= tl.load(source + SIZE, columns < SIZE, other=0)
+        row *= multiplier(tl.load(source + SIZE, columns < SIZE, other=0), NAME)
     if out is not None:
         tl.store(out + token * SIZE + columns, row, columns < SIZE)
     store_quantized(row, values, scales, SIZE, GROUP)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_kernels_triton.activation import activate
+from vllm_kernels_triton.activation import activate, multiplier
 from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait, warps_for
 from vllm_kernels_triton.tuning import Tuning
 
@@ -44,7 +44,7 @@ def _gemv(
         up = tl.sum(second.to(tl.float32) * vector, 1)
         if bias is not None:
             up += tl.load(bias + OUTPUTS + rows)
-        values *= up
+        values *= multiplier(up, ACTIVATION)
     tl.store(out + rows, values)
 
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm.api import LORA_TILE, LoraOp, LoraRouting, LoraWeights, Platform
-from vllm_kernels_triton.activation import TritonActivation, activate
+from vllm_kernels_triton.activation import TritonActivation, activate, multiplier
 from vllm_kernels_triton.launch import TritonOp, arrives_last, pdl_launch_dependents, pdl_wait
 from vllm_kernels_triton.platform import GpuPlatform
 
@@ -172,7 +172,7 @@ def lora_expand(
     values += _delta(inner, present, factors, up, columns, used, rank, RANK, STEP)
     values = activate(values, ACTIVATION)
     if GATED:
-        values *= ups
+        values *= multiplier(ups, ACTIVATION)
     tl.store(out + tokens * size + columns[None, :], values, mask)
 
 

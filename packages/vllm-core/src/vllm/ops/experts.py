@@ -91,12 +91,6 @@ class ExpertsOp(Op):
         linears = self.gate_up.linear, self.down
         return any(len(fields(op)) > len(fields(LinearOp)) for op in linears)
 
-    @property
-    def plain(self) -> bool:
-        """Whether the experts are gated, and each projection is just a plain weight."""
-        biased = self.gate_up.linear.bias or self.down.bias
-        return self.gate_up.activation.gated and not (biased or self.quantized)
-
     def prepare(self, gate_up: dict[str, Tensor], down: dict[str, Tensor]) -> Any:
         """Each is what that op's `tensors` lists, for all experts, stacked on a new first axis."""
         return [

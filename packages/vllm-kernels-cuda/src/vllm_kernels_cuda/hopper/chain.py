@@ -124,14 +124,16 @@ class Chains:
         self._open: _Launch | None = None
         self._input_sizes: set[int] = set()
 
-    def admit(self, inputs: int, rows: int, gated: bool, bits: int, dtype: torch.dtype) -> bool:
+    def admit(
+        self, inputs: int, rows: int, activation: str, gated: bool, bits: int, dtype: torch.dtype
+    ) -> bool:
         """Whether a linear layer can be a link. If so, the kernel starts to compile."""
         whole = inputs * bits % 1024 == 0 and rows % (_UNIT * (1 + gated)) == 0
         fits = inputs <= _MAX_INPUTS and self._rows_of_a_block(rows) <= _MAX_ROWS
-        if whole and fits:
+        if admitted := whole and fits and activation in _ACTIVATIONS:
             self._input_sizes.add(inputs)
             _kernel(dtype)
-        return whole and fits
+        return admitted
 
     def takes(self, x: Tensor) -> bool:
         """Whether `x` is one token, of a size that a layer takes, in a graph being captured."""

@@ -1,6 +1,6 @@
 """Experts on so many tokens that each fills tiles of `gemm.cu`. Triton's kernels serve the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, cast
 
@@ -25,14 +25,19 @@ class GroupedGemms:
         self, op: ExpertsOp, tuning: Tuning, packing: Packing, inputs: Callable[[Tensor], Operand]
     ) -> None:
         self._op, self._tuning, self._inputs = op, tuning, inputs
-        self.down = Gemm(dtype=op.down.dtype, sms=tuning.sms, packing=packing)
+        activation = op.gate_up.activation
+        quantizes = activation.gated and bool(packing.group)
+        self.down = Gemm(
+            dtype=op.down.dtype, sms=tuning.sms, packing=packing, expert_biases=op.down.bias
+        )
         self.gate_up = replace(
             self.down,
-            activation=op.gate_up.activation.name,
-            gated=True,
+            activation=activation.name,
+            gated=activation.gated,
+            expert_biases=op.gate_up.linear.bias,
             gathers=True,
-            quantizes=bool(packing.group),
-            stores=not packing.group,
+            quantizes=quantizes,
+            stores=not quantizes,
         )
         if self.suits(op.max_tokens):  # They compile in the background.
             self.gate_up.kernel()
@@ -46,18 +51,31 @@ class GroupedGemms:
         x: Tensor,
         ids: Tensor,
         topk_weights: Tensor,
-        weights: tuple[Operand, Operand],
+        weights: Iterator[tuple[Operand, Tensor | None]],
         addend: Tensor | None,
     ) -> Tensor:
+        """`weights` has each matmul's weight and bias, and is asked as late as can be."""
         op, x, ids = self._op, x.contiguous(), ids.contiguous()
         counts, sources, places = grouped.sort_pairs(
             ids, op.experts, EXPERT_ALIGNMENT, self._tuning
         )
         inner = x.new_empty(len(sources), op.down.in_features)
-        self.gate_up.multiply(self._inputs(x), weights[0], inner, counts=counts, sources=sources)
+        self._multiply(self.gate_up, x, *next(weights), inner, counts, sources)
         results = x.new_empty(len(sources), op.down.out_features)
-        self.down.multiply(self._inputs(inner), weights[1], results, counts=counts)
+        self._multiply(self.down, inner, *next(weights), results, counts)
         return grouped.combine(results, ids, topk_weights, addend, self._tuning, places)
+
+    def _multiply(
+        self,
+        gemm: Gemm,
+        x: Tensor,
+        weight: Operand,
+        bias: Tensor | None,
+        out: Tensor,
+        counts: Tensor,
+        sources: Tensor | None = None,
+    ) -> None:
+        gemm.multiply(self._inputs(x), weight, out, bias=bias, counts=counts, sources=sources)
 
 
 def _size_refusal(op: ExpertsOp, packing: Packing) -> str | None:
@@ -88,8 +106,8 @@ class HopperExperts(TritonExperts):
     ) -> Tensor:
         if not self._gemms.suits(len(x)):
             return super().__call__(x, ids, topk_weights, weights, addend)
-        gate_up, down = (Operand(stack.flatten(0, 1)) for stack in weights)
-        return self._gemms(x, ids, topk_weights, (gate_up, down), addend)
+        operands = ((Operand(stack.flatten(0, 1)), bias) for stack, bias in weights)
+        return self._gemms(x, ids, topk_weights, operands, addend)
 
 
 class HopperQuantizedExperts(TritonQuantizedExperts):
@@ -121,4 +139,5 @@ class HopperQuantizedExperts(TritonQuantizedExperts):
         gate_up, down = map(operand, weights)
         if not (self._gemms.suits(len(x)) and gate_up and down):
             return super().__call__(x, ids, topk_weights, weights, addend)
-        return self._gemms(x, ids, topk_weights, (gate_up, down), addend)
+        operands = zip((gate_up, down), (each.bias for each in weights), strict=True)
+        return self._gemms(x, ids, topk_weights, operands, addend)

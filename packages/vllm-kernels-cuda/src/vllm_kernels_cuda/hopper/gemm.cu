@@ -16,7 +16,7 @@ struct Arguments {
   const char* x_data;
   const int* sources;  // If GATHERS, the row of `x` that each token is.
   const int* counts;  // Each expert's tokens. If null, there are `tokens`.
-  const Half* bias;
+  const Half* bias;  // [rows], or if BIAS is 2, [experts, rows].
   const float* scales;  // [rows], or [experts, blocks of rows, steps].
   const float* token_scales;  // [tokens], or [steps, scale_pitch].
   char* quantized;  // If QUANTIZES, the result in FP8, and its scales: [groups, quantized_pitch].
@@ -206,9 +206,10 @@ INLINE void mainloop(const Arguments& a, Tile tile, int warp, PipelineState& pip
 #endif
 
 INLINE void add_bias(const Arguments& a, Tile tile, Accumulator& d) {
+  const Half* own = a.bias + (BIAS == 2 ? tile.expert * a.outputs * (1 + GATED) : 0);
   UNROLL for (int i = 0; i < HALF_ROWS / 4; i++) {
     int row = tile.first_row(a, i / 16) + i % 16 * 8 + threadIdx.x % 4 * 2;
-    float2 bias = unpack(*(const u32*)(a.bias + min(row, a.outputs * (1 + GATED) - 2)));
+    float2 bias = unpack(*(const u32*)(own + min(row, a.outputs * (1 + GATED) - 2)));
     d[4 * i] += bias.x, d[4 * i + 1] += bias.y, d[4 * i + 2] += bias.x, d[4 * i + 3] += bias.y;
   }
 }
@@ -250,7 +251,8 @@ INLINE void quantize_results(const Arguments& a, Tile tile, int warp) {
 INLINE void store(const Arguments& a, Tile tile, int warp, Accumulator& d) {
   int lane = threadIdx.x % 32;
   auto result = [&](int i) {
-    return activate(d[i], ACTIVATION) * (GATED ? d[(i + HALF_ROWS / 2) % HALF_ROWS] : 1);
+    return activate<ACTIVATION>(d[i]) *
+           (GATED ? multiplier<ACTIVATION>(d[(i + HALF_ROWS / 2) % HALF_ROWS]) : 1);
   };
   UNROLL for (int box = 0; box < COLUMNS / 64; box++) {
     u32 buffer = smem_addr(shared->results[warp][box % 2]), pairs[4][4];

@@ -31,6 +31,7 @@ class Gemm:
     activation: str = ""
     gated: bool = False
     bias: bool = False
+    expert_biases: bool = False  # Each expert has a bias of its own.
     gathers: bool = False  # Tokens are listed rows of the input, which has whole steps.
     quantizes: bool = False  # A gated result also gets an FP8 copy, by `BLOCK_FP8_QUANT`.
     stores: bool = True  # If not, only that copy is written.
@@ -44,7 +45,7 @@ class Gemm:
             GROUP=self.packing.group,
             ACTIVATION=self.activation or "none",
             GATED=int(self.gated),
-            BIAS=int(self.bias),
+            BIAS=2 if self.expert_biases else int(self.bias),
             GATHERS=int(self.gathers),
             QUANTIZES=int(self.quantizes),
             STORES=int(self.stores),

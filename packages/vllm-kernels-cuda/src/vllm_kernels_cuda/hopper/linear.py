@@ -49,7 +49,7 @@ class HopperLinear(TritonLinear):
                 bias=self.bias,
             )
             sizes = self.in_features, self.out_features
-            self._chained = self._chains.admit(*sizes, gated, 16, self.dtype)
+            self._chained = self._chains.admit(*sizes, activation, gated, 16, self.dtype)
             if activation:
                 self._gemm.kernel()
 

@@ -219,8 +219,11 @@ INLINE void epilogue(const Arguments& a, Work work, const float* sums) {
     const float* own = sums + min(i, share - 1) * PITCH + row;
     float4 x = total(added, own, share), up = {1, 1, 1, 1};
     if (GATED) up = total(added_up, own + COLUMNS, share);
-    uint2 result = {pack(activate(x.x, ACTIVATION) * up.x, activate(x.y, ACTIVATION) * up.y),
-                    pack(activate(x.z, ACTIVATION) * up.z, activate(x.w, ACTIVATION) * up.w)};
+    auto finish = [](float gate, float other) {
+      return activate<ACTIVATION>(gate) * (GATED ? multiplier<ACTIVATION>(other) : 1);
+    };
+    uint2 result = {pack(finish(x.x, up.x), finish(x.y, up.y)),
+                    pack(finish(x.z, up.z), finish(x.w, up.w))};
     if (i < min(share, count - first)) *(uint2*)(out + i * a.outputs) = result;
   }
 }

@@ -66,7 +66,7 @@ class HopperQuantizedLinear(TritonQuantizedLinear):
         self._chained = self.scheme.group in (0, _BLOCK) and self._chains.admit(
             self.in_features,
             self.out_features,
-            activation_args(activation)[1],
+            *activation_args(activation),
             self.scheme.bits,
             self.dtype,
         )

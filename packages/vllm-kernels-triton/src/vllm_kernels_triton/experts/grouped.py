@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_kernels_triton.activation import activate
+from vllm_kernels_triton.activation import activate, multiplier
 from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait
 from vllm_kernels_triton.tuning import Tuning
 
@@ -92,6 +92,7 @@ def sort_pairs(
 def grouped_gemm(
     x: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     lists: tl.tensor,
     counts: tl.tensor,
     out: tl.tensor,
@@ -102,20 +103,20 @@ def grouped_gemm(
     OUTPUTS: tl.constexpr,
     SHARING: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
     PAIRS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`out` has a row for each pair, and `x` one for each `SHARING` pairs. `ACTIVATION` is gated.
+    """`out` has a row for each pair, and `x` one for each `SHARING` pairs.
 
     A program takes `PAIRS` pairs of one expert, and `ROWS` rows of its weights. The grid is for
     the most tiles that any routing could need.
     """
     pdl_launch_dependents(PDL)
     pdl_wait(PDL)
-    gated: tl.constexpr = ACTIVATION != ""
-    height: tl.constexpr = OUTPUTS * (1 + gated)
+    height: tl.constexpr = OUTPUTS * (1 + GATED)
     row_tiles: tl.constexpr = (height + ROWS - 1) // ROWS
     experts = tl.arange(0, EXPERTS_WIDTH)
     needed = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, other=0), PAIRS) * row_tiles
@@ -134,7 +135,7 @@ def grouped_gemm(
     # If gated, a tile's rows are by turns the gate projection's and the up projection's.
     rows, k = row_tile * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK_K)[None, :]
     rows = tl.minimum(rows, height - 1)
-    if gated:
+    if GATED:
         rows = rows // 2 + rows % 2 * OUTPUTS
     left = x + (pairs // SHARING).to(tl.int64) * INPUTS + k
     right = weight + (expert.to(tl.int64) * height + rows[:, None]) * INPUTS + k
@@ -153,9 +154,13 @@ def grouped_gemm(
             total = tl.dot(inputs, weights.T, total, input_precision="ieee")
     if swap:
         total = total.T
-    if gated:
+    if bias is not None:
+        total += tl.load(bias + expert * height + rows)[None, :]
+    if GATED:
         gate, up = total.reshape(PAIRS, ROWS // 2, 2).split()
-        total = activate(gate, ACTIVATION) * up
+        total = activate(gate, ACTIVATION) * multiplier(up, ACTIVATION)
+    else:
+        total = activate(total, ACTIVATION)
     columns = row_tile * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
     tl.store(out + pairs.to(tl.int64) * OUTPUTS + columns, total, present & (columns < OUTPUTS))
 

@@ -1,12 +1,12 @@
 """Chooses the experts' kernels and tiles by the number of tokens, and launches them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from vllm.api import ExpertsOp, Platform
+from vllm.api import ActivationOp, ExpertsOp, Platform
 from vllm_kernels_triton.activation import TritonActivation
 from vllm_kernels_triton.experts import direct, grouped
 from vllm_kernels_triton.launch import TritonOp, warps_for
@@ -15,11 +15,16 @@ from vllm_kernels_triton.tuning import ExpertTiling
 _DIRECT_BYTES = 2**16  # Of the weights for one output, which a program holds in its registers.
 
 
+class Projection(NamedTuple):
+    weight: Tensor  # [experts, outputs, inputs]
+    bias: Tensor | None
+
+
 class TritonExperts(TritonOp, ExpertsOp):
     capturable = True
 
     def refusal(self) -> str | None:
-        if not self.plain:
+        if self.quantized:
             return "it takes plain weights"
         ours = isinstance(self.gate_up.activation, TritonActivation)
         return None if ours else "its activation is another kernel"
@@ -27,18 +32,22 @@ class TritonExperts(TritonOp, ExpertsOp):
     def setup(self, platform: Platform) -> None:
         super().setup(platform)
         self._size, self._inner = self.down.out_features, self.down.in_features
-        self._activation = self.gate_up.activation.name
+        self._activation = self.gate_up.activation
         self._places = triton.next_power_of_2(self.top_k)
         self._widths = triton.next_power_of_2(self._size), triton.next_power_of_2(self._inner)
-        self._per_output = 2 * self._widths[0], self._places * self._widths[1]
+        halves = 1 + self._activation.gated
+        self._per_output = halves * self._widths[0], self._places * self._widths[1]
         fits = max(self._per_output) * self.down.dtype.itemsize <= _DIRECT_BYTES
         few = int(self.tuning.direct_expert_load * self.experts / self.top_k)
         self._direct_tokens = max(1, few) if fits else 0
 
     def prepare(self, gate_up: dict[str, Tensor], down: dict[str, Tensor]) -> Any:
         """Also compiles each tiling that a step can reach."""
-        weights = gate_up["weight"], down["weight"]
-        x = weights[0].new_zeros(1, self._size)
+        weights = (
+            Projection(gate_up["weight"], gate_up.get("bias")),
+            Projection(down["weight"], down.get("bias")),
+        )
+        x = gate_up["weight"].new_zeros(1, self._size)
         ids = torch.full((1, self.top_k), -1, dtype=torch.int32, device=x.device)
         for tilings in self.tuning.experts.values():
             self._grouped(x, ids, *weights, tilings)
@@ -81,7 +90,7 @@ class TritonExperts(TritonOp, ExpertsOp):
         inner = x.new_empty(ids.numel(), self._inner)
         direct.gate_up_gemv[triton.cdiv(self._inner, rows[0]), len(inner)](
             x,
-            weights[0],
+            *weights[0],
             ids,
             inner,
             SIZE=self._size,
@@ -89,13 +98,14 @@ class TritonExperts(TritonOp, ExpertsOp):
             TOP_K=self.top_k,
             ROWS=rows[0],
             WIDTH=self._widths[0],
-            ACTIVATION=self._activation,
+            ACTIVATION=self._activation.name,
+            GATED=self._activation.gated,
             num_warps=warps[0],
             **tuning.launch,
         )
         direct.down_gemv[triton.cdiv(self._size, rows[1]), len(x)](
             inner,
-            weights[1],
+            *weights[1],
             ids,
             topk_weights,
             addend,
@@ -118,34 +128,35 @@ class TritonExperts(TritonOp, ExpertsOp):
         self,
         x: Tensor,
         ids: Tensor,
-        gate_up: Tensor,
-        down: Tensor,
+        gate_up: Projection,
+        down: Projection,
         tilings: tuple[ExpertTiling, ExpertTiling],
     ) -> Tensor:
         """Each pair's result."""
         lists, counts = grouped.list_pairs(ids, self.experts, self.tuning)
         inner = self._multiply(x, gate_up, lists, counts, self.top_k, self._activation, tilings[0])
-        return self._multiply(inner, down, lists, counts, 1, "", tilings[1])
+        return self._multiply(inner, down, lists, counts, 1, None, tilings[1])
 
     def _multiply(
         self,
         x: Tensor,
-        weight: Tensor,
+        projection: Projection,
         lists: Tensor,
         counts: Tensor,
         sharing: int,
-        activation: str,
+        activation: ActivationOp | None,
         tiling: ExpertTiling,
     ) -> Tensor:
-        (experts, height, inputs), pairs = weight.shape, len(x) * sharing
-        out = x.new_empty(pairs, height // 2 if activation else height)
+        (experts, height, inputs), pairs = projection.weight.shape, len(x) * sharing
+        name, gated = (activation.name, activation.gated) if activation else ("", False)
+        out = x.new_empty(pairs, height // (1 + gated))
         pair_tiles = (pairs + min(experts, pairs) * (tiling.pairs - 1)) // tiling.pairs
         block_k = max(
             16, min(tiling.block_k * 2 // x.dtype.itemsize, triton.next_power_of_2(inputs))
         )
         grouped.grouped_gemm[(pair_tiles * triton.cdiv(height, tiling.rows),)](
             x,
-            weight,
+            *projection,
             lists,
             counts,
             out,
@@ -155,7 +166,8 @@ class TritonExperts(TritonOp, ExpertsOp):
             INPUTS=inputs,
             OUTPUTS=out.shape[1],
             SHARING=sharing,
-            ACTIVATION=activation,
+            ACTIVATION=name,
+            GATED=gated,
             PAIRS=tiling.pairs,
             ROWS=tiling.rows,
             BLOCK_K=block_k,
