@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 
+from support.bidirectional import check_bidirectional
 from support.gpu import (
     DEVICE,
     DTYPES,
@@ -167,23 +167,14 @@ def test_hopper_blocks_share_all_pages_evenly():
         assert (requests[:busy] == owners[cuts[:busy]]).all()
 
 
-@pytest.mark.parametrize("padded", [False, True])
-def test_bidirectional_attention(padded):
-    spec = replace(_BASE, head_dim=32, rotary_dim=0, dtype=HALVES[0], bidirectional=True)
-    counts = np.array([1, 70, 300, 64, 2], np.int32)
-    rows, table = np.arange(5, dtype=np.int32), 1 + np.arange(25, dtype=np.int32).reshape(5, 5)
-    shape = StepShape(448 if padded else int(counts.sum()), False)
-    weights, width = random_weights(spec, None)
-    qkv = randn(shape.tokens, width, dtype=spec.dtype)
-    expected = []
-    for part in qkv[: counts.sum()].float().split(counts.tolist()):
-        heads = part.unflatten(1, (-1, spec.head_dim)).transpose(0, 1).split([4, 2, 2])
-        out = F.scaled_dot_product_attention(*heads, scale=spec.scale, enable_gqa=True)
-        expected.append(out.transpose(0, 1).flatten(1))
-    for backend in TritonAttention, AttentionBackend:
-        run = Run(backend(spec, gpu_platform()), table)
-        actual = run.step(qkv.clone(), weights, rows, 0 * rows, counts, shape)
-        assert_rows_close(actual, torch.cat(expected))
+@pytest.mark.parametrize(
+    ("padded", "options"),
+    [(False, {}), (True, {}), (True, {"radius": 70}), (False, {"bias_reach": 40})],
+)
+def test_bidirectional_attention(padded, options):
+    spec = replace(_BASE, head_dim=32, rotary_dim=0, dtype=HALVES[0], bidirectional=True, **options)
+    check_bidirectional(TritonAttention(spec, gpu_platform()), padded)
+    check_bidirectional(AttentionBackend(spec, gpu_platform()), padded)
 
 
 @pytest.mark.parametrize(

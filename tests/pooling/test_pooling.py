@@ -66,6 +66,10 @@ def test_a_real_reranker_matches_sentence_transformers():
         ("bert", "ForMaskedLM", {"attention_backend": "reference"}),
         ("roberta", "", {}),
         ("xlm-roberta", "ForMaskedLM", {}),
+        ("distilbert", "ForMaskedLM", {}),
+        ("mpnet", "", SMALL_STEPS),
+        ("modernbert", "ForMaskedLM", {}),
+        ("gemma3_text", "", {}),
         ("qwen3", "", SMALL_STEPS),
         ("mistral", "", {}),
         ("gpt2", "ForCausalLM", {"runner": "pooling"}),
@@ -97,7 +101,9 @@ def test_each_method_and_module_of_sentence_transformers(family, tmp_path):
         assert_close(embeddings(llm, "HELLO"), reference.encode(["hello"]))
 
 
-@pytest.mark.parametrize("family", ["bert", "xlm-roberta", "qwen2", "gpt2"])
+@pytest.mark.parametrize(
+    "family", ["bert", "xlm-roberta", "distilbert", "modernbert", "qwen2", "gpt2"]
+)
 def test_classifiers_and_cross_encoders(family):
     folder, model = pooling_model(family, CLASSIFIER, 3)
     with start(folder) as llm:

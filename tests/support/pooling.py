@@ -18,6 +18,14 @@ _ENCODER = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2
 _ENCODER |= {"num_hidden_layers": 2, "max_position_embeddings": CONTEXT}
 _LATER = {"max_position_embeddings": CONTEXT + 4, "pad_token_id": 3, "type_vocab_size": 1}
 ENCODERS = {"bert": _ENCODER, "roberta": _ENCODER | _LATER, "xlm-roberta": _ENCODER | _LATER}
+_SPECIAL = dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 1)
+_MODERN = {"num_hidden_layers": 3, "local_attention": 24, "classifier_pooling": "mean"}
+ENCODERS |= {
+    "distilbert": {"dim": 64, "hidden_dim": 96, "n_heads": 2, "n_layers": 2},
+    "mpnet": _ENCODER | {"max_position_embeddings": CONTEXT + 2, "pad_token_id": 1},
+    "modernbert": _ENCODER | _SPECIAL | _MODERN,
+    "gemma3_text": FAMILIES["gemma3"][1] | {"use_bidirectional_attention": True},
+}
 
 
 @cache

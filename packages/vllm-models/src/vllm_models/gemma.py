@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from vllm.api import (
     AttentionStyle,
     Batch,
+    CheckpointError,
     DecoderLayer,
     Embedding,
     GatedMLP,
@@ -76,7 +77,34 @@ class Gemma2(Gemma):
 
 
 class Gemma3(TextHalf, Gemma2):
-    fixed_options: ClassVar = Gemma2.fixed_options | {"attn_logit_softcapping": None}
+    """With bidirectional attention, it is EmbeddingGemma."""
+
+    fixed_options: ClassVar = {"is_causal": True, "attn_logit_softcapping": None}
+
+    @classmethod
+    def translate_config(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Releases of Transformers halve such a model's window in different ways."""
+        if not values.get("use_bidirectional_attention"):
+            return values
+        return values | {"attention_radius": values.get("sliding_window", 4096) // 2}
+
+    @classmethod
+    def is_bidirectional(cls, config: Any) -> bool:
+        return bool(config.get_text_config().use_bidirectional_attention)
+
+    def make_attention(self, index: int) -> nn.Module:
+        config, style = self.config, self.style(index)
+        if not config.use_bidirectional_attention:
+            return super().make_attention(index)
+        if not hasattr(config, "attention_radius"):
+            raise CheckpointError("use_bidirectional_attention is only for a model of text alone.")
+        return SelfAttention(
+            config,
+            replace(style, window=None),
+            scale=config.query_pre_attn_scalar**-0.5,
+            bidirectional=True,
+            radius=config.attention_radius if style.window else None,
+        )
 
     def style(self, index: int) -> AttentionStyle:
         rope = partial(Rope, layer_type=self.config.layer_types[index])

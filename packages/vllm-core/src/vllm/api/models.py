@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from vllm.layers.recurrent import Recurrent as Recurrent
     from vllm.layers.recurrent import SelectiveScan as SelectiveScan
     from vllm.layers.recurrent import StateSpec as StateSpec
+    from vllm.layers.relative_bias import RelativeBias as RelativeBias
     from vllm.layers.rope import Rope as Rope
     from vllm.layers.ssd import SSDScan as SSDScan
     from vllm.layers.vision import ImageProcessor as ImageProcessor

@@ -19,9 +19,13 @@ class PoolerConfig(SimpleNamespace):
 
 @dataclass(frozen=True, kw_only=True)
 class PoolingConfig:
-    task: str  # "embed" or "classify".
+    task: str  # "embed", "classify" or "token_classify".
     methods: tuple[str, ...]  # As sentence-transformers names them, or "all" for every token's.
     layers: tuple[tuple[str, str], ...] = ()  # Then each "Dense" or "Normalize", with its folder.
+    # For a decoder that classifies with its own head: each label's token. A label's logit is its
+    # token's, less that of any `baseline_token`, as in "yes" less "no".
+    label_tokens: tuple[int, ...] = ()
+    baseline_token: int | None = None
     size: int = 0  # Of the result: features, or labels.
     activation: str  # Last of all: "normalize", "softmax", "sigmoid" or "identity".
     use_activation: bool = True  # Unless a request says.

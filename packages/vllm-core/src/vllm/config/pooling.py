@@ -8,7 +8,8 @@ from vllm import checks
 from vllm.config import ModelConfig, PoolingConfig
 from vllm.config.args import EngineArgs
 from vllm.config.hub import ModelFiles
-from vllm.config.pretrained import CLASSIFIER_SUFFIX, HEADLESS_SUFFIX
+from vllm.config.label_tokens import find_label_tokens
+from vllm.config.pretrained import HEAD_TASKS, HEADLESS_SUFFIX
 from vllm.config.sentence_transformers import LIBRARY_FILE, SavedSettings, read_settings
 from vllm.exceptions import CheckpointError
 from vllm.plugins.kinds import FALLBACK_MODEL, MODELS
@@ -30,44 +31,67 @@ _TASKS = {"embedding": "embed", "score": "classify"}
 
 def resolve_pooling(args: EngineArgs, files: ModelFiles, model: ModelConfig) -> ModelConfig:
     """`model`, with its `pooling` unless it generates."""
-    is_encoder = getattr(MODELS.load(model.architecture), "is_encoder", False)
+    kind = MODELS.load(model.architecture)  # If it is no `CausalLM`, building it says so.
+    is_encoder = hasattr(kind, "is_bidirectional") and kind.is_bidirectional(model.hf_config)
     modules = _modules(files)
     overrides = args.pooler_config or args.override_pooler_config or {}
-    if (task := _task(args, model, is_encoder, bool(modules or overrides))) is None:
+    tokens = None if is_encoder else find_label_tokens(model, files, modules)
+    if (task := _task(args, model, is_encoder, bool(modules or overrides), bool(tokens))) is None:
         return model
     if model.architecture == FALLBACK_MODEL:
         raise CheckpointError(
             f"{args.model!r} runs on Transformers' own code, which can only generate here."
         )
     pooling = PoolingConfig(
-        task=task,
-        methods=("cls",) if is_encoder else ("lasttoken",),
-        activation="normalize" if task == "embed" else _activation(model.hf_config, files),
+        task=task, methods=(_usual_method(task, model, is_encoder),), activation="normalize"
     )
+    if task != "embed":
+        labels = len(tokens.labels) if tokens else model.hf_config.num_labels
+        activation = _activation(model.hf_config, files, labels)
+        pooling = replace(pooling, size=labels, activation=activation)
+    if task == "classify" and tokens:
+        pooling = replace(pooling, label_tokens=tokens.labels, baseline_token=tokens.baseline)
+        modules = modules[:1]
     saved = read_settings(files, model.hf_config.model_type) if modules else SavedSettings()
     if modules and task == "embed":
         pooling = _as_listed(pooling, modules, files)
     elif modules[1:] and (files.read_json(LIBRARY_FILE) or {}).get("model_type") == "CrossEncoder":
         _unsupported(files, f"{modules[1][0]} after a classifier")
     pooling = _overridden(pooling, overrides)
+    if task == "token_classify" and pooling.methods != ("all",):
+        checks.refuse("pooler_config", overrides, "for ALL tokens, as each is classified")
+    if pooling.label_tokens and pooling.methods != ("lasttoken",):
+        checks.refuse("pooler_config", overrides, "for the LAST token, whose logits are read")
     length = model.max_model_len
     if args.max_model_len is None:  # The length that it was tuned for.
         length = min(length, saved.max_length or length)
     pooling = replace(
         pooling,
-        size=_size(pooling, model.hf_config, files),
+        size=pooling.size or _embedding_size(pooling, model.hf_config, files),
         saved=saved,
         whole_prompts=is_encoder or pooling.methods != ("lasttoken",),
     )
     return replace(model, pooling=pooling, max_model_len=length)
 
 
-def _task(args: EngineArgs, model: ModelConfig, is_encoder: bool, hinted: bool) -> str | None:
+def _usual_method(task: str, model: ModelConfig, is_encoder: bool) -> str:
+    if task == "token_classify":
+        return "all"
+    if task == "classify" and (named := getattr(model.hf_config, "classifier_pooling", None)):
+        return checks.choice("classifier_pooling", named, ("cls", "mean"))
+    return "cls" if is_encoder else "lasttoken"
+
+
+def _task(
+    args: EngineArgs, model: ModelConfig, is_encoder: bool, hinted: bool, has_label_tokens: bool
+) -> str | None:
     (name, *_) = model.hf_config.architectures or [model.architecture]
-    classifies = name.endswith(CLASSIFIER_SUFFIX)
+    heads = (task for suffix, task in HEAD_TASKS.items() if name.endswith(suffix))
+    classifies = "classify" if has_label_tokens else next(heads, None)
     headless = is_encoder or (name.endswith(HEADLESS_SUFFIX) and name not in MODELS)
     asked = args.convert if args.task == "auto" else _TASKS.get(args.task, args.task)
     if "generate" in (asked, args.runner):
+        classifies = None if has_label_tokens else classifies  # It still has its own head.
         if classifies or headless or asked in ("embed", "classify") or args.runner == "pooling":
             flag = "task" if asked == "generate" else "runner"
             checks.refuse(flag, "generate", f"auto, as {name} is used to embed or classify")
@@ -76,7 +100,7 @@ def _task(args: EngineArgs, model: ModelConfig, is_encoder: bool, hinted: bool) 
         flag = "task" if args.task != "auto" else "convert"
         checks.refuse(flag, asked, f"auto or embed, as {name} has no head that classifies")
     if classifies and asked != "embed":
-        return "classify"
+        return classifies
     wanted = asked in ("embed", "classify") or args.runner == "pooling"
     return "embed" if wanted or headless or hinted else None
 
@@ -125,9 +149,7 @@ def _as_listed(
     )
 
 
-def _size(pooling: PoolingConfig, hf_config: Any, files: ModelFiles) -> int:
-    if pooling.task == "classify":
-        return hf_config.num_labels
+def _embedding_size(pooling: PoolingConfig, hf_config: Any, files: ModelFiles) -> int:
     size = hf_config.get_text_config().hidden_size * len(pooling.methods)
     for kind, folder in pooling.layers:
         if kind == "Dense":
@@ -144,10 +166,8 @@ def _unsupported(files: ModelFiles, found: str) -> NoReturn:
     )
 
 
-def _activation(hf_config: Any, files: ModelFiles) -> str:
+def _activation(hf_config: Any, files: ModelFiles, labels: int) -> str:
     """Of a classifier. A cross-encoder may name one, in any of three places."""
-    if getattr(hf_config, "classifier_from_token", None):
-        checks.unsupported("classifier_from_token", "way to make a classifier of a decoder's head")
     named = (
         (files.read_json(LIBRARY_FILE) or {}).get("activation_fn")
         or (getattr(hf_config, "sentence_transformers", None) or {}).get("activation_fn")
@@ -158,7 +178,7 @@ def _activation(hf_config: Any, files: ModelFiles) -> str:
         return checks.choice("activation_fn", name, ("identity", "sigmoid", "softmax"))
     if hf_config.problem_type == "regression":
         return "identity"
-    apart = hf_config.num_labels == 1 or hf_config.problem_type == "multi_label_classification"
+    apart = labels == 1 or hf_config.problem_type == "multi_label_classification"
     return "sigmoid" if apart else "softmax"
 
 

@@ -1,6 +1,6 @@
 """A checkpoint's config.json, with the user's overrides, as a Transformers config."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,8 +10,9 @@ from vllm.config.hub import ModelFiles
 from vllm.exceptions import CheckpointError, PluginError
 from vllm.plugins.kinds import FALLBACK_MODEL, MODELS, ModelRegistry
 
-# How the name of an architecture ends if it has no head, or one that classifies.
-HEADLESS_SUFFIX, CLASSIFIER_SUFFIX = "Model", "ForSequenceClassification"
+# How the name of an architecture ends if it has no head, or one that classifies prompts or tokens.
+HEADLESS_SUFFIX = "Model"
+HEAD_TASKS = {"ForSequenceClassification": "classify", "ForTokenClassification": "token_classify"}
 
 # What a change of RoPE scaling leaves as it was.
 _ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
@@ -48,10 +49,9 @@ def load_hf_config(args: EngineArgs, files: ModelFiles) -> Any:
     if args.hf_overrides is not None and not callable(args.hf_overrides):
         overrides |= checks.mapping("hf_overrides", args.hf_overrides)
     _check_types(values | overrides, files.name)
-    names = (values | overrides).get("architectures") if args.model_impl != "transformers" else ()
-    model_class = next(
-        (MODELS.load(name) for name in map(str, names or ()) if name in MODELS), None
-    )
+    named = values | overrides
+    native = _native(named.get("architectures"), str(named.get("model_type")), args.model_impl)
+    model_class = MODELS.load(native) if native else None
     with _validating(files.name, bool(overrides)):
         values = getattr(model_class, "translate_config", dict)(_overridden(values, overrides))
     config_class = _config_class(values, args, files)
@@ -81,13 +81,9 @@ def find_architecture(hf_config: Any, model_impl: str) -> str:
     """The first of the checkpoint's architectures that a plugin provides, or else the fallback."""
     model_type = hf_config.model_type
     names = hf_config.architectures or [_usual_architectures().get(model_type, model_type)]
-    for name in names:
-        if name in MODELS and model_impl != "transformers":
-            return name
+    if native := _native(names, model_type, model_impl):
+        return native
     usual = _usual_architectures().get(model_type)
-    reheaded = str(names[0]).endswith((HEADLESS_SUFFIX, CLASSIFIER_SUFFIX))
-    if reheaded and usual and usual in MODELS and model_impl != "transformers":
-        return usual
     if usual in names and model_impl != "vllm" and FALLBACK_MODEL in MODELS:
         return FALLBACK_MODEL
     how = "" if model_impl == "auto" else f" with model_impl={model_impl!r}"
@@ -96,6 +92,17 @@ def find_architecture(hf_config: Any, model_impl: str) -> str:
         f"{', '.join(ModelRegistry.get_supported_archs()) or 'none'}. Install a plugin that "
         "provides it, or add it with ModelRegistry.register_model."
     )
+
+
+def _native(names: Sequence[Any] | None, model_type: str, model_impl: str) -> str | None:
+    """The first of `names` that a plugin provides, or the type's own under another head."""
+    if model_impl == "transformers":
+        return None
+    if found := next((name for name in map(str, names or ()) if name in MODELS), None):
+        return found
+    usual = _usual_architectures().get(model_type)
+    reheaded = not names or str(names[0]).endswith((HEADLESS_SUFFIX, *HEAD_TASKS))
+    return usual if reheaded and usual and usual in MODELS else None
 
 
 def _usual_architectures() -> Mapping[str, str]:

@@ -10,7 +10,7 @@ from vllm import checks
 from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.frontend.prompts import PromptReader, in_turn
-from vllm.frontend.wrapping import Wrapped, Wrapper
+from vllm.frontend.wrapping import Form, Wrapped, Wrapper
 from vllm.pooling_params import PoolingParams
 
 _USES = {
@@ -18,6 +18,7 @@ _USES = {
     "embed": "is an embedding model. Use embed or score (/v1/embeddings, /score or /rerank)",
     "classify": "is a classifier. Use classify, or score if it has one label (/classify, /score "
     "or /rerank)",
+    "token_classify": "classifies tokens. Use encode (/pooling)",
 }
 
 
@@ -47,7 +48,8 @@ class PoolingReader:
     def read(self, prompt: Any, params: PoolingParams, add_special_tokens: bool) -> PoolingPrompt:
         """A dict may also have `text_pair` beside its text, or `token_type_ids` beside its ids.
 
-        Ids are taken as they are, and so is a text with `templated` set beside it.
+        Ids are taken as they are, and so is a text with `templated` set beside it. Beside a pair,
+        `chat_template` replaces the model's own, and `instruction` its saved prompt.
         """
         params, config = params.clone(), self._config
         by_token = config.methods == ("all",)
@@ -101,8 +103,13 @@ class PoolingReader:
             texts.append(checks.text("text_pair", prompt["text_pair"]))
         for text in texts:
             self._prompts.check_text(text, cut=keep is not None)
+        if instruction := prompt.get("instruction"):
+            self._prompts.check_text(checks.text("instruction", instruction), cut=False)
+            if name:
+                checks.refuse("prompt_name", name, "unset with an instruction")
         if not prompt.get("templated"):
-            return self._wrapper.wrap(texts, self._wrapper.prompt(name), add_special_tokens)
+            form = Form(instruction or self._wrapper.prompt(name), prompt.get("chat_template"))
+            return self._wrapper.wrap(texts, form, add_special_tokens, bool(instruction))
         if name:
             checks.refuse("prompt_name", name, "unset with messages")
         return Wrapped(texts)

@@ -32,11 +32,19 @@ class Scoring:
         first: Any,
         second: Any,
         names: tuple[str, str] = ("text_1", "text_2"),
+        *,
+        chat_template: str | None = None,
+        instruction: str | None = None,
     ) -> None:
+        """Only a cross-encoder takes a `chat_template`, which is Jinja, or an `instruction`."""
         pooling = model.pooling
         self._crossed = pooling is not None and pooling.task == "classify"
         if pooling is None or pooling.methods == ("all",) or (self._crossed and pooling.size != 1):
             refuse_task(model, "score")
+        given = {"chat_template": chat_template, "instruction": instruction}
+        form = {name: value for name, value in given.items() if value}
+        if form and not self._crossed:
+            checks.refuse(*next(iter(form.items())), "unset, as this model embeds each text alone")
         self._similarity = _SIMILARITIES[pooling.saved.similarity]
         firsts, seconds = _texts(names[0], first), _texts(names[1], second)
         if len(firsts) not in (1, len(seconds)):
@@ -45,7 +53,7 @@ class Scoring:
         self._pairs = [(i % len(firsts), len(firsts) + i) for i in range(len(seconds))]
         texts = firsts + seconds
         self.prompts: list[dict[str, str]] = (
-            [{"prompt": texts[i], "text_pair": texts[j]} for i, j in self._pairs]
+            [{"prompt": texts[i], "text_pair": texts[j], **form} for i, j in self._pairs]
             if self._crossed
             else [{"prompt": text} for text in texts]
         )

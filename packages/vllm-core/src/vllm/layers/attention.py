@@ -14,6 +14,7 @@ from vllm.layers.base import BuildContext, Layer
 from vllm.layers.batch import Batch
 from vllm.layers.cache_scales import CacheScales, cache_dtype
 from vllm.layers.norm import RMSNorm
+from vllm.layers.relative_bias import RelativeBias
 from vllm.layers.rope import Rope
 from vllm.ops.attention import AttentionSpec, AttentionWeights
 from vllm.sharding.group import Group
@@ -49,6 +50,8 @@ class Attention(Layer):
         soft_cap: float | None = None,
         alibi_slopes: Sequence[float] = (),
         bidirectional: bool = False,
+        radius: int | None = None,
+        relative_bias: RelativeBias | None = None,
         sinks: bool = False,
         chunked: bool = False,
         value_norm: bool = False,
@@ -59,6 +62,9 @@ class Attention(Layer):
             raise ValueError(f"{num_heads} heads can't share {num_kv_heads} KV heads evenly.")
         if value_norm and not qk_norms:
             raise ValueError("value_norm takes its epsilon from qk_norms, and there are none.")
+        if not bidirectional and (radius is not None or relative_bias):
+            raise ValueError("Only bidirectional attention takes a radius or a relative_bias.")
+        self.radius, self._biases = radius, [relative_bias] if relative_bias else []  # No module.
         self.num_heads, self.num_kv_heads, self.head_dim = num_heads, num_kv_heads, head_dim
         self.scale = head_dim**-0.5 if scale is None else scale
         self.window, self.rope, self.qk_norms = window, rope, qk_norms
@@ -113,6 +119,8 @@ class Attention(Layer):
             alibi_slopes=tuple(self.alibi_slopes),
             cache_dtype=cache_dtype(context),
             bidirectional=self.bidirectional,
+            radius=self.radius,
+            bias_reach=self._biases[0].reach if self._biases else 0,
             sinks=self.sinks,
             chunked=self.chunked and window is not None,
             value_norm=self.value_norm,
@@ -135,10 +143,18 @@ class Attention(Layer):
     def prepare(self) -> None:
         gains = [norm.weight for norm in self.qk_norms] if self.qk_norms else [None, None]
         scales = self._cache_scales.tensor()
-        self.weights: Any = AttentionWeights(self._table, gains[0], gains[1], scales, self._sinks)
+        self.weights: Any = AttentionWeights(
+            self._table, gains[0], gains[1], scales, self._sinks, self._relative_bias()
+        )
 
     def refresh(self) -> None:
         self._cache_scales.tensor()
+        if self._biases:
+            self.weights.relative_bias.copy_(self._relative_bias())
+
+    def _relative_bias(self) -> Tensor | None:
+        first = self.heads.spans[0].start if self.heads else 0
+        return self._biases[0].table()[first:][: self.num_heads] if self._biases else None
 
     def forward(self, qkv: Tensor, batch: Batch) -> Tensor:
         return self.backend.forward(qkv, self.weights, self.cache, batch.plans[self.backend])

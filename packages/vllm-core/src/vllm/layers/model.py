@@ -59,6 +59,11 @@ class CausalLM(nn.Module):
         """Whether its activations pass 65,504, so that `dtype="auto"` must pick a wider type."""
         return False
 
+    @classmethod
+    def is_bidirectional(cls, config: Any) -> bool:
+        """As `is_encoder`, for a family whose config decides."""
+        return cls.is_encoder
+
     def forward(self, batch: Batch) -> Tensor:
         """The final hidden states, [tokens, features]."""
         raise NotImplementedError
@@ -73,11 +78,16 @@ class CausalLM(nn.Module):
         unused = r"^lm_head\." if labels else r"^(lm_head|score)\."
         self.lm_head, self.ignored = nn.Identity(), (*self.ignored, unused)
 
+    def replace_head_for_tokens(self, labels: int) -> None:
+        """As `replace_head`, for a model that classifies each token."""
+        self.replace_head(labels)
+        self.score = nn.Linear(self.score.in_features, labels)
+
     def drop_encoders(self) -> None:
         """Before loading a model whose requests have only text."""
 
     def classify(self, pooled: Tensor) -> Tensor:
-        """The labels' logits, from a prompt's pooled hidden state."""
+        """The labels' logits, from a prompt's pooled hidden state, or from each token's."""
         return self.score(pooled)
 
 
@@ -105,7 +115,10 @@ def construct_model(config: EngineConfig, device: torch.device) -> CausalLM:
         model = architecture(model_config.hf_config)
         if not config.image_config.max_images:
             model.drop_encoders()
-        if pooling := model_config.pooling:
+        pooling = model_config.pooling
+        if pooling and pooling.task == "token_classify":
+            model.replace_head_for_tokens(pooling.size)
+        elif pooling and not pooling.label_tokens:
             model.replace_head(pooling.size if pooling.task == "classify" else None)
     return model.eval().requires_grad_(False)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm import checks
 from vllm.config import ModelConfig
+from vllm.frontend.chat import load_chat_template
 from vllm.frontend.scoring import Scoring
 from vllm.inputs import PromptType
 from vllm.library import batch
@@ -60,10 +61,16 @@ class PoolingMethods(ABC):
         text_1: str | Sequence[str],
         text_2: str | Sequence[str],
         pooling_params: PoolingParams | None = None,
+        *,
+        chat_template: str | None = None,
+        instruction: str | None = None,
         **options: Any,
     ) -> list[ScoringRequestOutput]:
         """`outputs.score` for one text with each of a list, or for two lists in step."""
-        scoring = Scoring(self.model_config, text_1, text_2)
+        template = load_chat_template(chat_template)
+        scoring = Scoring(
+            self.model_config, text_1, text_2, chat_template=template, instruction=instruction
+        )
         outputs = self._pool(scoring.prompts, pooling_params, None, **options)
         return list(map(ScoringRequestOutput.of, scoring.combine(outputs)))
 

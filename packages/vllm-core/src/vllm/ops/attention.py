@@ -41,6 +41,10 @@ class AttentionSpec:
     cache_dtype: torch.dtype | None = None
     # A token sees those after it too. Each request then comes whole, with no window and no slopes.
     bidirectional: bool = False
+    radius: int | None = None  # If bidirectional: it sees no key that is farther away than this.
+    # If bidirectional: scaled scores gain a learned bias, by head and by the key's offset from the
+    # query. Offsets are clamped to this many either way.
+    bias_reach: int = 0
     # Each head has one more score in its softmax, a learned one, whose value is zero.
     sinks: bool = False
     # The window doesn't slide. Positions form chunks of its size, and a token sees only its own.
@@ -77,6 +81,7 @@ class AttentionWeights(NamedTuple):
     k_norm: Tensor | None
     cache_scales: Tensor | None = None  # float32 [2]: of keys, and of values.
     sinks: Tensor | None = None  # float32 [heads]
+    relative_bias: Tensor | None = None  # float32 [heads, 2 * bias_reach + 1]
 
 
 @dataclass(slots=True)
@@ -131,6 +136,8 @@ class AttentionBackend:
         "alibi_slopes",
         "cache_dtype",
         "bidirectional",
+        "radius",
+        "bias_reach",
         "sinks",
         "chunked",
         "value_norm",
@@ -177,7 +184,8 @@ class AttentionBackend:
         request that brings a single token. `qkv` may be overwritten.
         """
         query = self.store(qkv, weights, cache, plan)
-        attend = partial(self._attend, sinks=weights.sinks) if self.spec.sinks else self.attend
+        learned = self.spec.sinks or self.spec.bias_reach
+        attend = partial(self._attend, weights=weights) if learned else self.attend
         if weights.cache_scales is None:
             return attend(query, cache, plan)
         key_scale, value_scale = weights.cache_scales
@@ -212,9 +220,9 @@ class AttentionBackend:
         return query
 
     def attend(self, query: Tensor, cache: Tensor, plan: Any) -> Tensor:
-        return self._attend(query, cache, plan, sinks=None)
+        return self._attend(query, cache, plan, AttentionWeights(None, None, None))
 
-    def _attend(self, query: Tensor, cache: Tensor, plan: Any, sinks: Tensor | None) -> Tensor:
+    def _attend(self, query: Tensor, cache: Tensor, plan: Any, weights: AttentionWeights) -> Tensor:
         out = torch.zeros_like(query, memory_format=torch.contiguous_format)
         offset = 0
         for row, start, count in np.stack([plan.rows, plan.starts, plan.counts], 1).tolist():
@@ -223,7 +231,7 @@ class AttentionBackend:
                 part = slice(offset + done, offset + min(done + step, count))
                 blocks, end = plan.device_table[row], start + min(done + step, count)
                 end = start + count if self.spec.bidirectional else end
-                out[part] = self._attend_run(query[part], cache, blocks, start + done, end, sinks)
+                out[part] = self._attend_run(query[part], cache, blocks, start + done, end, weights)
             offset += count
         return out.flatten(1)
 
@@ -234,7 +242,7 @@ class AttentionBackend:
         blocks: Tensor,
         start: int,
         end: int,
-        sinks: Tensor | None,
+        weights: AttentionWeights,
     ) -> Tensor:
         """Attention for consecutive tokens of one request, over its keys before `end`."""
         spec, size = self.spec, self.spec.block_size
@@ -244,14 +252,16 @@ class AttentionBackend:
         pairs = pages.permute(2, 1, 0, 3, 4).flatten(2, 3)  # [2, kv heads, tokens, head_dim]
         pairs = pairs[:, None, :, first % size : first % size + end - first]
         key, value = pairs[0], pairs[-1]
-        mask, biased = None, spec.soft_cap or spec.alibi_slopes or spec.sinks
-        if len(query) > 1 or biased:
+        mask, biased = None, spec.soft_cap or spec.alibi_slopes or spec.sinks or spec.bias_reach
+        if len(query) > 1 or biased or spec.radius is not None:
             positions = torch.arange(first, end, device=query.device)
             distance = positions[start - first :][: len(query), None] - positions
             visible = (distance >= 0) | spec.bidirectional
+            if spec.radius is not None:
+                visible &= distance.abs() <= spec.radius
             mask = visible & (positions >= torch.as_tensor(firsts, device=query.device)[:, None])
             if biased:
-                return self._attend_with_bias(query, key[0], value[0], mask, distance, sinks)
+                return self._attend_with_bias(query, key[0], value[0], mask, distance, weights)
         return F.scaled_dot_product_attention(
             query.transpose(0, 1)[None], key, value, mask, scale=spec.scale, enable_gqa=True
         )[0].transpose(0, 1)
@@ -263,7 +273,7 @@ class AttentionBackend:
         value: Tensor,
         mask: Tensor,
         distance: Tensor,
-        sinks: Tensor | None,
+        weights: AttentionWeights,
     ) -> Tensor:
         spec = self.spec
         grouped = query.unflatten(1, (spec.num_kv_heads, -1)).float()
@@ -273,11 +283,14 @@ class AttentionBackend:
         if spec.alibi_slopes:
             slopes = scores.new_tensor(spec.alibi_slopes).view(spec.num_kv_heads, -1, 1, 1)
             scores -= slopes * distance
-        weights = scores.masked_fill_(~mask, -torch.inf).softmax(-1)
-        if sinks is not None:  # The keys' share of the whole weight.
+        if weights.relative_bias is not None:
+            columns = spec.bias_reach - distance.clamp(-spec.bias_reach, spec.bias_reach)
+            scores += weights.relative_bias[:, columns].view_as(scores)
+        shares = scores.masked_fill_(~mask, -torch.inf).softmax(-1)
+        if weights.sinks is not None:  # The keys' share of the whole weight.
             totals = scores.logsumexp(-1, keepdim=True)
-            weights *= (totals - sinks.view(spec.num_kv_heads, -1, 1, 1)).sigmoid()
-        return torch.einsum("hgqk,hkd->qhgd", weights, value.float()).flatten(1, 2).to(query.dtype)
+            shares *= (totals - weights.sinks.view(spec.num_kv_heads, -1, 1, 1)).sigmoid()
+        return torch.einsum("hgqk,hkd->qhgd", shares, value.float()).flatten(1, 2).to(query.dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:

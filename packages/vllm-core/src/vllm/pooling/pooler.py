@@ -17,6 +17,7 @@ from vllm.layers.model import CausalLM
 from vllm.ops.staging import Staging
 from vllm.platform import Platform
 from vllm.runner.feature import RunnerFeature, Step
+from vllm.runner.runner import Runner
 from vllm.scheduler.plan import Admission, Spans, StepResult
 from vllm.weights.files import AutoLoader
 from vllm.weights.slots import Slots
@@ -31,7 +32,9 @@ class Pooler(RunnerFeature):
         pooling = config.model_config.pooling
         assert pooling is not None
         self._platform, self._methods = platform, pooling.methods
-        self._classify = model.classify if pooling.task == "classify" else None
+        self._classify = None if pooling.task == "embed" else model.classify
+        self._label_tokens = torch.tensor(pooling.label_tokens, device=platform.device)
+        self._baseline_token = pooling.baseline_token
         self._dtype = config.model_config.dtype
         self._layers = [
             _load_dense(config.model_config, folder, platform) if kind == "Dense" else F.normalize
@@ -42,6 +45,9 @@ class Pooler(RunnerFeature):
 
     def staging_words(self, max_tokens: int) -> int:
         return max_tokens
+
+    def attach(self, runner: Runner) -> None:
+        self._logits = runner.logits
 
     def admit(self, admission: Admission) -> None:
         self._pair_starts[admission.row] = admission.sampling.pair_start or len(admission.tokens)
@@ -61,7 +67,9 @@ class Pooler(RunnerFeature):
             return
         hidden = hidden[: spans.ends[-1]]
         x = torch.cat([self._reduce(method, spans, hidden) for method in self._methods], dim=1)
-        if self._classify:
+        if len(self._label_tokens):
+            x = self._label_logits(self._logits(x.to(self._dtype), spans.rows))
+        elif self._classify:
             x = self._classify(x.to(self._dtype)).float()
         for layer in self._layers:
             x = layer(x)
@@ -78,6 +86,11 @@ class Pooler(RunnerFeature):
             result.tokens, result.pooled = [0] * len(pooled), pooled
 
         step.on_result.append(add_pooled)
+
+    def _label_logits(self, logits: Tensor) -> Tensor:
+        labels = logits.index_select(1, self._label_tokens).float()
+        baseline = self._baseline_token
+        return labels if baseline is None else labels - logits[:, baseline, None]
 
     def _reduce(self, method: str, spans: Spans, hidden: Tensor) -> Tensor:
         """float32 [requests, features]. All but `lasttoken` need whole prompts."""

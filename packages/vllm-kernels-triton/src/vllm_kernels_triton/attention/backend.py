@@ -23,6 +23,7 @@ from vllm_kernels_triton.attention.store import store_step
 from vllm_kernels_triton.platform import VERIFYING_SIZES, GpuPlatform
 
 _MAX_HEAD_BYTES = 1024
+_ANY_DISTANCE = 1 << 30
 _SPARE_Q_TILES = 4  # Programs that a CUDA graph has for requests' ragged ends.
 
 
@@ -42,6 +43,8 @@ class TritonAttention(AttentionBackend):
         "alibi_slopes",
         "cache_dtype",
         "bidirectional",
+        "radius",
+        "bias_reach",
         "sinks",
         "chunked",
         "value_norm",
@@ -194,6 +197,7 @@ class TritonAttention(AttentionBackend):
         self, qkv: Tensor, weights: AttentionWeights, cache: Tensor, plan: Plan, out: Tensor
     ) -> None:
         spec, table, tiling = self.spec, plan.layout.device_table, self.tuning.prefill
+        radius = _ANY_DISTANCE if spec.radius is None and spec.bias_reach else spec.radius
         descriptor = None
         if self._tma:
             lines = cache.view(-1, spec.head_dim)
@@ -217,6 +221,10 @@ class TritonAttention(AttentionBackend):
             sinks=weights.sinks,
             CHUNKED=spec.chunked,
             KV_PARTS=spec.kv_parts(qkv),
+            token_positions=None if radius is None else plan.layout.positions,
+            RADIUS=radius,
+            bias=weights.relative_bias,
+            REACH=spec.bias_reach,
             **self._constants,
             num_warps=tiling.warps,
             num_stages=tiling.stages,

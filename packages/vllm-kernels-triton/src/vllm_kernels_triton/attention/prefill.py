@@ -55,6 +55,10 @@ def prefill(
     sinks: tl.tensor,
     CHUNKED: tl.constexpr,
     KV_PARTS: tl.constexpr,
+    token_positions: tl.tensor,
+    RADIUS: tl.constexpr,
+    bias: tl.tensor,
+    REACH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program takes one query head of one tile, or of several if the grid is too small."""
@@ -62,6 +66,8 @@ def prefill(
     head = tl.program_id(0)
     if slopes is not None:
         slopes = tl.load(slopes + head)
+    if bias is not None:
+        bias += head * (2 * REACH + 1)
     members, features = tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
     for number in range(tl.program_id(1), tl.load(q_tile_count), tl.num_programs(1)):
         q_tile = q_tiles + number * Q_TILE_WORDS
@@ -88,6 +94,12 @@ def prefill(
         blocks, kv_head = table + row * TABLE_WIDTH, head // (HEADS // KV_HEADS)
         # Every query sees all of the tiles from `inner` to `edge`, so they need no mask.
         first, inner, edge = 0, 0, start // KEYS * KEYS
+        if RADIUS is not None:  # Every tile needs a mask.
+            own = tl.load(token_positions + token)
+            positions, first = own + members, tl.maximum(own - RADIUS, 0)
+            end = tl.minimum(own + count + RADIUS, end)
+            edge = first // KEYS * KEYS
+            inner = edge
         if WINDOW:
             if CHUNKED:
                 first, common = start // WINDOW * WINDOW, (end - 1) // WINDOW * WINDOW
@@ -106,6 +118,7 @@ def prefill(
         result, _, total = attend_tiles(
             state, query, positions, cache, None, blocks, kv_head, edge, end, first, end,
             KV_HEADS, DIM, BLOCK, KEYS, SCALE, WINDOW, True, CAP, slopes, start, CHUNKED,
+            RADIUS, bias, REACH,
         )  # fmt: skip
         places = out + (token * HEADS + head) * DIM + (members[:, None] * (HEADS * DIM) + features)
         tl.store(places, rescaled(result / total[:, None], scales, 1), mask)

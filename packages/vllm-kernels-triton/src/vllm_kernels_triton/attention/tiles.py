@@ -51,12 +51,16 @@ def attend_tiles(
     slopes: tl.tensor,
     origin: tl.tensor,
     CHUNKED: tl.constexpr = False,
+    RADIUS: tl.constexpr = None,
+    bias: tl.tensor = None,
+    REACH: tl.constexpr = 0,
 ) -> tl.tuple:
     """Fold the tiles from `start`, a multiple of `KEYS`, to `stop` into an online softmax.
 
     `state` is each query's weighted values, highest score and total weight, in base 2. If `MASKED`,
     only keys from `first` to `end` are read, and `positions`, unless None, limit each query's view.
     `CAP`, and `slopes` by the distance from `origin`, act on the scores before `SCALE` does.
+    With a `RADIUS`, a query sees that far both ways, and `bias` is by offsets of up to `REACH`.
     """
     out, row_max, total = state
     offsets, features = tl.arange(0, KEYS), tl.arange(0, query.shape[1])[None, :]
@@ -84,9 +88,14 @@ def attend_tiles(
         scores = cap_scores(tl.dot(query, key.T, input_precision="ieee"), CAP)
         if slopes is not None:
             scores += slopes * (keys - origin)[None, :]
+        if bias is not None:
+            clamped = tl.minimum(tl.maximum(keys[None, :] - positions[:, None], -REACH), REACH)
+            scores += tl.load(bias + REACH + clamped) * (LOG2_E / SCALE)
         if MASKED:
             seen = valid[None, :]
-            if positions is not None:
+            if RADIUS is not None:
+                seen = seen & (tl.abs(keys[None, :] - positions[:, None]) <= RADIUS)
+            elif positions is not None:
                 seen = keys[None, :] <= positions[:, None]
                 if CHUNKED:
                     seen &= keys[None, :] >= (positions // WINDOW * WINDOW)[:, None]

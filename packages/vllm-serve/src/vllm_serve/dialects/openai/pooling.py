@@ -26,7 +26,6 @@ Texts = str | List[str]
 
 _CUTS = "max_tokens_per_query", "max_tokens_per_doc"
 _UNBUILT_FOR_PAIRS = {
-    "instruction": "instructions for scoring but those that prompt_name picks",
     "chat_template_kwargs": "template variables for scoring",
     "max_chunks_per_doc": "splitting of documents",
 }
@@ -85,7 +84,8 @@ class PairsBody(PoolingBody):
 
     def repeated_chars(self) -> int:
         queries, documents = (_listed(getattr(self, name)) for name in self.names)
-        return len(queries[0]) * len(documents) if len(queries) == 1 else 0
+        shared = len(self.instruction or "") + (len(queries[0]) if len(queries) == 1 else 0)
+        return shared * len(documents)
 
 
 class ScoreRequest(PairsBody):
@@ -208,7 +208,17 @@ class ScoreReply(PoolingReply):
         body = self._body
         body.refuse_unbuilt(_UNBUILT_FOR_PAIRS)
         first, second = map(self._cut, body.names, _CUTS)
-        self._scoring = Scoring(self._service.engine.model_config, first, second, body.names)
+        model = self._service.engine.model_config
+        # An embedding model's template is for `messages`.
+        crossed = model.pooling is not None and model.pooling.task == "classify"
+        self._scoring = Scoring(
+            model,
+            first,
+            second,
+            body.names,
+            chat_template=self._service.chat_template if crossed else None,
+            instruction=body.instruction,
+        )
         return self._scoring.prompts
 
     def _cut(self, name: str, limit: str) -> list[str]:
