@@ -52,11 +52,14 @@ _MROPE = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
     | {"mrope_interleaved": True, "mrope_section": [2, 1, 1]}
 }
+_ROUTED = {
+    **{"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 48},
+    **{"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5, "first_k_dense_replace": 1},
+}
 _DEEPSEEK = {
     **_UNGROUPED,
     **{"kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 24},
-    **{"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 48},
-    **{"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5, "first_k_dense_replace": 1},
+    **_ROUTED,
 }
 
 _NEMOTRON = {
@@ -175,6 +178,26 @@ FAMILIES = {
         _DEEPSEEK
         | {"q_lora_rank": 48}
         | _rope("yarn", factor=4.0, mscale=1.0, mscale_all_dim=0.7, **_ORIGINAL),
+    ),
+    "kimi-k2.5": ("deepseek_v3", _DEEPSEEK | {"q_lora_rank": 48, "n_group": 1, "topk_group": 1}),
+    "glm": ("glm", _UNPADDED),
+    "glm4": ("glm4", _UNPADDED),
+    "glm4-moe": (
+        "glm4_moe",
+        _DENSE | _ROUTED | {"head_dim": 32, "use_qk_norm": True, "attention_bias": True},
+    ),
+    "glm4-moe-lite": ("glm4_moe_lite", _DEEPSEEK | {"q_lora_rank": 48}),
+    "minimax-m2": (
+        "minimax_m2",
+        _UNPADDED
+        | {"num_local_experts": 6, "num_experts_per_tok": 3}
+        | _rope(partial_rotary_factor=0.5),
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        _UNPADDED
+        | {"num_local_experts": 6, "num_experts_per_tok": 3, "sliding_window": 24}
+        | _rope("yarn", factor=4.0, truncate=False, **_ORIGINAL),
     ),
     "gemma": ("gemma", _UNPADDED),
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 9.0}),

@@ -182,6 +182,22 @@ def _deepseek_with_draft_layer(twin, tensors):
     return twin | options, tensors | {draft: torch.ones(1)}
 
 
+def _kimi_with_vision(twin, tensors):
+    text = twin | {"model_type": "kimi_k2", "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    config = {"architectures": ["KimiK25ForConditionalGeneration"], "model_type": "kimi_k25"}
+    config["auto_map"] = {"AutoConfig": "configuration_kimi_k25.KimiK25Config"}
+    vision = "vision_tower.patch_embed.proj.bias", "mm_projector.pre_norm.bias"
+    tensors = _renamed(tensors, ("^", "language_model.")) | {name: torch.ones(1) for name in vision}
+    return config | {"text_config": text, "vision_config": {"patch_size": 14}}, tensors
+
+
+def _minimax(twin, tensors):
+    config = {key: x for key, x in twin.items() if key != "rope_parameters"}
+    config |= {"rotary_dim": 8, "rope_theta": twin["rope_parameters"]["rope_theta"]}
+    config |= {"attn_type_list": [1, 1], "use_qk_norm": True, "qk_norm_type": "per_layer"}
+    return config | {"auto_map": {"AutoConfig": "configuration_minimax_m2.Config"}}, tensors
+
+
 def _qwen3_5_with_vision(twin, tensors):
     """With stacked experts, and a head for multi-token prediction."""
     text = {
@@ -215,8 +231,10 @@ DISGUISES = {
     "gemma4-moe": _gemma4_with_vision,
     "internlm": _internlm,
     "internlm2": _internlm2,
+    "kimi-k2.5": _kimi_with_vision,
     "llama4": _llama4_with_vision,
     "minicpm": _minicpm,
+    "minimax-m2": _minimax,
     "nemotron-h": _nemotron_h,
     "qwen3.5-moe-with-vision": _qwen3_5_with_vision,
 }

@@ -96,10 +96,14 @@ class DeepseekV2(Llama):
     def make_attention(self, index: int) -> nn.Module:
         return DeepseekAttention(self.config)
 
+    def is_dense(self, index: int) -> bool:
+        period = getattr(self.config, "moe_layer_freq", 1)
+        return index < self.config.first_k_dense_replace or index % period > 0
+
     def make_mlp(self, index: int) -> nn.Module:
         config = self.config
         size, inner = config.hidden_size, config.moe_intermediate_size
-        if index < config.first_k_dense_replace or index % getattr(config, "moe_layer_freq", 1):
+        if self.is_dense(index):
             return super().make_mlp(index)
         count, top_k = config.n_routed_experts, config.num_experts_per_tok
         router = self.make_router()
@@ -120,7 +124,7 @@ class DeepseekV2(Llama):
                 f"They must be softmax or sigmoid, and one of {', '.join(_GROUP_LEADERS)}."
             )
         leaders = _GROUP_LEADERS[method]
-        normalize = bool(config.norm_topk_prob) and config.num_experts_per_tok > 1
+        normalize = self.normalizes()
         routing = Routing(
             experts=config.n_routed_experts,
             top_k=config.num_experts_per_tok,
@@ -134,12 +138,24 @@ class DeepseekV2(Llama):
         bias = "e_score_correction_bias" if method == "noaux_tc" else None
         return Router(config.hidden_size, routing, bias)
 
+    def normalizes(self) -> bool:
+        return bool(self.config.norm_topk_prob) and self.config.num_experts_per_tok > 1
+
     def routed_scale(self, normalized: bool) -> float:
         return 1.0 if normalized else self.config.routed_scaling_factor
 
 
 class DeepseekV3(DeepseekV2):
     scoring_func, topk_method = "sigmoid", "noaux_tc"
+
+    @classmethod
+    def translate_config(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Kimi K2 has this architecture, under a model type that Transformers lacks."""
+        is_kimi = values.get("model_type") == "kimi_k2"
+        return values | {"model_type": "deepseek_v3", "auto_map": None} if is_kimi else values
+
+    def normalizes(self) -> bool:
+        return bool(self.config.norm_topk_prob)
 
     def routed_scale(self, normalized: bool) -> float:
         return self.config.routed_scaling_factor

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from vllm.ops.multiply import MultiplyOp as MultiplyOp
     from vllm.ops.packing import pack_bits as pack_bits
     from vllm.ops.packing import unpack_bits as unpack_bits
+    from vllm.ops.qk_norm import WideQKNormOp as WideQKNormOp
     from vllm.ops.quantized import QuantizedLinearOp as QuantizedLinearOp
     from vllm.ops.sampling import LOGIT_LIMIT as LOGIT_LIMIT
     from vllm.ops.sampling import CutoffOp as CutoffOp
