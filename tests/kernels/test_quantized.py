@@ -36,6 +36,8 @@ SCHEMES = {
     "fp8": _FP8,
     "fp8 blocks": replace(_FP8, group=128),
     "fp8 on older cards": _FP8,
+    "mxfp4": QuantScheme(element="fp4", bits=4, group=32),
+    "nvfp4": QuantScheme(element="fp4", bits=4, group=16),
     "2x8": QuantScheme(element="codes", books=2, tables=2),
     "1x16": QuantScheme(element="codes", bits=16, books=1, tables=1),
 }

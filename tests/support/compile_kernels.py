@@ -35,6 +35,7 @@ HALF, VOCAB = torch.bfloat16, 128256
 SCHEMES = (
     api.QuantScheme(bits=4, group=128, offsets=True),
     api.QuantScheme(element="fp8", activations="fp8"),
+    api.QuantScheme(element="fp4", bits=4, group=32),
 )
 SPEC = api.AttentionSpec(
     num_heads=32,
@@ -93,6 +94,11 @@ def launch_ops(platform):
     mlp = bind(api.ActivatedLinearOp(bind(api.LinearOp(4096, 16, False, HALF)), activation))
     mlp(x[:1], mlp.prepare({"weight": x}))
     bind(api.GridRopeOp(32, 128, (16, 24, 24), HALF))(x, floats, ints)
+    bind(api.MultiplyOp(4096, HALF))(x, x)
+    bind(api.SigmoidGateOp(4096, HALF))(x, x)
+    bind(api.SplitGatesOp(4, 256, HALF))(x)
+    bind(api.GatedNormOp(4096, 512, 1e-5, True, HALF))(x, x, x[0])
+    bind(api.WideQKNormOp(2048, 1024, 1e-5, HALF))(x, x[0])
     bind(api.MaskOp(VOCAB))(logits.float(), ints, ints)
     bind(api.PenaltyOp(VOCAB))(logits.float(), ints, ints, ints, floats)
     bind(api.CutoffOp(VOCAB))(logits, floats, ints, floats, floats)
@@ -228,6 +234,13 @@ def launch_state(platform):
         bind(api.ConvolutionOp(8192, 4, "silu", HALF))(x, x, x, x, layout)
         weights = api.ScanWeights(floats, floats, floats)
         bind(api.ScanOp(8192, 16, HALF))(x, x, modes, modes, x, weights, floats, layout)
+        weights, scan = api.SSDWeights(*weights), api.SSDOp(64, 64, 8, 128, (0.0, 9.0), HALF)
+        bind(scan)(x[:, :4096], x, x, x, weights, floats, layout)
+        weights, rule = (
+            api.DeltaRuleWeights(floats, floats, x[0]),
+            api.DeltaRuleOp(16, 32, 128, 128, 1e-6, HALF),
+        )
+        bind(rule)(x, x[:, :4096], x, weights, floats, layout)
 
 
 def build(name, once):

@@ -11,21 +11,21 @@ from vllm.api import NULL_BLOCK, ConvolutionOp, ScanOp, ScanWeights, StateLayout
 from vllm_kernels_triton.activation import TritonActivation, activate
 from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
 
-_NULL = tl.constexpr(NULL_BLOCK)
-_SPAN_WORDS = tl.constexpr(6)
+NULL = tl.constexpr(NULL_BLOCK)
+SPAN_WORDS = tl.constexpr(6)
 _MIXED_LANES = 32  # Requests worked on at once, if some bring several tokens.
 _TOKEN_LANES = 16  # Programs that share one such request's convolution.
 _MAX_STATE = 256
 
 
-def _lanes(layout: StateLayout) -> int:
-    most = len(layout.device_spans) // _SPAN_WORDS.value
+def request_lanes(layout: StateLayout) -> int:
+    most = len(layout.device_spans) // SPAN_WORDS.value
     return most if layout.shape.decode_only else min(most, _MIXED_LANES)
 
 
 @triton.jit
-def _span(spans: tl.tensor, number: tl.tensor) -> tl.tuple:
-    span = spans + number * _SPAN_WORDS
+def read_span(spans: tl.tensor, number: tl.tensor) -> tl.tuple:
+    span = spans + number * SPAN_WORDS
     token, slot = tl.load(span).to(tl.int64), tl.load(span + 2).to(tl.int64)
     source, snapshot = tl.load(span + 3).to(tl.int64), tl.load(span + 4).to(tl.int64)
     return token, tl.load(span + 1), slot, source, snapshot, tl.load(span + 5)
@@ -73,9 +73,9 @@ def _convolve(
     kept: tl.constexpr = WIDTH - 1
     ends = state + kept * CHANNELS + channels
     for number in range(tl.program_id(1), tl.load(span_count), tl.num_programs(1)):
-        token, count, slot, source, snapshot, mark = _span(spans, number)
+        token, count, slot, source, snapshot, mark = read_span(spans, number)
         own, history = x + token * stride + channels, ends + source * (kept * CHANNELS)
-        earliest = tl.where(source == _NULL, 0, -kept)
+        earliest = tl.where(source == NULL, 0, -kept)
         for tile in range(tl.program_id(2) * TOKENS, count, tl.num_programs(2) * TOKENS):
             times = tile + tl.arange(0, TOKENS)[:, None]
             mask, total = inside & (times < count), tl.zeros([TOKENS, BLOCK], tl.float32)
@@ -89,7 +89,7 @@ def _convolve(
         if tl.program_id(2) == 0:
             ages = tl.arange(0, AGES)[:, None] - kept
             live = inside & (ages < 0)
-            saved = inside & (ages < tl.where(snapshot == _NULL, -kept, 0))
+            saved = inside & (ages < tl.where(snapshot == NULL, -kept, 0))
             last = _inputs(own, history, count + ages, live, earliest, stride, CHANNELS)
             marked = _inputs(own, history, mark + ages, saved, earliest, stride, CHANNELS)
             tl.debug_barrier()  # Other threads may still be reading the old state.
@@ -111,7 +111,7 @@ class TritonConvolution(TritonOp, ConvolutionOp):
     ) -> Tensor:
         out, single = x.new_empty(x.shape), layout.shape.decode_only
         block, tokens, lanes = (1024, 1, 1) if single else (128, self._TOKENS, _TOKEN_LANES)
-        _convolve[triton.cdiv(self.channels, block), _lanes(layout), lanes](
+        _convolve[triton.cdiv(self.channels, block), request_lanes(layout), lanes](
             x,
             weight,
             bias,
@@ -163,10 +163,10 @@ def _scan(
     d, bias = tl.load(D + channels, inside), tl.load(dt_bias + channels, inside, other=0)
     pdl_wait(PDL)
     for number in range(tl.program_id(1), tl.load(span_count), tl.num_programs(1)):
-        token, count, slot, source, snapshot, mark = _span(spans, number)
-        begun = inside & (modes < tl.where(source == _NULL, 0, SIZE))
+        token, count, slot, source, snapshot, mark = read_span(spans, number)
+        begun = inside & (modes < tl.where(source == NULL, 0, SIZE))
         h = tl.load(state + source * (CHANNELS * SIZE) + cells, begun, other=0)
-        for part in range(tl.where(snapshot == _NULL, 1, 0), 2):
+        for part in range(tl.where(snapshot == NULL, 1, 0), 2):
             end = tl.where(part == 0, mark, count)
             for done in range(part * mark, end, TOKENS):
                 times, mask = token + done + members, inside & (done + members < end)
@@ -178,7 +178,7 @@ def _scan(
                     step = tl.load(dt + time * STRIDES[1] + channels, inside, other=0)
                     b = tl.load(B + time * STRIDES[2] + modes, modes < SIZE, other=0)
                     c = tl.load(C + time * STRIDES[3] + modes, modes < SIZE, other=0)
-                    delta = tl.where(done + member < end, _softplus(step + bias), 0)
+                    delta = tl.where(done + member < end, softplus(step + bias), 0)
                     h = tl.exp2(delta * a) * h + delta * value * b
                     result = tl.sum(h * c, 1, keep_dims=True) + d * value
                     results = tl.where(members == member, result, results)
@@ -188,7 +188,7 @@ def _scan(
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
+def softplus(x: tl.tensor) -> tl.tensor:
     """Steps are often near 0.001, where log(1 + y) loses most of its digits."""
     y = tl.exp(-tl.abs(x))
     series = y * (1 - y * (1 / 2 - y * (1 / 3 - y / 4)))
@@ -217,7 +217,7 @@ class TritonScan(TritonOp, ScanOp):
         # A prompt's tokens go one after another, so it is spread over more and smaller programs.
         cells, tokens, warps = (2048, 1, 4) if layout.shape.decode_only else (256, 8, 1)
         block = cells // width
-        _scan[triton.cdiv(self.channels, block), _lanes(layout)](
+        _scan[triton.cdiv(self.channels, block), request_lanes(layout)](
             *inputs,
             *weights,
             state,

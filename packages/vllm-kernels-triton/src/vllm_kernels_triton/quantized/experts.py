@@ -6,18 +6,20 @@ import torch
 import triton
 from torch import Tensor
 
-from vllm.api import ExpertsOp
+from vllm.api import ActivationOp, ExpertsOp, Platform
 from vllm_kernels_triton.activation import TritonActivation
 from vllm_kernels_triton.experts import grouped
 from vllm_kernels_triton.gemv import MAX_INPUTS
 from vllm_kernels_triton.launch import TritonOp
-from vllm_kernels_triton.quantized.gemv import quantized_gemv
-from vllm_kernels_triton.quantized.linear import TritonQuantizedLinear, Weights
+from vllm_kernels_triton.quantized.e2m1_gemv import Combination, can_combine, e2m1_gemv
+from vllm_kernels_triton.quantized.linear import TritonQuantizedLinear, Weights, activation_args
 from vllm_kernels_triton.quantized.matmul import quantized_grouped_gemm
 from vllm_kernels_triton.quantized.tiling import shaped
 
 # By the most tokens that the mean expert gets: a tile's rows and pairs.
 _TILES = {12: (64, 16), 96: (128, 64), float("inf"): (128, 128)}
+# The tallest tile reads the activations half as often, which the L2 cache would otherwise limit.
+_FP4_TILES = {10: (64, 16), 24: (128, 32), 96: (128, 64), float("inf"): (256, 128)}
 
 
 class TritonQuantizedExperts(TritonOp, ExpertsOp):
@@ -26,20 +28,28 @@ class TritonQuantizedExperts(TritonOp, ExpertsOp):
 
     def refusal(self) -> str | None:
         linears = self.gate_up.linear, self.down
-        ours = all(isinstance(op, TritonQuantizedLinear) and not op.bias for op in linears)
+        ours = all(isinstance(op, TritonQuantizedLinear) for op in linears)
         if ours and isinstance(self.gate_up.activation, TritonActivation):
             return None
-        return "its parts are other kernels, or have biases"
+        return "its parts are other kernels"
+
+    def setup(self, platform: Platform) -> None:
+        super().setup(platform)
+        self._gate_up_op = cast(TritonQuantizedLinear, self.gate_up.linear)
+        self._down_op = cast(TritonQuantizedLinear, self.down)
+        self._fp4 = self._gate_up_op.scheme.element == self._down_op.scheme.element == "fp4"
+        self._tiles = _FP4_TILES if self._fp4 else _TILES
+        self._has_gemv = max(self.down.in_features, self.down.out_features) <= MAX_INPUTS
+        self._combines = self._fp4 and can_combine(self.down.in_features, self.top_k)
 
     def prepare(self, gate_up: dict[str, Tensor], down: dict[str, Tensor]) -> Any:
         """Also compiles each tiling that a step can reach."""
-        self._gate_up_op = cast(TritonQuantizedLinear, self.gate_up.linear)
-        self._down_op = cast(TritonQuantizedLinear, self.down)
         weights = self._gate_up_op.pack(gate_up), self._down_op.pack(down)
         x = torch.zeros(1, self.down.out_features, dtype=self.down.dtype, device=self.device)
         ids = torch.full((1, self.top_k), -1, dtype=torch.int32, device=self.device)
-        for tile in None, *_TILES.values():
-            self._each_pair(x, ids, weights, tile)
+        for tile in self._tile(1), *self._tiles.values():
+            if tile or not self._combines:
+                self._each_pair(x, ids, weights, tile)
             if tile == self._tile(self.max_tokens):
                 break
         return weights
@@ -52,26 +62,35 @@ class TritonQuantizedExperts(TritonOp, ExpertsOp):
         weights: Any,
         addend: Tensor | None = None,
     ) -> Tensor:
-        ids = ids.contiguous()
-        results = self._each_pair(x.contiguous(), ids, weights, self._tile(len(x)))
+        x, ids, tile = x.contiguous(), ids.contiguous(), self._tile(len(x))
+        if self._combines and not tile:
+            addend = None if addend is None else addend.contiguous()
+            return self._combined(x, ids, weights, Combination(topk_weights.contiguous(), addend))
+        results = self._each_pair(x, ids, weights, tile)
         return grouped.combine(results, ids, topk_weights, addend, self.tuning)
+
+    def _combined(self, x: Tensor, ids: Tensor, weights: Any, combination: Combination) -> Tensor:
+        """Two GEMVs, of which the second also adds up each token's pairs."""
+        inner = self._multiply(self._gate_up_op, x, ids, weights[0], self.gate_up.activation)
+        fmt, down, out = self._down_op.fmt, weights[1], torch.empty_like(x)
+        return e2m1_gemv(
+            inner, fmt, down.packed, down.bias, ids, out, "", False, self.tuning, combination
+        )
 
     def _tile(self, tokens: int) -> tuple[int, int] | None:
         """None if pairs so seldom share an expert that each reads its own weights."""
         load = tokens * self.top_k / self.experts
         if tokens == 1 or load <= self.tuning.direct_expert_load:
-            return None
-        return next(tile for most, tile in _TILES.items() if load <= most)
+            return None if self._has_gemv else min(self._tiles.values())
+        return next(tile for most, tile in self._tiles.items() if load <= most)
 
     def _each_pair(
         self, x: Tensor, ids: Tensor, weights: Any, tile: tuple[int, int] | None
     ) -> Tensor:
-        if max(self.down.in_features, self.down.out_features) > MAX_INPUTS:
-            tile = tile or min(_TILES.values())
         listing = grouped.list_pairs(ids, self.experts, self.tuning) if tile else None
-        activation = self.gate_up.activation.name
+        activation = self.gate_up.activation
         inner = self._multiply(self._gate_up_op, x, ids, weights[0], activation, tile, listing)
-        return self._multiply(self._down_op, inner, ids, weights[1], "", tile, listing)
+        return self._multiply(self._down_op, inner, ids, weights[1], None, tile, listing)
 
     def _multiply(
         self,
@@ -79,19 +98,22 @@ class TritonQuantizedExperts(TritonOp, ExpertsOp):
         x: Tensor,
         ids: Tensor,
         weights: Weights,
-        activation: str,
-        tile: tuple[int, int] | None,
-        listing: tuple[Tensor, Tensor] | None,
+        activation: ActivationOp | None,
+        tile: tuple[int, int] | None = None,
+        listing: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        x, gated, tuning = op.reordered(x, weights.order, ids), bool(activation), self.tuning
+        (name, gated), tuning = activation_args(activation), self.tuning
+        x, packed, bias = op.reordered(x, weights.order, ids), weights.packed, weights.bias
         out = x.new_empty(ids.numel(), op.out_features // (1 + gated))
         if not (tile and listing):
-            packed = weights.packed
-            return quantized_gemv(x, op.fmt, packed, None, ids, out, activation, gated, tuning)
+            return op.gemv(x, op.fmt, packed, bias, ids, out, name, gated, tuning)
         rows, pairs, _, warps, stages = shaped(op.fmt, *tile, 1, tuning.shared_bytes)
-        quantized_grouped_gemm[triton.cdiv(op.out_features, rows), self.experts](
+        # The mean expert gets a program for each tile of its pairs, so that no busy one runs long.
+        spread = [triton.cdiv(len(out), self.experts * pairs)] if self._fp4 else []
+        quantized_grouped_gemm[triton.cdiv(op.out_features, rows), *spread, self.experts](
             *op.input_arguments(x),
-            tuple(weights.packed),
+            tuple(packed),
+            bias,
             *listing,
             out,
             count=len(ids),
@@ -101,7 +123,9 @@ class TritonQuantizedExperts(TritonOp, ExpertsOp):
             ROWS=rows,
             PAIRS=pairs,
             SHARING=len(out) // len(x),
-            ACTIVATION=activation,
+            ACTIVATION=name,
+            GATED=gated,
+            SPREAD=self._fp4,
             num_warps=warps,
             num_stages=min(stages, 4),
             **tuning.launch,

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_kernels_triton.activation import activate
+from vllm_kernels_triton.activation import activate, multiplier
 from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait
 from vllm_kernels_triton.quantized.layout import Packed, WeightFormat
 from vllm_kernels_triton.quantized.tiles import STEP, load_stored, stored_values
@@ -136,10 +136,10 @@ def _quantized_gemv(
         else:
             values = tl.sum(sums, 1) * scales.reshape(ROWS)
     if bias is not None:
-        values += tl.load(bias + own)
+        values += tl.load(bias + (own if ids is None else rows.reshape(ROWS)))
     if GATED:
         gate, up = values.reshape(ROWS // 2, 2).split()
-        values = activate(gate, ACTIVATION) * up
+        values = activate(gate, ACTIVATION) * multiplier(up, ACTIVATION)
     else:
         values = activate(values, ACTIVATION)
     outputs = tl.program_id(0) * values.shape[0] + tl.arange(0, values.shape[0])

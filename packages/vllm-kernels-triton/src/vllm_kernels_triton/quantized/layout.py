@@ -4,6 +4,12 @@ Integers lie in chunks of eight 16-bit words. A chunk of b-bit fields holds 128 
 is field i // 8 of word i % 8. One shift and one mask of a 32-bit word then give two neighbouring
 inputs, which is what a tensor core wants from a thread. Values of 3, 5 or 6 bits are cut in two,
 and a row has all of its low parts and then its high ones. Rows are padded to whole steps.
+
+FP4 has the same 32-bit words, but a step has its four chunks' first ones, then their second ones,
+and so on: a thread's are 16 bytes in a row. Bits are ordered so that masks leave bfloat16 numbers.
+From the highest, with s for a field's sign, e for its exponent and m for its mantissa:
+
+    s0 s3 m3 s1 e3 e3 s2 e0 e0 m0 e1 e1 m1 e2 e2 m2
 """
 
 from dataclasses import dataclass
@@ -25,7 +31,7 @@ _CHUNK = 2**26  # Weights that are rearranged at a time.
 class WeightFormat:
     """What a kernel is compiled for."""
 
-    element: str  # "fields" as above; "bytes" of int8 or e4m3; "e4m3 bits"; or "codes".
+    element: str  # "fields" or "e2m1" as above; "bytes" of int8 or e4m3; "e4m3 bits"; or "codes".
     bits: int
     low: int
     high: int
@@ -38,7 +44,7 @@ class WeightFormat:
     @classmethod
     def from_scheme(cls, scheme: QuantScheme, tuning: Tuning) -> "WeightFormat":
         element = {"int": "fields", "fp8": "bytes" if tuning.fp8 else "e4m3 bits", "codes": "codes"}
-        held = element[scheme.element]
+        held = (element | {"fp4": "e2m1"})[scheme.element]
         w8a8 = bool(scheme.activations) and scheme.group in (0, STEP) and not scheme.offsets
         w8a8 &= scheme.bits == 8 and held in ("fields", "bytes")
         low, high = PARTS[scheme.bits] if held == "fields" else (0, 0)
@@ -63,6 +69,7 @@ class Packed(NamedTuple):
     offsets: Tensor
     codebooks: Tensor
     tables: Tensor
+    global_scales: Tensor
 
 
 def repack(fmt: WeightFormat, tensors: dict[str, Tensor], inputs: int) -> Packed:
@@ -70,7 +77,7 @@ def repack(fmt: WeightFormat, tensors: dict[str, Tensor], inputs: int) -> Packed
     padded = inputs + -inputs % STEP
     weight, scales = tensors["weight"].flatten(0, 1), tensors["scales"].flatten(0, 1)
     groups = -(-padded // fmt.group) if fmt.group else 1
-    offsets = codebooks = tables = scales = _pad(scales, groups)
+    offsets = codebooks = tables = global_scales = scales = _pad(scales, groups)
     if fmt.offsets:
         offsets = _pad(tensors["offsets"].flatten(0, 1), groups)
     if fmt.element == "codes":
@@ -81,12 +88,17 @@ def repack(fmt: WeightFormat, tensors: dict[str, Tensor], inputs: int) -> Packed
     elif fmt.element == "fields":
         parts = weight.split(max(1, _CHUNK // padded))
         weight = torch.cat([_to_fields(fmt, part, padded) for part in parts])
+    elif fmt.element == "e2m1":
+        parts = weight.split(max(1, _CHUNK // padded))
+        weight = torch.cat([_to_e2m1(part, padded) for part in parts])
+        offsets = codebooks = tables = scales = scales.view(torch.int32)
+        global_scales = tensors["global_scales"].flatten() * 2**14  # As float16 leaves them short.
     elif weight.dtype == torch.uint8:
         weight = _pad((weight ^ 128).view(torch.int8), padded)
     else:
         data = _pad(weight.view(torch.uint8), padded)
         weight = data.view(weight.dtype) if fmt.element == "bytes" else data
-    return Packed(weight, scales, offsets, codebooks, tables)
+    return Packed(weight, scales, offsets, codebooks, tables, global_scales)
 
 
 def _to_fields(fmt: WeightFormat, rows: Tensor, padded: int) -> Tensor:
@@ -96,6 +108,14 @@ def _to_fields(fmt: WeightFormat, rows: Tensor, padded: int) -> Tensor:
             chunks = (values >> shift & 2**bits - 1).unflatten(1, (-1, 16 // bits, 8))
             parts.append(pack_bits(chunks.transpose(2, 3).flatten(1), bits))
     return torch.cat(parts, 1).view(torch.int32)
+
+
+def _to_e2m1(rows: Tensor, padded: int) -> Tensor:
+    *others, last = _pad(unpack_bits(rows, 4), padded).unflatten(1, (-1, 4, 8)).short().unbind(2)
+    words = last >> 3 << 14 | (last & 1) << 13 | (last & 6) << 9
+    for field, codes in enumerate(others):
+        words |= codes >> 3 << 15 - 3 * field | (codes & 7) << 6 - 3 * field
+    return words.view(torch.int32).unflatten(1, (-1, 4)).transpose(2, 3).flatten(1)
 
 
 def _pad(rows: Tensor, width: int) -> Tensor:

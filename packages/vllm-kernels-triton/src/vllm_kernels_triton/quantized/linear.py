@@ -17,6 +17,7 @@ from vllm_kernels_triton.gemv import MAX_INPUTS
 from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
 from vllm_kernels_triton.platform import GpuPlatform
 from vllm_kernels_triton.quantized import tiling
+from vllm_kernels_triton.quantized.e2m1_gemv import e2m1_gemv
 from vllm_kernels_triton.quantized.gemv import quantized_gemv
 from vllm_kernels_triton.quantized.layout import PARTS, STEP, Packed, WeightFormat, repack
 from vllm_kernels_triton.quantized.matmul import quantized_matmul
@@ -53,14 +54,17 @@ class Weights(NamedTuple):
 
 
 class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
-    """Activations are scaled per token, even if static, and one token isn't quantized at all."""
+    """8-bit activations are scaled per token, even if static, and one token isn't quantized at all.
+
+    Activations are never rounded to FP4.
+    """
 
     def refusal(self) -> str | None:
         scheme = self.scheme
         if self.dtype.itemsize != 2:
             return "it takes 16-bit types"
         if scheme.element == "fp4":
-            return "it lacks FP4"
+            return None if scheme.group in (16, 32) else f"it lacks groups of {scheme.group}"
         if scheme.element == "int" and scheme.bits not in PARTS:
             return f"it lacks {scheme.bits} bits"
         odd = scheme.group % STEP and STEP % scheme.group
@@ -71,6 +75,9 @@ class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
         assert isinstance(platform, GpuPlatform)
         self.fmt, self.act_quant = WeightFormat.from_scheme(self.scheme, self.tuning), None
         self._act_quants, self._workspace = platform.act_quants, platform.workspace
+        self.gemv: Callable[..., Tensor] = quantized_gemv
+        if self.scheme.element == "fp4":
+            self.gemv = e2m1_gemv
         if self.fmt.w8a8:
             dtype = torch.float8_e4m3fn if self.scheme.element == "fp8" else torch.int8
             self.act_quant = ActivationQuant(dtype, self.scheme.group)
@@ -83,7 +90,7 @@ class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
     def pack(self, stacks: dict[str, Tensor]) -> Weights:
         """From tensors that are stacked [experts, ...]."""
         packed = repack(self.fmt, stacks, self.in_features)
-        return Weights(packed, stacks.get("order"), stacks["bias"][0] if self.bias else None)
+        return Weights(packed, stacks.get("order"), stacks["bias"].flatten() if self.bias else None)
 
     def prepare(self, tensors: dict[str, Tensor], activation: ActivationOp | None = None) -> Any:
         """Also compiles each tiling that a step can reach."""
@@ -109,7 +116,7 @@ class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
         if len(x) == 1 and self.in_features <= MAX_INPUTS:
             (name, gated), packed, bias = activation_args(activation), weights.packed, weights.bias
             out = x.new_empty(1, self.out_features // (1 + gated))
-            return quantized_gemv(x, self.fmt, packed, bias, None, out, name, gated, self.tuning)
+            return self.gemv(x, self.fmt, packed, bias, None, out, name, gated, self.tuning)
         if len(x) > (_SCALED_MM_TOKENS if self._has_scaled_mm else tiling.SIZES[-1]):
             return self.multiply_many(x, weights, activation)
         size = next(size for size in tiling.SIZES if size >= len(x))
@@ -195,7 +202,8 @@ class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
         return lambda index: self.reordered(read(index), inverse)
 
     def dequantize_rows(self, packed: Packed, index: Tensor | None = None) -> Tensor:
-        count, rows = (self.out_features, 64) if index is None else (len(index), 16)
+        """Those that `index` lists, or else all, of all experts."""
+        count, rows = (len(packed.weight), 64) if index is None else (len(index), 16)
         out = torch.empty(count, self.in_features, dtype=self.dtype, device=self.device)
         dequantize[(triton.cdiv(count, rows) * triton.cdiv(self.in_features, STEP),)](
             tuple(packed),

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from vllm_kernels_triton.activation import activate
+from vllm_kernels_triton.activation import activate, multiplier
 from vllm_kernels_triton.launch import arrives_last, pdl_launch_dependents, pdl_wait
 from vllm_kernels_triton.quantized.tiles import STEP, load_scales, load_stored, load_tile
 
@@ -57,6 +57,8 @@ def _mainloop(
         scales, offsets = later_scales, later_offsets
     if FMT.w8a8 and not FMT.group:
         total = total * scales * tl.load(x_scales + tokens)[None, :]
+    if FMT.element == "e2m1":
+        total *= tl.load(w[5] + rows)
     return total
 
 
@@ -73,7 +75,7 @@ def _epilogue(
 ) -> None:
     if GATED:
         gate, up = total.T.reshape(total.shape[1], total.shape[0] // 2, 2).split()
-        result = activate(gate, ACTIVATION) * up
+        result = activate(gate, ACTIVATION) * multiplier(up, ACTIVATION)
     else:
         result = activate(total.T, ACTIVATION)
     columns = tile * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
@@ -137,6 +139,7 @@ def quantized_grouped_gemm(
     x_scales: tl.tensor,
     scale_pitch: tl.int32,
     w: tl.tuple,
+    bias: tl.tensor,
     lists: tl.tensor,
     counts: tl.tensor,
     out: tl.tensor,
@@ -148,20 +151,29 @@ def quantized_grouped_gemm(
     PAIRS: tl.constexpr,
     SHARING: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    SPREAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program takes ROWS of one expert, for all the pairs that `list_pairs` gave it."""
+    """A program takes ROWS of one expert, for the pairs that `list_pairs` gave it.
+
+    The grid is (tiles, experts). If SPREAD, an axis between them shares out each expert's pairs.
+    """
     pdl_launch_dependents(PDL)
     pdl_wait(PDL)
-    gated: tl.constexpr = ACTIVATION != ""
-    tile, expert = tl.program_id(0), tl.program_id(1)
-    rows = _tile_rows(tile, outputs, ROWS, gated) + expert.to(tl.int64) * outputs * (1 + gated)
+    tile, expert, first, stride = tl.program_id(0), tl.program_id(1), 0, PAIRS
+    if SPREAD:
+        expert, first = tl.program_id(2), tl.program_id(1) * PAIRS
+        stride = tl.num_programs(1) * PAIRS
+    rows = _tile_rows(tile, outputs, ROWS, GATED) + expert.to(tl.int64) * outputs * (1 + GATED)
     own = tl.load(counts + expert)
-    for done in range(0, own, PAIRS):
+    for done in range(first, own, stride):
         listed = done + tl.arange(0, PAIRS)
         pairs = tl.load(lists + expert * count + tl.minimum(listed, own - 1))
         steps = tl.cdiv(inputs, STEP)
         total = _mainloop(
             x, x_scales, scale_pitch, w, rows, pairs // SHARING, 0, steps, inputs, FMT
         )
-        _epilogue(total, out, pairs, listed < own, tile, outputs, ACTIVATION, gated)
+        if bias is not None:
+            total += tl.load(bias + rows)
+        _epilogue(total, out, pairs, listed < own, tile, outputs, ACTIVATION, GATED)

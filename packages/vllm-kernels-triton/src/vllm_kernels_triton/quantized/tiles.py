@@ -5,6 +5,7 @@ import triton.language as tl
 
 from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait
 from vllm_kernels_triton.quantized import layout
+from vllm_kernels_triton.quantized.e2m1 import decode_step, load_step_scales
 
 STEP = tl.constexpr(layout.STEP)
 
@@ -13,9 +14,9 @@ STEP = tl.constexpr(layout.STEP)
 def load_scales(
     w: tl.tuple, rows: tl.tensor, step: tl.tensor, steps: tl.tensor, FMT: tl.constexpr
 ) -> tl.tuple:
-    """A step's scales and offsets, [n, its groups]."""
+    """A step's scales and offsets, [n, its groups]. FP4's are left to `load_tile`."""
     places = rows
-    if FMT.group:
+    if FMT.group and FMT.element != "e2m1":
         groups = step * STEP // FMT.group + tl.arange(0, max(1, STEP // FMT.group))[None, :]
         places = rows * tl.cdiv(steps * STEP, FMT.group) + groups
     scales = tl.load(w[1] + places)
@@ -33,9 +34,13 @@ def load_tile(
     FMT: tl.constexpr,
     TYPE: tl.constexpr,
 ) -> tl.tensor:
-    """The weights, [n, STEP]."""
+    """The weights, [n, STEP]. FP4's lack their global scales."""
     paired: tl.constexpr = FMT.ptx and (TYPE.is_fp16() or FMT.bits < 8)
-    if FMT.element == "fields" and paired:
+    if FMT.element == "e2m1":
+        own = rows * steps + step
+        words = tl.load(w[0] + own * 16 + tl.arange(0, 16)[None, :])
+        tile = decode_step(words, load_step_scales(w, own, FMT.group), FMT, TYPE)
+    elif FMT.element == "fields" and paired:
         # A small integer, put in the last bits of a large power of two, is added to it.
         power: tl.constexpr = 0x6400 if TYPE.is_fp16() else 0x4300
         tile = _load_fields(w[0], rows, step, steps, FMT, power).to(TYPE, bitcast=True)
@@ -162,5 +167,7 @@ def dequantize(
         rows = tl.load(index + rows).to(tl.int64)
     scales, offsets = load_scales(w, rows, step, steps, FMT)
     tile = load_tile(w, rows, step, steps, scales, offsets, FMT, out.dtype.element_ty)
+    if FMT.element == "e2m1":
+        tile *= tl.load(w[5] + rows)
     columns = step * STEP + tl.arange(0, STEP)[None, :]
     tl.store(out + places * inputs + columns, tile, (places < count) & (columns < inputs))

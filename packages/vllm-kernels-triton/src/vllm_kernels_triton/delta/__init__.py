@@ -1,0 +1,5 @@
+"""The gated delta rule: token by token for decoding, and in chunks on tensor cores for prompts."""
+
+from vllm_kernels_triton.delta.op import TritonDeltaRule
+
+__all__ = ["TritonDeltaRule"]
