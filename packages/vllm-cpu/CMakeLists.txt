@@ -23,8 +23,9 @@ if(SANITIZE)
 endif()
 
 nanobind_add_module(_native NOMINSIZE
-  csrc/array.cpp csrc/attention.cpp csrc/experts.cpp csrc/linear.cpp csrc/lora.cpp
-  csrc/machine.cpp csrc/module.cpp csrc/packed.cpp csrc/pool.cpp csrc/rows.cpp csrc/sampling.cpp)
+  csrc/array.cpp csrc/attention.cpp csrc/experts.cpp csrc/gates.cpp csrc/linear.cpp csrc/lora.cpp
+  csrc/machine.cpp csrc/module.cpp csrc/packed.cpp csrc/pool.cpp csrc/rows.cpp csrc/sampling.cpp
+  csrc/state.cpp)
 target_compile_options(_native PRIVATE ${options})
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from support.bidirectional import check_bidirectional
 from vllm.api import (
     AttentionBackend,
     AttentionSpec,
@@ -154,3 +155,11 @@ def test_the_same_bits_however_tokens_arrive(platform, dtype):
         # Alone, a single token's keys are split among threads.
         single = run(backend, weights, sequences[:1], lambda at: 1 if at % 256 < 28 else 228)
         assert torch.equal(single, whole[:540])
+
+
+@pytest.mark.parametrize("options", [{}, {"radius": 70}, {"radius": 1}, {"bias_reach": 40}])
+def test_bidirectional(platform, dtype, options):
+    plain = {"qk_norm_eps": None, "rotary_dim": 0, "soft_cap": 0, "alibi_slopes": ()}
+    spec = replace(random_spec(random.Random(3), dtype), retention=Retention(), **plain)
+    spec = replace(spec, bidirectional=True, max_num_seqs=5, **options)
+    check_bidirectional(CpuAttention(spec, platform))

@@ -35,10 +35,14 @@ def calls(platform):
     def integers(bits, *shape):
         """Packed weights on 48 inputs, their scales and offsets, and an order."""
         words = torch.randint(2**31, (*shape, 2, bits * 64), dtype=torch.int32)
-        return words, torch.ones(*shape, 3, 128).half(), torch.arange(48).int().repeat(shape[0], 1)
+        order = torch.arange(48).int().repeat(shape[0], 1)
+        return words, torch.ones(*shape, 3, 128).half(), order, None
+
+    def fp4():
+        return integers(4, 1, 2)[0], torch.ones(1, 2, 3, 64).half(), None, torch.ones(1, 2, 64)
 
     def stack(*arguments):
-        return packed(*arguments)[None], None, None
+        return packed(*arguments)[None], None, None, None
 
     def attend(cache, scales):
         return [
@@ -52,6 +56,8 @@ def calls(platform):
             halves(8),
             scales,
             ones,
+            torch.ones(2, 5),
+            ones,
             2,
             8,
             1.0,
@@ -60,19 +66,23 @@ def calls(platform):
             30.0,
             True,
             False,
+            False,
+            True,
         ]
 
     def add_lora(x, lookup):
         factors = halves(2, 32, 9), halves(2, 7, 16), ints(16, 3)
         return [halves(3, 7), x, *factors, ints(2, 0, 1), ints(0, 0, 1, 1, 1, 2), (3, 4), lookup]
 
+    spans = ints(0, 1, 1, 1, 0, 0, 1, 2, 2, 0, 3, 1), ints(2)
     return {
         "pack": [packed(True), weight, True],
         "split_planes": [integers(5, 2, 1)[0]],
-        "unpack_rows": [halves(2, 9), *stack(False), ints(0, 69), 70],
-        "unpack_rows integers": [halves(2, 48), *integers(3, 1, 2), ints(0, 69), 70],
-        "linear": [halves(2, 35), halves(2, 9), *stack(True), halves(70), 9, SILU, True],
-        "linear integers": [halves(2, 35), halves(2, 48), *integers(4, 1, 2), None, 48, SILU, True],
+        "unpack_rows": [halves(2, 9), stack(False), ints(0, 69), 70],
+        "unpack_rows integers": [halves(2, 48), integers(3, 1, 2), ints(0, 69), 70],
+        "linear": [halves(2, 35), halves(2, 9), stack(True), halves(70), 9, SILU, True],
+        "linear integers": [halves(2, 35), halves(2, 48), integers(4, 1, 2), None, 48, SILU, True],
+        "linear fp4": [halves(2, 70), halves(2, 48), fp4(), None, 48, SILU, False],
         "route": [
             ints([0], [0]),
             torch.empty(2, 1),
@@ -95,8 +105,8 @@ def calls(platform):
             ints([0], [-1]),
             torch.ones(2, 1),
             halves(2, 9),
-            *stack(True),
-            *stack(False, halves(9, 35)),
+            stack(True),
+            stack(False, halves(9, 35)),
             35,
             SILU,
             True,
@@ -109,8 +119,8 @@ def calls(platform):
             ints([1], [0]),
             torch.ones(2, 1),
             None,
-            *integers(8, 2, 2),
-            *integers(6, 2, 1),
+            integers(8, 2, 2),
+            integers(6, 2, 1),
             48,
             SILU,
             True,
@@ -124,6 +134,21 @@ def calls(platform):
         "gather": [halves(2, 9), weight, ints(0, 69)],
         "activate": [halves(2, 9), halves(2, 18), SILU, True],
         "norm": [halves(2, 9), halves(2, 9), halves(2, 9), halves(9), halves(9), 1e-5, True],
+        "sigmoid_gate": [halves(2, 9), halves(2, 9), halves(2, 12)[:, :9]],
+        "multiply": [halves(2, 9), halves(3, 9), ints(2, 0)],
+        "split_gates": [halves(2, 12), halves(2, 4), halves(2, 16), 2],
+        "gated_norm": [halves(2, 9), halves(2, 9), halves(2, 9), halves(3), 3, 1e-5, True],
+        "convolve": [*halves(2, 4, 9), halves(3, 9), halves(9), halves(4, 2, 9), *spans, SILU],
+        "delta_rule": [
+            *(halves(4, width) for width in (8, 40, 8, 4)),
+            *(-ones, ones, halves(4), torch.ones(4, 2, 4, 16)),
+            *(*spans, 1, 1e-6),
+        ],
+        "ssd": [
+            *(halves(4, width) for width in (6, 6, 2, 5, 5)),
+            *(-ones, ones, ones, torch.ones(4, 2, 3, 5)),
+            *(*spans, 0.0, 9.0),
+        ],
         "attend": attend(halves(3, 1, 16, 32), None),
         "attend fp8": attend(halves(3, 1, 16, 32).to(torch.float8_e4m3fn), ones),
         "penalize": [logits, ints(1), torch.ones(3, 40).int(), ints(2), torch.ones(1, 3)],
@@ -141,16 +166,28 @@ def calls(platform):
         ("linear", 1, halves(2, 10), ValueError, r"be bfloat16 \[2, 9\], got bfloat16 \[2, 10\]"),
         ("linear", 1, torch.ones(2, 9), ValueError, r"must be bfloat16 \[2, 9\], got float32"),
         ("linear", 1, halves(9, 2).T, ValueError, "contiguous"),
-        ("linear", 2, halves(70, 9), ValueError, "The packed weight must be"),
-        ("linear integers", 2, torch.ones(1, 2, 2, 448).int(), ValueError, "2 to 6 bits, or 8"),
-        ("linear integers", 3, torch.ones(1, 2, 2, 64), ValueError, "groups of a multiple of 16"),
-        ("linear integers", 3, torch.ones(1, 1, 3, 64), ValueError, "The scales must be"),
-        ("linear integers", 4, ints([48] * 48), IndexError, "A column .* below 48, got 48"),
+        ("linear", (2, 0), halves(70, 9), ValueError, "The packed weight must be"),
+        (
+            "linear integers",
+            (2, 0),
+            torch.ones(1, 2, 2, 448).int(),
+            ValueError,
+            "2 to 6 bits, or 8",
+        ),
+        (
+            "linear integers",
+            (2, 1),
+            torch.ones(1, 2, 2, 64),
+            ValueError,
+            "groups of a multiple of 16",
+        ),
+        ("linear integers", (2, 1), torch.ones(1, 1, 3, 64), ValueError, "The scales must be"),
+        ("linear integers", (2, 2), ints([48] * 48), IndexError, "A column .* below 48, got 48"),
         ("attend fp8", 8, None, ValueError, "must have scales"),
         ("gather", 2, ints(0, 70), IndexError, "below 70, got 70"),
         ("gather", 2, ints(0, -1), IndexError, "got -1"),
         ("gather", 2, torch.tensor([0, 1]), ValueError, "or int32"),
-        ("unpack_rows", 4, ints(0, 70), IndexError, "below 70, got 70"),
+        ("unpack_rows", 2, ints(0, 70), IndexError, "below 70, got 70"),
         ("fill_pending", 1, ints(0, -4), IndexError, "got -4"),
         ("attend", 4, ints([1, 3], [0, 0]), IndexError, "A block number .* below 3, got 3"),
         ("attend", 4, ints([1, 2], [-1, 0]), IndexError, "A block number .* got -1"),
@@ -164,12 +201,20 @@ def calls(platform):
         ("add_lora", 7, (3, 3), ValueError, "parts must make up the output"),
         ("add_lora", 7, (-1, 8), IndexError, "A part's width .* got -1"),
         ("add_lora lookup", 1, ints(0, 9, 3), IndexError, "A token id .* below 9, got 9"),
+        ("linear fp4", (2, 3), torch.ones(1, 2, 63), ValueError, "The factors must be"),
+        ("multiply", 2, ints(3, 0), IndexError, "below 3, got 3"),
+        ("convolve", 5, ints(0, 1, 4, 1, 0, 0, *[1] * 6), IndexError, "slot .* below 4, got 4"),
+        ("ssd", 9, ints(0, 5, 1, 1, 0, 0, *[1] * 6), IndexError, "count .* below 5, got 5"),
+        ("delta_rule", 9, ints(3), IndexError, "The count of spans .* below 3, got 3"),
         ("mask", 2, ints([5]), ValueError, "a bit for each token"),
         ("score", 3, ints([0], [40]), IndexError, "A token .* got 40"),
     ],
 )
 def test_errors_name_their_cause(platform, calls, name, place, value, error, message):
     arguments = list(calls[name])
+    if isinstance(place, tuple):  # One of a packed matrix's tensors.
+        place, member = place
+        value = (*arguments[place][:member], value, *arguments[place][member + 1 :])
     arguments[place] = value
     with pytest.raises(error, match=message):
         run(platform, name, arguments)
@@ -178,6 +223,9 @@ def test_errors_name_their_cause(platform, calls, name, place, value, error, mes
 
 def spoiled(value, rng):
     extremes = [-(2**31), -1, 0, 1, 3, 16, 70, 2**30 - 1, 2**31 - 1]
+    if isinstance(value, tuple):
+        place = rng.randrange(len(value))
+        return (*value[:place], spoiled(value[place], rng), *value[place + 1 :])
     if not isinstance(value, torch.Tensor) or not value.numel() or not value.ndim:
         return rng.choice([*extremes, 2**63 - 1, None, "text", float("nan"), True, False])
     if rng.random() < 0.4:

@@ -17,11 +17,14 @@ from vllm.api import (
 )
 from vllm_cpu.quantized import CpuQuantizedLinear
 
-BITS = 2, 3, 4, 5, 6, 8
+BITS = 2, 3, 4, 5, 6, 8, "fp4"
 
 
 def random_scheme(rng, bits):
     """With a number of inputs that suits it."""
+    if bits == "fp4":
+        group = rng.choice([16, 32])
+        return QuantScheme(element="fp4", bits=4, group=group), group * rng.randint(1, 5)
     group = rng.choice([0, 16, 32, 32, 48, 128])
     offsets, reordered = rng.random() < 0.5, rng.random() < 0.3
     scheme = QuantScheme(bits=bits, group=group, offsets=offsets, reordered=reordered)
@@ -75,7 +78,7 @@ def test_matmuls_are_right_and_the_same_in_any_batch(native, dtype):
 def test_the_largest_sums_are_exact(native, group):
     signs = torch.tensor([[1] * 4, [-1] * 4, [1, 1, -1, -1], [-1, -1, 1, 1], [1, -1, 1, -1]])
     x = 127 * signs.repeat(1, 16).half()
-    for bits in BITS:
+    for bits in BITS[:-1]:
         scheme = QuantScheme(bits=bits, group=group, offsets=True)
         op = QuantizedLinearOp(64, len(signs), False, torch.float16, scheme)
         scales = torch.full((len(signs), 64 // group), 2.0**-bits).half()

@@ -45,6 +45,14 @@ struct Array {
   std::vector<std::int32_t> indices(const char* name, Size low, Size high) const;
 };
 
+// A matrix whose rows are `stride` elements apart.
+struct Rows : Array {
+  Size stride;
+
+  char* row(Size index) const { return data + index * stride * itemsize(); }
+  StridedRows strided() const { return {data, stride}; }
+};
+
 using OptionalArray = std::optional<Array>;
 
 inline char* data_of(const OptionalArray& array) { return array ? array->data : nullptr; }

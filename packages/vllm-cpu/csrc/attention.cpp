@@ -21,7 +21,10 @@ struct Step {
        Size cache_blocks) {
     const auto fields = requests.indices("A request's field", 0, kMaxExtent);
     const Size most = std::max<Size>(1, kTaskQueries * job.kv_heads / job.heads);
-    auto first_key = [&](Size position) { return std::max<Size>(0, position + 1 - job.window); };
+    auto first_key = [&](Size position) {
+      return job.chunked ? position / job.window * job.window
+                         : std::max<Size>(0, position + 1 - job.window);
+    };
     std::vector<Size> offsets;
     for (std::size_t i = 0; i < fields.size(); i += 3) {
       const Size row = fields[i], start = fields[i + 1], count = fields[i + 2], end = start + count;
@@ -32,7 +35,7 @@ struct Step {
       const Size column = first_key(start) / job.block_size, first_q_tile = q_tiles.size();
       for (Size done = 0; done < count; done += most) {
         const Size size = std::min(most, count - done);
-        const Size seen = job.bidirectional ? end : start + done + size;
+        const Size seen = std::min(end, start + done + size + job.bidirectional * (job.window - 1));
         q_tiles.push_back({tokens + done, start + done, size, seen, {}, column});
         offsets.push_back(blocks.size());
       }
@@ -104,8 +107,9 @@ void attend_split(Pool& pool, const Kernels& kernels, const Attention& job, cons
 
 Call attend(Array out, Array qkv, Array cache, Array requests, Array table, OptionalArray rope,
             OptionalArray q_norm, OptionalArray k_norm, OptionalArray cache_scales,
-            OptionalArray slopes, int heads, int head_dim, float scale, float eps,
-            std::optional<int> window, float soft_cap, bool interleaved, bool bidirectional) {
+            OptionalArray sinks, OptionalArray bias, OptionalArray slopes, int heads, int head_dim,
+            float scale, float eps, std::optional<int> window, float soft_cap, bool interleaved,
+            bool bidirectional, bool chunked, bool value_norm) {
   out.expect_rows("The output");
   require(heads > 0 && head_dim > 0 && window.value_or(1) > 0,
           "The heads, their size and the window must be positive.");
@@ -118,12 +122,16 @@ Call attend(Array out, Array qkv, Array cache, Array requests, Array table, Opti
   const Size kv_heads = cache.shape[1], block_size = cache.shape[2];
   require(kv_heads > 0 && heads % kv_heads == 0, "The heads must share KV heads evenly.");
   require(block_size > 0 && block_size % kKeyTile == 0, "A block must hold a multiple of 16 keys.");
-  qkv.expect("The input", out.type, {tokens, (heads + 2 * kv_heads) * head_dim});
+  const Size kv_parts = std::clamp<Size>((qkv.columns() / head_dim - heads) / kv_heads, 0, 2);
+  qkv.expect("The input", out.type, {tokens, (heads + kv_parts * kv_heads) * head_dim});
   requests.expect("The requests", Type::i32, {kAny, 3});
   table.expect("The block table", Type::i32, {kAny, kAny});
   if (q_norm) q_norm->expect("The queries' norm", out.type, {head_dim});
   if (k_norm) k_norm->expect("The keys' norm", out.type, {head_dim});
   if (slopes) slopes->expect("The slopes", Type::f32, {heads});
+  if (sinks) sinks->expect("The sinks", Type::f32, {heads});
+  const Size reach = bias ? bias->columns() / 2 : 0;
+  if (bias) bias->expect("The relative bias", Type::f32, {heads, 2 * reach + 1});
   Size positions = std::min(table.columns() * block_size, kMaxExtent), rotary_dim = 0;
   if (rope) {
     rope->expect("The RoPE table", Type::f32, {kAny, kAny});
@@ -142,11 +150,13 @@ Call attend(Array out, Array qkv, Array cache, Array requests, Array table, Opti
         .heads = heads, .kv_heads = kv_heads, .head_dim = head_dim, .rotary_dim = rotary_dim,
         .block_size = block_size, .window = window.value_or(kMaxExtent), .tokens = tokens,
         .width = width, .scale = scale * key_scale, .eps = eps, .soft_cap = soft_cap,
-        .interleaved = interleaved, .bidirectional = bidirectional,
+        .kv_parts = kv_parts, .reach = reach, .interleaved = interleaved,
+        .bidirectional = bidirectional, .chunked = chunked, .value_norm = value_norm,
         .cached = cache.type, .key_scale = key_scale, .value_scale = value_scale,
         .qkv = qkv.data, .q_norm = data_of(q_norm), .k_norm = data_of(k_norm),
         .rope = rope ? rope->as<float>() : nullptr,
         .slopes = slopes ? slopes->as<float>() : nullptr,
+        .sinks = sinks ? sinks->as<float>() : nullptr, .bias = bias ? bias->as<float>() : nullptr,
         .queries = queries.get(), .cache = cache.data, .out = out.data,
     };
     const Step step(job, requests, table, positions, cache.shape[0]);

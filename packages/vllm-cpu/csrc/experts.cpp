@@ -86,15 +86,13 @@ Call route(Array ids, Array shares, Array x, Array weight, OptionalArray bias, O
   }};
 }
 
-Call run_experts(Array out, Array x, Array ids, Array shares, OptionalArray addend, Array gate_up,
-                 OptionalArray gate_up_scales, OptionalArray gate_up_order, Array down,
-                 OptionalArray down_scales, OptionalArray down_order, Size inner,
-                 Activation activation, bool gated, OptionalArray gate_up_bias,
-                 OptionalArray down_bias) {
+Call run_experts(Array out, Array x, Array ids, Array shares, OptionalArray addend, Packed gate_up,
+                 Packed down, Size inner, Activation activation, bool gated,
+                 OptionalArray gate_up_bias, OptionalArray down_bias) {
   out.expect_rows("The output");
   const Size tokens = out.shape[0], size = out.columns();
-  const Stack gate_up_proj(gate_up, gate_up_scales, gate_up_order, out.type, inner, size, gated);
-  const Stack down_proj(down, down_scales, down_order, out.type, size, inner, false);
+  const Stack gate_up_proj(gate_up, out.type, inner, size, gated);
+  const Stack down_proj(down, out.type, size, inner, false);
   const Size experts = gate_up_proj.matrices();
   require(down_proj.matrices() == experts, "Both projections must have the same experts.");
   if (gate_up_bias) gate_up_bias->expect("A bias", out.type, {experts, (1 + gated) * inner});

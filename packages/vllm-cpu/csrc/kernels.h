@@ -19,13 +19,22 @@ constexpr Size kStrip = 32;       // Inputs that are quantized to int8 with one 
 constexpr Size kKeyTile = 16;     // Keys that are cached side by side.
 constexpr Size kKeyChunk = 256;   // Keys that share one softmax before they are merged.
 constexpr Size kPartialTail = 16;
+constexpr Size kStateTokens = 16;  // Tokens that a recurrent state takes while it is in cache.
+constexpr int kDeltaRows = 4;      // Rows of the delta rule's state that are updated together.
+constexpr Size kMaxTaps = 16;      // Of a convolution.
+constexpr Size kNullSlot = 0;
 
 // Integer weights are words, [panel][strip][bits][kPanel]. An output's words hold a plane of its
 // weights' low bits, and then one of the rest. In a plane, each byte of a word serves every fourth
 // input, lowest bits first, so that a shift and a mask leave four neighbours as bytes.
 constexpr Size kLowPlane[] = {0, 0, 2, 2, 4, 4, 4, 0, 8};  // Its width, by the weights'.
 
-// A weight is `(value - 2 ** (bits - 1)) * scale + offset`.
+// Twice the value of each FP4 (e2m1) code, plus kFp4Middle.
+constexpr int kFp4Middle = 16;
+constexpr std::uint8_t kFp4Values[] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+
+// A weight is `(value - 2 ** (bits - 1)) * scale + offset`. With `factors`, values are FP4 codes,
+// and a weight is `(kFp4Values[value] - kFp4Middle) * scale * factor`.
 struct IntFormat {
   Size bits, strips, groups;
   Size group;  // Its inputs, a multiple of half a strip.
@@ -34,6 +43,7 @@ struct IntFormat {
   Size terms;  // Each further one holds what rounding the one before has lost.
   Size rows;
   const void* scales;  // [panel][group][scales, offsets][kPanel]
+  const float* factors;  // [panel][kPanel], or null.
 };
 
 // A strip of one token's inputs. The last two fields have an entry for each half, or one for both.
@@ -78,17 +88,57 @@ struct Norm {
   bool centered;
 };
 
+// They are `stride` elements apart.
+struct StridedRows {
+  const void* data;
+  Size stride;
+};
+
+// These four are as their references in Python say.
+struct Span {
+  Size token, count, slot, source, snapshot, mark;
+};
+
+struct Convolution {
+  StridedRows x;
+  const void *weight, *bias;
+  void *state, *out;
+  Size channels, width;
+  Activation activation;
+};
+
+struct DeltaRule {
+  StridedRows qkv, gate, ba;
+  const void* gains;
+  const float *A, *dt_bias;
+  float* state;
+  void* out;
+  Size key_heads, value_heads, key_dim, value_dim;
+  float eps;
+};
+
+struct Ssd {
+  StridedRows x, dt, B, C;
+  const float *A, *D, *dt_bias;
+  float* state;
+  void* out;
+  Size heads, heads_per_group, head_dim, size;
+  float least_step, greatest_step;
+};
+
 // The cache is [block][KV head][tile][keys, values]. A tile's keys are [width / depth][kKeyTile]
 // [depth] and its values [kKeyTile / depth][width][depth], so both are read as weights are.
 struct Attention {
   Size heads, kv_heads, head_dim, rotary_dim, block_size, window, tokens;
   Size width;  // `head_dim`, padded to a multiple of 16.
   float scale, eps, soft_cap;
-  bool interleaved, bidirectional;
+  Size kv_parts;  // What follows a token's queries: 2 for keys and values, 1 for keys, or 0.
+  Size reach;     // Of `bias`, which is [head][offsets from -reach to reach].
+  bool interleaved, bidirectional, chunked, value_norm;  // A bidirectional window goes both ways.
   Type cached;
   float key_scale, value_scale;  // They are cached in these units. `scale` includes the first.
   const void *qkv, *q_norm, *k_norm;
-  const float *rope, *slopes;
+  const float *rope, *slopes, *sinks, *bias;
   void* queries;  // Operands, [KV head][token][head in its group][width].
   void *cache, *out;
 };
@@ -135,6 +185,16 @@ struct Kernels {
   void (*lora_matmul)(const LoraMatrix&, GatheredRows x, GatheredRows out, Size rows);
   void (*activate)(const void* x, void* out, Size width, Activation, bool gated);
   void (*norm)(const Norm&, Size row);
+  // By one factor if it is `shared`, and by the factors' sigmoids if `squash`.
+  void (*multiply)(const void* x, const void* factors, void* out, Size size, bool shared,
+                   bool squash);
+  void (*gated_norm)(const void* x, const void* gate, const void* weight, void* out, Size size,
+                     float eps, bool gate_first);
+
+  void (*convolve)(const Convolution&, const Span&, Size first_channel, Size channels);
+  // `scratch` holds one head's inputs for kStateTokens tokens.
+  void (*delta_rule)(const DeltaRule&, const Span&, Size head, float* scratch);
+  void (*ssd)(const Ssd&, const Span&, Size head, float* scratch);
 
   // `scratch` holds twice `width` floats.
   void (*store)(const Attention&, const QueryTile&, Size kv_head, float* scratch);

@@ -97,21 +97,20 @@ Call split_planes(Array packed) {
   }};
 }
 
-Call unpack_rows(Array out, Array packed, OptionalArray scales, OptionalArray order, Array index,
-                 Size count) {
+Call unpack_rows(Array out, Packed packed, Array index, Size count) {
   out.expect_rows("The output");
   index.expect("The index", Type::i32, {out.shape[0]});
-  const Stack stack(packed, scales, order, out.type, count, out.columns(), false);
+  const Stack stack(packed, out.type, count, out.columns(), false);
   return {[=](Machine& machine) {
     stack.read_rows(machine, index.indices("An index", 0, count), out);
   }};
 }
 
-Call linear(Array out, Array x, Array packed, OptionalArray scales, OptionalArray order,
-            OptionalArray bias, Size inputs, Activation activation, bool gated) {
+Call linear(Array out, Array x, Packed packed, OptionalArray bias, Size inputs,
+            Activation activation, bool gated) {
   out.expect_rows("The output");
   const Size rows = out.shape[0], width = out.columns();
-  const Stack stack(packed, scales, order, out.type, width, inputs, gated);
+  const Stack stack(packed, out.type, width, inputs, gated);
   x.expect("The input", out.type, {rows, inputs});
   if (bias) bias->expect("The bias", out.type, {gated ? 2 * width : width});
   return {[=](Machine& machine) {

@@ -5,6 +5,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #if defined(__GLIBC__)
@@ -31,7 +32,8 @@ Type type_of(nb::dlpack::dtype dtype) {
   throw std::invalid_argument("A tensor must be float32, float16, bfloat16, float8 or int32.");
 }
 
-Array checked(const Tensor& tensor) {
+// The axes before `first_dense` may have any stride.
+Array checked(const Tensor& tensor, int first_dense = 0) {
   require(tensor.ndim() >= 1 && tensor.ndim() <= 4, "A tensor must have from 1 to 4 axes.");
   Array array{std::make_shared<Tensor>(tensor), static_cast<char*>(tensor.data()),
               type_of(tensor.dtype()), int(tensor.ndim()), {}};
@@ -40,7 +42,7 @@ Array checked(const Tensor& tensor) {
   for (int axis = array.ndim - 1; axis >= 0; axis--) {
     const Size extent = array.shape[axis] = tensor.shape(axis);
     require(extent < kMaxExtent, "A tensor's axes must each be shorter than 2**30.");
-    if (empty) continue;
+    if (empty || axis < first_dense) continue;
     require(extent == 1 || tensor.stride(axis) == stride, "A tensor must be contiguous.");
     stride *= extent;
   }
@@ -62,10 +64,28 @@ struct Argument<Array> {
   static Array convert(From tensor) { return checked(tensor); }
 };
 template <>
+struct Argument<Rows> {
+  using From = const Tensor&;
+  static Rows convert(From tensor) {
+    require(tensor.ndim() == 2, "Rows must have two axes.");
+    return {checked(tensor, 1), tensor.size() ? tensor.stride(0) : 0};
+  }
+};
+template <>
 struct Argument<OptionalArray> {
   using From = const std::optional<Tensor>&;
   static OptionalArray convert(From tensor) {
     return tensor ? OptionalArray(checked(*tensor)) : std::nullopt;
+  }
+};
+template <>
+struct Argument<Packed> {
+  using Maybe = std::optional<Tensor>;
+  using From = const std::tuple<Tensor, Maybe, Maybe, Maybe>&;
+  static Packed convert(From tensors) {
+    const auto& [panels, scales, order, factors] = tensors;
+    const auto maybe = Argument<OptionalArray>::convert;
+    return {checked(panels), maybe(scales), maybe(order), maybe(factors)};
   }
 };
 
@@ -128,6 +148,13 @@ NB_MODULE(_native, m) {
   m.def("gather", bound(gather));
   m.def("activate", bound(activate));
   m.def("norm", bound(norm));
+  m.def("sigmoid_gate", bound(sigmoid_gate));
+  m.def("multiply", bound(multiply));
+  m.def("split_gates", bound(split_gates));
+  m.def("gated_norm", bound(gated_norm));
+  m.def("convolve", bound(convolve));
+  m.def("delta_rule", bound(delta_rule));
+  m.def("ssd", bound(ssd));
   m.def("attend", bound(attend));
   m.def("penalize", bound(penalize));
   m.def("mask", bound(mask));

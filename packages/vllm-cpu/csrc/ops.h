@@ -40,25 +40,28 @@ struct Call {
   std::function<void(Machine&)> run;
 };
 
+// Matrices as `pack` left them. They are integers if they have `scales`, and FP4 if they also have
+// `factors`. A matrix's column `i` takes the input `order[i]`.
+struct Packed {
+  Array panels;
+  OptionalArray scales, order, factors;
+};
+
 // linear.cpp. Packed weights suit only the instruction set that packed them.
 std::array<Size, 3> packed_shape(const Machine&, Array weight, bool gated);
 Call pack(Array out, Array weight, bool gated);
 // For integers that were packed as streams of bits. It works in place.
 Call split_planes(Array packed);
-// From here on, packed weights come with scales and an order, and make a `Stack`.
-Call unpack_rows(Array out, Array packed, OptionalArray scales, OptionalArray order, Array index,
-                 Size count);
-Call linear(Array out, Array x, Array packed, OptionalArray scales, OptionalArray order,
-            OptionalArray bias, Size inputs, Activation, bool gated);
+Call unpack_rows(Array out, Packed, Array index, Size count);
+Call linear(Array out, Array x, Packed, OptionalArray bias, Size inputs, Activation, bool gated);
 
 // experts.cpp
 Call route(Array ids, Array shares, Array x, Array weight, OptionalArray bias, OptionalArray count,
            bool sigmoid, bool normalize, float scale, int groups, int top_groups, int leaders,
            OptionalArray logit_bias, OptionalArray factors);
-Call run_experts(Array out, Array x, Array ids, Array shares, OptionalArray addend, Array gate_up,
-                 OptionalArray gate_up_scales, OptionalArray gate_up_order, Array down,
-                 OptionalArray down_scales, OptionalArray down_order, Size inner, Activation,
-                 bool gated, OptionalArray gate_up_bias, OptionalArray down_bias);
+Call run_experts(Array out, Array x, Array ids, Array shares, OptionalArray addend, Packed gate_up,
+                 Packed down, Size inner, Activation, bool gated, OptionalArray gate_up_bias,
+                 OptionalArray down_bias);
 
 // lora.cpp. `tiles` holds each one's slot, first place in `order` and count of tokens.
 Call add_lora(Array out, Array x, Array down, Array up, Array ranks, Array order, Array tiles,
@@ -72,11 +75,26 @@ Call activate(Array out, Array x, Activation, bool gated);
 Call norm(Array out, Array x, OptionalArray residual, Array weight, OptionalArray bias, float eps,
           bool centered);
 
+// gates.cpp
+Call sigmoid_gate(Array out, Rows x, Rows gate);
+Call multiply(Rows x, Rows factors, OptionalArray index);
+Call split_gates(Array rest, Array gates, Rows x, Size head_dim);
+Call gated_norm(Array out, Rows x, Rows gate, Array weight, Size group, float eps, bool gate_first);
+
+// state.cpp. `spans` and `count` are a StateLayout's tensors.
+Call convolve(Array out, Rows x, Array weight, OptionalArray bias, Array state, Array spans,
+              Array count, Activation);
+Call delta_rule(Array out, Rows qkv, Rows gate, Rows ba, Array A, Array dt_bias, Array gains,
+                Array state, Array spans, Array count, Size key_heads, float eps);
+Call ssd(Array out, Rows x, Rows dt, Rows B, Rows C, Array A, Array D, Array dt_bias, Array state,
+         Array spans, Array count, float least_step, float greatest_step);
+
 // attention.cpp. `requests` holds each one's row in `table`, first position and count of tokens.
 Call attend(Array out, Array qkv, Array cache, Array requests, Array table, OptionalArray rope,
             OptionalArray q_norm, OptionalArray k_norm, OptionalArray cache_scales,
-            OptionalArray slopes, int heads, int head_dim, float scale, float eps,
-            std::optional<int> window, float soft_cap, bool interleaved, bool bidirectional);
+            OptionalArray sinks, OptionalArray bias, OptionalArray slopes, int heads, int head_dim,
+            float scale, float eps, std::optional<int> window, float soft_cap, bool interleaved,
+            bool bidirectional, bool chunked, bool value_norm);
 
 // sampling.cpp
 Call penalize(Array logits, Array index, Array seen, Array rows, Array penalties);

@@ -12,16 +12,16 @@ Size bits_of(const Array& packed) {
   return bits;
 }
 
-Stack::Stack(Array packed, OptionalArray scales, OptionalArray order, Type type, Size width,
-             Size inputs, bool gated)
-    : packed_(packed), scales_(scales), order_(order), type_(type), width_(width), inputs_(inputs),
-      gated_(gated) {
+Stack::Stack(const Packed& parts, Type type, Size width, Size inputs, bool gated)
+    : packed_(parts.panels), scales_(parts.scales), order_(parts.order), factors_(parts.factors),
+      type_(type), width_(width), inputs_(inputs), gated_(gated) {
+  const auto& [packed, scales, order, factors] = parts;
   check_index("The count of inputs", inputs, 1, kMaxExtent);
   check_index("The count of outputs", width, 1, kMaxExtent);
   const Size panels = count_panels(width, gated), depth = depth_of(packed);
   require(matrices() > 0, "The packed weight must hold a matrix.");
   if (!scales) {
-    require(!order, "Only integer weights may have an order.");
+    require(!order && !factors, "Only weights with scales may have an order or factors.");
     packed.expect("The packed weight", type,
                   {kAny, panels, ceil_div(inputs, depth), kPanel * depth});
     return;
@@ -32,12 +32,15 @@ Stack::Stack(Array packed, OptionalArray scales, OptionalArray order, Type type,
   scales->expect("The scales", scales->type == Type::f32 ? Type::f32 : Type::f16,
                  {matrices(), panels, kAny, (1 + offsets) * kPanel});
   if (order) order->expect("The order", Type::i32, {matrices(), inputs});
+  if (factors) factors->expect("The factors", Type::f32, {matrices(), panels, kPanel});
+  require(!factors || (bits == 4 && !offsets), "FP4 weights must have 4 bits, and no offsets.");
   const Size groups = scales->shape[2];
   require(groups == 1 || (groups > 1 && inputs % (groups * kStrip / 2) == 0),
           "The inputs must form one group, or equal groups of a multiple of 16.");
   format_ = {.bits = bits, .strips = strips, .groups = groups,
              .group = groups == 1 ? strips * kStrip : inputs / groups,
-             .scale_type = scales->type, .offsets = offsets, .terms = type == Type::f32 ? 2 : 1};
+             .scale_type = scales->type, .offsets = offsets, .terms = type == Type::f32 ? 2 : 1,
+             .factors = factors ? factors->as<float>() : nullptr};
 }
 
 const char* Stack::input(Inputs x, Size row) const {
@@ -112,6 +115,7 @@ void Stack::multiply(Machine& machine, const std::vector<Block>& blocks, Inputs 
     const Block& block = blocks[task / panels];
     IntFormat format = shared;
     if (scales_) format.scales = scales_->row(block.matrix * panels * format.groups);
+    if (factors_) format.factors += block.matrix * panels * kPanel;
     const Size biases_before = block.matrix * width_ * (1 + gated_) * size_of(type_);
     const Matmul matmul{
         .x = ready ? x.data : operands.get(), .weights = packed_.row(block.matrix * panels * steps),
@@ -142,7 +146,9 @@ void Stack::dequantize_row(const Machine& machine, Size row, const std::int32_t*
         return words[(first_word + word) * kPanel] >> shift & ((1 << width) - 1);
       };
       const int value = field(0, low) | (bits > low ? field(low, bits - low) << low : 0);
-      to[order ? order[i] : i] = (value - (1 << (bits - 1))) * scale + offset;
+      to[order ? order[i] : i] =
+          factors_ ? (kFp4Values[value] - kFp4Middle) * (scale * format_.factors[row])
+                   : (value - (1 << (bits - 1))) * scale + offset;
     }
   }
 }

@@ -37,9 +37,7 @@ struct Inputs {
 // Matrices from `inputs` to `width` features of `type`, in the layouts that kernels.h describes.
 class Stack {
  public:
-  // They are integers if they have `scales`. A matrix's column `i` takes the input `order[i]`.
-  Stack(Array packed, OptionalArray scales, OptionalArray order, Type type, Size width, Size inputs,
-        bool gated);
+  Stack(const Packed&, Type type, Size width, Size inputs, bool gated);
 
   Size matrices() const { return packed_.shape[0]; }
 
@@ -59,7 +57,7 @@ class Stack {
   void dequantize_row(const Machine&, Size row, const std::int32_t* order, float* to) const;
 
   Array packed_;
-  OptionalArray scales_, order_;
+  OptionalArray scales_, order_, factors_;
   Type type_;
   Size width_, inputs_;
   bool gated_;

@@ -17,9 +17,11 @@ struct Range {
 
 // What the query tile's tokens from `first` to `last` see between them. It may be less than empty.
 INLINE Range seen(const Attention& job, Split split, Size first, Size last) {
-  const Size start = split.chunk * kKeyChunk, end = split.q_tile->position + 1 - start;
-  const Size stop = job.bidirectional ? split.q_tile->end - start : end + last;
-  return {max(end + first - job.window, 0), min(stop, kKeyChunk)};
+  const Size start = split.chunk * kKeyChunk, position = split.q_tile->position;
+  const Size begin = job.chunked ? (position + first) / job.window * job.window
+                                 : position + first + 1 - job.window;
+  const Size end = min(position + last + (job.bidirectional ? job.window : 1), split.q_tile->end);
+  return {max(begin - start, 0), min(end - start, kKeyChunk)};
 }
 
 template <class T>
@@ -72,7 +74,7 @@ INLINE void qk(const Chunk<T>& chunk, const Chunk<T>* next, Range keys,
   }
 }
 
-// Soft caps and ALiBi. The query's position is counted as the keys are.
+// Soft caps, ALiBi and relative biases. The query's position is counted as the keys are.
 __attribute__((noinline)) inline void edit_scores(const Attention& job, float* scores, Range keys,
                                            Size head, Size position) {
   for (Size key = keys.begin / kKeyTile * kKeyTile; key < keys.end; key += kLanes) {
@@ -80,6 +82,11 @@ __attribute__((noinline)) inline void edit_scores(const Attention& job, float* s
     if (job.soft_cap) x = job.soft_cap * tanh(x / job.soft_cap);
     if (job.slopes) x += job.slopes[head] * __builtin_convertvector(indices(key - position), Floats);
     store(scores + key, x);
+  }
+  if (!job.bias) return;
+  const float* bias = job.bias + head * (2 * job.reach + 1) + job.reach;
+  for (Size key = keys.begin; key < keys.end; key++) {
+    scores[key] += bias[min(max(key - position, -job.reach), job.reach)];
   }
 }
 
@@ -164,7 +171,7 @@ __attribute__((noinline)) void attend_chunk_from(const Attention& job, Split spl
     qk<T, Rows>(chunk, next, keys, all + first * width, job.scale, scores);
     for (int row = 0; row < Rows; row++) {
       const Size token = (first + row) / group;
-      if (job.soft_cap || job.slopes) {
+      if (job.soft_cap || job.slopes || job.bias) {
         edit_scores(job, scores[row], keys, split.kv_head * group + (first + row) % group,
              split.q_tile->position + token - split.chunk * kKeyChunk);
       }
@@ -205,7 +212,9 @@ void finish(const Attention& job, const QueryTile& q_tile, Size kv_head, const f
   for (Size token = q_tile.token; token < q_tile.token + q_tile.count; token++) {
     T* out = static_cast<T*>(job.out) + (token * job.heads + kv_head * group) * dim;
     for (Size head = 0; head < group; head++, out += dim, partial += job.width + kPartialTail) {
-      const float gain = job.value_scale / partial[job.width + 1];
+      float total = partial[job.width + 1];
+      if (job.sinks) total += exp(splat(job.sinks[kv_head * group + head] - partial[job.width]))[0];
+      const float gain = job.value_scale / total;
       for (Size i = 0; i < dim; i += kLanes) store(out + i, load(partial + i) * gain, dim - i);
     }
   }

@@ -62,6 +62,22 @@ INLINE Floats total_of(Words sums, bool high) {
   return __builtin_convertvector((Ints)in_order(sums), Floats);
 }
 
+// Each byte, which is below 16, becomes that entry of `table`.
+INLINE Words look_up(const std::uint8_t* table, Words x) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), (__m512i)x);
+#elif defined(__AVX2__)
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), (__m256i)x);
+#elif defined(__aarch64__)
+  return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)x);
+#else
+  std::uint8_t bytes[sizeof x];
+  write(bytes, x);
+  for (std::uint8_t& byte : bytes) byte = table[byte];
+  return read<Words>(bytes);
+#endif
+}
+
 // Each lane's lowest byte.
 INLINE void store_bytes(void* to, Words x) {
 #if defined(__AVX2__) && !defined(__AVX512F__)

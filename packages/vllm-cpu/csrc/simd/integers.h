@@ -25,7 +25,8 @@ INLINE bool in_halves(const IntFormat& format) { return format.group % kStrip ||
 inline void quantize_inputs(const IntFormat& format, float* x, QuantizedStrip* out) {
   constexpr int kVectors = kStrip / kLanes;
   constexpr float kRounder = 0x1.8p23f;  // Adding it leaves an integer in the low bits.
-  const std::uint32_t middle = by_nibbles(format.bits) ? 8 : 1 << (format.bits - 1);
+  const std::uint32_t middle =
+      format.factors ? kFp4Middle : by_nibbles(format.bits) ? 8 : 1 << (format.bits - 1);
   const Words place = kPairedSums ? (Words)(indices(0) & 2) << 3 : Words{};
   const int parts = in_halves(format) ? 2 : 1;
   float total = 0;
@@ -78,7 +79,7 @@ INLINE Words unpack(const std::uint32_t* words, int step, int nibble) {
 INLINE Words repeat(const void* word) { return Words{} + read<std::uint32_t>(word); }
 
 // One pass over a strip: the whole of it or a half, and of wide weights one nibble.
-template <int Bits, int Parts>
+template <int Bits, int Parts, bool Fp4>
 struct Pass {
   static constexpr int kNibbles = by_nibbles(Bits) ? 2 : 1, kCount = Parts * kNibbles;
   static constexpr int kLength = kSteps / Parts;
@@ -87,7 +88,8 @@ struct Pass {
   INLINE Pass(int number) : part(number / kNibbles), nibble(number % kNibbles) {}
 
   INLINE Words weights(const std::uint32_t* words, int step) const {
-    return unpack<Bits>(words, part * kLength + step, nibble);
+    const Words values = unpack<Bits>(words, part * kLength + step, nibble);
+    return Fp4 ? look_up(kFp4Values, values) : values;
   }
 
   // `w(v, step)` gives weights. Sums that grow side by side hide each other's latency.
@@ -117,10 +119,10 @@ struct Pass {
 };
 
 // Adds a strip to `sums`, and meanwhile fetches one further on.
-template <int Bits, int Parts>
+template <int Bits, int Parts, bool Fp4 = false>
 __attribute__((noinline)) void add_strip(const std::uint32_t* words, const float* scales,
                                          const QuantizedStrip* x, Size rows, float* sums) {
-  using Pass = Pass<Bits, Parts>;
+  using Pass = Pass<Bits, Parts, Fp4>;
   const Size tiled = rows & -kStripRows;
   std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(words) + kPrefetchBytes;
   for (int column = 0; tiled && column < kPanel; column += kStripVectors * kLanes) {
@@ -162,8 +164,9 @@ __attribute__((noinline)) void add_strip(const std::uint32_t* words, const float
   }
 }
 
-inline auto strip_kernel(Size bits, bool halves) {
-  switch (bits) {
+inline auto strip_kernel(const IntFormat& format, bool halves) {
+  if (format.factors) return halves ? add_strip<4, 2, true> : add_strip<4, 1, true>;
+  switch (format.bits) {
     case 2: return halves ? add_strip<2, 2> : add_strip<2, 1>;
     case 3: return halves ? add_strip<3, 2> : add_strip<3, 1>;
     case 4: return halves ? add_strip<4, 2> : add_strip<4, 1>;
@@ -188,7 +191,7 @@ __attribute__((noinline)) inline void add_panel(const Matmul& matmul, Size panel
                                                 float (*sums)[kPanel]) {
   const IntFormat& format = *matmul.integers;
   const int parts = in_halves(format) ? 2 : 1, lines = 1 + format.offsets;
-  const auto add = strip_kernel(format.bits, parts == 2);
+  const auto add = strip_kernel(format, parts == 2);
   const Size stride = format.bits * kPanel, last = ((panel + 1) * format.groups - 1) * lines;
   const auto* words = static_cast<const std::uint32_t*>(matmul.weights);
   words += panel * format.strips * stride;
@@ -223,6 +226,11 @@ void integer_linear(const Matmul& matmul, Size panel, Size first_row, Size rows)
     const QuantizedStrip* x = static_cast<const QuantizedStrip*>(matmul.x) + first_row;
     for (Size term = 0; term < format.terms; term++) {
       add_panel(matmul, panel, x + term * format.strips * format.rows, count, sums);
+    }
+    for (Size row = 0; format.factors && row < count; row++) {
+      UNROLL for (int i = 0; i < kPanel; i += kLanes) {
+        store(sums[row] + i, load(sums[row] + i) * load(format.factors + panel * kPanel + i));
+      }
     }
     epilogue<T>(matmul, panel, first_row, count, sums);
     first_row += count, rows -= count;

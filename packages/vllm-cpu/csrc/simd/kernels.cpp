@@ -1,11 +1,14 @@
 // Compiled once for each instruction set, with ISA as its name.
 
 #include "attention.h"
-#include "lora.h"
+#include "convolution.h"
+#include "delta.h"
 #include "integers.h"
 #include "linear.h"
+#include "lora.h"
 #include "rows.h"
 #include "sampling.h"
+#include "ssd.h"
 
 namespace vllm::ISA {
 
@@ -23,6 +26,11 @@ constexpr Kernels kTable{
     .lora_matmul = lora_matmul<T>,
     .activate = activate<T>,
     .norm = norm<T>,
+    .multiply = multiply<T>,
+    .gated_norm = gated_norm<T>,
+    .convolve = convolve<T>,
+    .delta_rule = delta_rule<T>,
+    .ssd = ssd<T>,
     .store = store_heads<T>,
     .attend_chunk = attend_chunk<T>,
     .merge = merge,

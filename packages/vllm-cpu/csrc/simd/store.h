@@ -72,19 +72,24 @@ template <class T, class Cached>
 void store_heads_as(const Attention& job, const QueryTile& q_tile, Size kv_head, float* x) {
   constexpr int kDepth = Dot<Cached>::kDepth;
   const Size dim = job.head_dim, width = job.width, group = job.heads / job.kv_heads;
+  const Size heads = job.heads + job.kv_parts * job.kv_heads;
   for (Size i = 0; i < q_tile.count; i++) {
     const Size token = q_tile.token + i, position = q_tile.position + i, slot = position % kKeyTile;
-    const T* qkv = static_cast<const T*>(job.qkv) + token * (job.heads + 2 * job.kv_heads) * dim;
+    const T* qkv = static_cast<const T*>(job.qkv) + token * heads * dim;
     const float* angles = job.rope ? job.rope + position * job.rotary_dim : nullptr;
     for (Size head = 0; head < group; head++) {
       prepare_head(job, qkv + (kv_head * group + head) * dim, job.q_norm, angles, x);
       convert(x, queries<Cached>(job, token, kv_head) + head * width, width);
     }
+    if (job.kv_parts == 0) continue;
     Cached* keys = key_tile<Cached>(job, q_tile, kv_head, position);
     prepare_head(job, qkv + (job.heads + kv_head) * dim, job.k_norm, angles, x);
     scatter<kDepth>(x, job.key_scale, width, keys + slot * kDepth, kKeyTile * kDepth);
     Cached* values = keys + (kKeyTile + slot - slot % kDepth) * width + slot % kDepth;
-    prepare_head(job, qkv + (job.heads + job.kv_heads + kv_head) * dim, nullptr, nullptr, x);
+    prepare_head(job, qkv + (heads - job.kv_heads + kv_head) * dim, nullptr, nullptr, x);
+    if (job.value_norm) {
+      scale<float>(x, 1 / __builtin_sqrtf(dot<float>(x, x, dim) / dim + job.eps), x, dim);
+    }
     scatter<1>(x, job.value_scale, width, values, kDepth);
   }
 }

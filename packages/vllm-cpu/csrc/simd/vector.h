@@ -176,6 +176,11 @@ INLINE void store(T* to, Floats x, Size count) {
   __builtin_memcpy(to, part, count * sizeof(T));
 }
 
+template <class T>
+INLINE const T* row_of(StridedRows rows, Size row) {
+  return static_cast<const T*>(rows.data) + row * rows.stride;
+}
+
 template <class From, class To>
 INLINE void convert(const From* from, To* to, Size count) {
   for (Size i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i), count - i);

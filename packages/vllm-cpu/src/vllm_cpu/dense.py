@@ -79,11 +79,12 @@ class CpuActivation(NativeOp, ActivationOp):
 
 
 class Stack(NamedTuple):
-    """Matrices as the matmuls read them. Only integer weights have the last two."""
+    """Matrices as the matmuls read them. Only quantized ones have more than `panels`."""
 
     panels: Tensor
     scales: Tensor | None = None
     order: Tensor | None = None
+    factors: Tensor | None = None  # FP4 has one for each output.
 
 
 class Packed(NamedTuple):
@@ -109,7 +110,7 @@ class CpuLinear(NativeOp, LinearOp):
         rows = _rows(x)
         out = self.runtime.empty((rows.shape[0], self.out_features // (1 + gated)), self.dtype)
         self.runtime.run(
-            _native.linear, out, rows, *stack, bias, self.in_features, activation, gated
+            _native.linear, out, rows, stack, bias, self.in_features, activation, gated
         )
         return _shaped_like(x, out)
 
@@ -124,7 +125,7 @@ class CpuLinear(NativeOp, LinearOp):
 
     def _unpack_rows(self, stack: Stack, index: Tensor) -> Tensor:
         out = self.runtime.empty((index.numel(), self.in_features), self.dtype)
-        self.runtime.run(_native.unpack_rows, out, *stack, _index(index), self.out_features)
+        self.runtime.run(_native.unpack_rows, out, stack, _index(index), self.out_features)
         return out
 
 

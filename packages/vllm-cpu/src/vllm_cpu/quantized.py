@@ -20,15 +20,13 @@ class CpuQuantizedLinear(CpuLinear, QuantizedLinearOp):
 
     def refusal(self) -> str | None:
         scheme = self.scheme
-        if scheme.element == "fp4":
-            return "it lacks FP4"
         if scheme.element == "codes":
             return "it lacks codebooks"
         if self.dtype == torch.float32 and (scheme.activations or scheme.element == "fp8"):
             return "it quantizes otherwise than this scheme, which float32 follows exactly"
         if scheme.element == "int" and scheme.bits not in _BITS:
             return f"it lacks {scheme.bits} bits"
-        if scheme.element == "int" and scheme.group % (_STRIP // 2):
+        if scheme.element != "fp8" and scheme.group % (_STRIP // 2):
             return f"it lacks groups of {scheme.group}"
         return super().refusal()
 
@@ -43,9 +41,14 @@ class CpuQuantizedLinear(CpuLinear, QuantizedLinearOp):
         words = self.runtime.pack(weight.contiguous().view(torch.float32), gated).view(torch.int32)
         panels = words.unflatten(2, (-1, bits)).flatten(3)
         self.runtime.run(_native.split_planes, panels)
+        factors = None
+        if self.scheme.element == "fp4":  # The kernels take twice each value.
+            factors = self.runtime.pack(stacks["global_scales"][..., None] / 2, gated).flatten(2)
+            scales = (scales.short() << 7).view(torch.float16)
         lines = [scales, stacks["offsets"]] if "offsets" in stacks else [scales]
         scales = self.runtime.pack(torch.stack(lines, -1).flatten(2), gated)
-        return Stack(panels, scales.unflatten(2, (-1, len(lines))).flatten(3), stacks.get("order"))
+        scales = scales.unflatten(2, (-1, len(lines))).flatten(3)
+        return Stack(panels, scales, stacks.get("order"), factors)
 
     def unpacker(self, weights: Packed) -> None:
         return None

@@ -77,7 +77,13 @@ class Runtime:
 
 
 def prepare_call(kernel: Kernel, arguments: Sequence[Any]) -> _native.Call:
-    return kernel(*[to_dlpack(each) if isinstance(each, Tensor) else each for each in arguments])
+    return kernel(*map(_exported, arguments))
+
+
+def _exported(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return to_dlpack(value)
+    return tuple(map(_exported, value)) if isinstance(value, tuple) else value
 
 
 def runtime_of(platform: Platform) -> Runtime:

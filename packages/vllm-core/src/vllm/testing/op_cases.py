@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vllm.ops import dense, experts, lora, sampling, state
+from vllm.ops import delta, dense, experts, gates, lora, sampling, ssd, state
 from vllm.ops.base import Op
+from vllm.ops.multiply import MultiplyOp
+from vllm.ops.qk_norm import WideQKNormOp
 from vllm.ops.quantized import QuantizedLinearOp
 from vllm.ops.scheme import QuantScheme
 from vllm.ops.vision import GridRopeOp
@@ -104,7 +106,8 @@ def _activated_linear(dtype: torch.dtype) -> Cases:
 def _quantized_linear(dtype: torch.dtype) -> Cases:
     limit = 1e-3 if dtype == torch.float32 else 0.03  # A kernel may round its inputs to 8 bits.
     schemes = QuantScheme(bits=4, group=32, offsets=True), QuantScheme(), QuantScheme(element="fp8")
-    for scheme, tokens in product(schemes, (1, 5)):
+    fp4 = QuantScheme(element="fp4", bits=4, group=32)
+    for scheme, tokens in product((*schemes, fp4), (1, 5)):
         tensors = scheme.quantize(torch.randn(72, 256) / 16) | {"bias": _randn(dtype, 72)}
         op = QuantizedLinearOp(256, 72, True, dtype, scheme)
         yield OpCase(op, (_randn(dtype, tokens, 256), Prepared(tensors)), limit=limit)
@@ -212,6 +215,59 @@ def _scan(dtype: torch.dtype) -> Cases:
         B, C = _randn(dtype, 2, layout.shape.tokens, 16)
         arguments = x, dt, B, C, gate, weights, torch.randn(6, 70, 16), layout
         yield OpCase(state.ScanOp(70, 16, dtype), arguments, changes=(6,))
+
+
+@_cases_of(ssd.SSDOp)
+def _ssd(dtype: torch.dtype) -> Cases:
+    weights = ssd.SSDWeights(-torch.rand(4), torch.randn(4), torch.randn(4) - 2)
+    for layout in _state_layouts():
+        inputs = _randn(dtype, layout.shape.tokens, 140).split([40, 4, 48, 48], dim=1)
+        arguments = *inputs, weights, torch.randn(6, 4, 10, 24), layout
+        op = ssd.SSDOp(4, 10, 2, 24, (0.02, 0.5), dtype)
+        yield OpCase(op, arguments, (5,), 2 * TOLERANCE[dtype])
+
+
+@_cases_of(delta.DeltaRuleOp)
+def _delta_rule(dtype: torch.dtype) -> Cases:
+    weights = delta.DeltaRuleWeights(-torch.rand(6), torch.randn(6), _randn(dtype, 16))
+    for layout in _state_layouts():
+        inputs = _randn(dtype, layout.shape.tokens, 332).split([224, 96, 12], dim=1)
+        arguments = *inputs, weights, torch.randn(6, 6, 16, 32), layout
+        op = delta.DeltaRuleOp(2, 6, 32, 16, 1e-6, dtype)
+        yield OpCase(op, arguments, (4,), 2 * TOLERANCE[dtype])
+
+
+@_cases_of(gates.GatedNormOp)
+def _gated_norm(dtype: torch.dtype) -> Cases:
+    for group, gains, gate_first in (32, 32, False), (12, 96, True):
+        arguments = *_randn(dtype, 2, 5, 96), _randn(dtype, gains)
+        yield OpCase(gates.GatedNormOp(96, group, 1e-5, gate_first, dtype), arguments)
+
+
+@_cases_of(gates.SigmoidGateOp)
+def _sigmoid_gate(dtype: torch.dtype) -> Cases:
+    for width in 1, 83:
+        arguments = _randn(dtype, 5, 83), _randn(dtype, 5, width)
+        yield OpCase(gates.SigmoidGateOp(83, dtype), arguments)
+
+
+@_cases_of(gates.SplitGatesOp)
+def _split_gates(dtype: torch.dtype) -> Cases:
+    yield OpCase(gates.SplitGatesOp(3, 10, dtype), (_randn(dtype, 5, 100),), limit=1e-9)
+
+
+@_cases_of(MultiplyOp)
+def _multiply(dtype: torch.dtype) -> Cases:
+    for width, index in product((1, 1100), (None, _ints(2, 0, 0))):
+        arguments = _randn(dtype, 3, 1100), _randn(dtype, 3, width), index
+        yield OpCase(MultiplyOp(1100, dtype), arguments, changes=(0,))
+
+
+@_cases_of(WideQKNormOp)
+def _wide_qk_norm(dtype: torch.dtype) -> Cases:
+    for means in None, torch.rand(3, WideQKNormOp.MEANS_WIDTH):
+        arguments = _randn(dtype, 3, 176), _randn(dtype, 136), means
+        yield OpCase(WideQKNormOp(96, 40, 1e-5, dtype), arguments, changes=(0,))
 
 
 @_cases_of(lora.LoraOp)
