@@ -10,10 +10,12 @@ The tools' needs conflict, so give each an environment of its own, outside the c
     autoawq        autoawq==0.2.9
     autogptq       torch transformers, then --no-deps auto-gptq==0.7.1
     llmcompressor  llmcompressor==0.15.*
+    modelopt       "nvidia-modelopt[hf]==0.49.*" "torch<2.15"
     finegrained    torch transformers accelerate
     aqlm           aqlm==1.1.7 "torch<2.15" transformers accelerate
 """
 
+import copy
 import importlib.util
 import json
 import os
@@ -133,6 +135,8 @@ def rewrite(folder, out, replace, config):
 
 
 def llmcompressor(source, out, model=None, gptq=False, **settings):
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
     from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
@@ -148,8 +152,58 @@ def llmcompressor(source, out, model=None, gptq=False, **settings):
         num_calibration_samples=len(SAMPLES),
     )
     quantized.save_pretrained(out, save_compressed=True)
-    # In float32, so that its activations round as ours do.
-    return load(out, dtype=torch.float32)
+    # In float32, so that its activations round as ours do. It would expand FP4 to bfloat16.
+    with mock.patch.object(unpack_fp4_from_uint8, "__defaults__", (torch.float32,)):
+        if model == _MOE and "FP4" in settings.get("scheme", ""):  # Transformers can't read these.
+            ModelCompressor.from_pretrained_model(quantized).decompress_model(quantized)
+            return quantized.float()
+        expanded = load(out, dtype=torch.float32)
+        expanded(PROMPT)
+    return expanded
+
+
+def modelopt(source, out, recipe, model=None, fp8=()):
+    """`fp8` has patterns for the modules that get FP8 in place of the recipe's format."""
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.nn import TensorQuantizer
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    config = copy.deepcopy(getattr(mtq, recipe))
+    for pattern in fp8:
+        config["quant_cfg"].append({"quantizer_name": pattern, "cfg": {"num_bits": (4, 3)}})
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    quantized = load(base(source, dtype=torch.bfloat16, **model or {}))
+    mtq.quantize(quantized, config, lambda model: model(SAMPLES))
+    export_hf_checkpoint(quantized, export_dir=out)
+
+    # Its own simulation of FP4 needs a GPU. Its routines that pack and unpack a tensor don't.
+    def through_fp4(x, scale):
+        packed, scales, _ = NVFP4QTensor.quantize(x, 16, weights_scaling_factor_2=scale)
+        return packed.dequantize(scale=scales, double_scale=scale, block_sizes={-1: 16})
+
+    def round_inputs(fp4, scale, module, inputs):
+        if fp4:
+            return through_fp4(inputs[0], scale)
+        quantizer = TensorQuantizer(mtq.QuantizerAttributeConfig(num_bits=(4, 3)), amax=448 * scale)
+        return quantizer(inputs[0])
+
+    plain, stored = load(source, dtype=torch.float32), load_file(Path(out, "model.safetensors"))
+    for name, module in plain.named_modules():
+        if (scales := stored.get(f"{name}.weight_scale")) is None:
+            continue
+        weight, outer = stored[f"{name}.weight"], stored.get(f"{name}.weight_scale_2")
+        if outer is None:
+            module.weight.data = weight.float() * scales.reshape(-1, 1)
+        else:
+            packed = NVFP4QTensor(module.weight.shape, torch.float32, weight)
+            sizes = {-1: 16}
+            module.weight.data = packed.dequantize(
+                scale=scales, double_scale=outer, block_sizes=sizes
+            )
+        if (scale := stored.get(f"{name}.input_scale")) is not None:
+            module.register_forward_pre_hook(partial(round_inputs, outer is not None, scale))
+    return plain
 
 
 def finegrained(source, out):
@@ -242,6 +296,18 @@ RECIPES = {
     "compressed-w4a16-zeros": partial(
         llmcompressor, **groups(num_bits=4, strategy="group", group_size=32, symmetric=False)
     ),
+    "compressed-nvfp4": partial(llmcompressor, scheme="NVFP4"),
+    "compressed-nvfp4-experts": partial(llmcompressor, model=_MOE, scheme="NVFP4A16"),
+    "compressed-mxfp4": partial(llmcompressor, scheme="MXFP4"),
+    "compressed-mxfp4a16": partial(llmcompressor, scheme="MXFP4A16"),
+    "modelopt-fp8": partial(modelopt, recipe="FP8_DEFAULT_CFG"),
+    "modelopt-nvfp4": partial(modelopt, recipe="NVFP4_DEFAULT_CFG"),
+    "modelopt-nvfp4a16": partial(modelopt, recipe="W4A16_NVFP4_CFG"),
+    "modelopt-nvfp4-fp8": partial(
+        modelopt,
+        recipe="NVFP4_DEFAULT_CFG",
+        fp8=["*_attn.?_proj.input_quantizer", "*_attn.?_proj.weight_quantizer"],
+    ),
     "fp8-block": partial(finegrained),
     "aqlm-2x8": partial(aqlm, books=2, bits=8),
     "aqlm-1x16": partial(aqlm, books=1, bits=16),
@@ -260,6 +326,8 @@ def main(tool, *names):
             (HERE / name).mkdir(parents=True, exist_ok=True)
             save_file({"prompt": PROMPT[0], "logits": logits}, HERE / name / "expected.safetensors")
             shutil.copy(Path(out, "model.safetensors"), HERE / name)
+            if (own := Path(out, "hf_quant_config.json")).exists():
+                shutil.copy(own, HERE / name)
             config = json.loads(Path(out, "config.json").read_text())
             config["quantization_config"].pop("meta", None)  # It holds paths and addresses.
             (HERE / name / "config.json").write_text(json.dumps(config, indent=1) + "\n")

@@ -38,9 +38,14 @@ def refused(folder, message, **arguments):
         ("fp8-block", {"activation_scheme": "static"}, "input_scale"),
         (
             "compressed-w4a16",
-            {"format": "nvfp4-pack-quantized", "config_groups": {"a": {}}},
-            "nvfp4",
+            {"format": "mxfp6-pack-quantized", "config_groups": {"a": {}}},
+            "mxfp6",
         ),
+        ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ.*Supported: 'fp8'"),
+        ("modelopt-nvfp4", {"group_size": 32}, "group_size to 32. Supported: 16"),
+        ("modelopt-nvfp4", {"quant_algo": "FP8"}, "is stored as torch.uint8"),
+        ("modelopt-fp8", {"kv_cache_quant_algo": "NVFP4"}, "kv_cache_quant_algo"),
+        ("modelopt-nvfp4-fp8", {"quantized_layers": {"a": {"quant_algo": "MXFP8"}}}, "MXFP8"),
         ("aqlm-2x8", {"in_group_size": 16}, "in_group_size to 16. Supported: 8"),
     ],
 )

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from support.checkpoints import checkpoint, copy_checkpoint, edit_json, random_prompts
 from support.gpu import needs_gpu
@@ -16,6 +17,8 @@ from vllm.testing import QuantizationSuite, QuantizedCase
 
 NAMES = sorted(folder.name for folder in SAVED.iterdir())
 ROUNDS_ACTIVATIONS = {name for name in NAMES if "fp8" in name or "w8a8" in name}
+# Only the reference rounds their activations to 4 bits, as the tools do.
+ROUNDS_TO_FP4 = {name for name in NAMES if name.removesuffix("-fp8").endswith("fp4")}
 
 
 def check(folder, name, device="cpu", **arguments):
@@ -42,14 +45,19 @@ class TestSaved(QuantizationSuite):
 
 @needs_gpu
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sorted(set(NAMES) - ROUNDS_TO_FP4))
 def test_logits_match_the_tools(name, device):
     check(SAVED / name, name, device)
 
 
 @pytest.mark.parametrize(
     ("name", "flag"),
-    [("gptq-4", "gptq_marlin"), ("awq", "AWQ_Marlin"), ("marlin", "marlin")],
+    [
+        ("gptq-4", "gptq_marlin"),
+        ("awq", "AWQ_Marlin"),
+        ("marlin", "marlin"),
+        ("modelopt-nvfp4", "modelopt_fp4"),
+    ],
 )
 def test_a_flag_may_name_the_method(name, flag):
     check(SAVED / name, name, quantization=flag)
@@ -61,6 +69,41 @@ def test_settings_in_a_file_of_their_own(tmp_path):
         b'\xef\xbb\xbf{"bits": 4,\r\n"group_size": 128}'
     )
     check(tmp_path, "gptq-4", quantization="gptq")
+
+
+@pytest.mark.parametrize("name", ["modelopt-fp8", "modelopt-nvfp4-fp8"])
+def test_modelopt_s_settings_only_in_its_own_file(name, tmp_path):
+    edit_json(copy_saved(name, tmp_path) / "config.json", remove=["quantization_config"])
+    check(tmp_path, name)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)], indirect=True)
+@pytest.mark.parametrize("name", ["compressed-mxfp4", "modelopt-nvfp4"])
+def test_kernels_keep_more_of_the_activations_than_fp4_would(name, device):
+    prompt, logits = expected(f"{name}a16")  # The same weights.
+    with engine(SAVED / name, device, dtype="float16") as llm:
+        assert not [line for line in llm.llm_engine.info.kernels if ": reference" in line]
+        assert error(logprobs(llm, prompt), logits) < 0.04
+
+
+def test_gpt_oss_in_mxfp4(tmp_path):
+    """Transformers expands the same blocks."""
+    file = Path(copy_checkpoint(tmp_path, "gpt-oss"), "model.safetensors")
+    tensors, generator = load_file(file), torch.Generator().manual_seed(0)
+    for name in [name for name in tensors if ".experts." in name and name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        shape = experts, outputs, inputs // 32
+        blocks = torch.randint(256, (*shape, 16), generator=generator)
+        tensors[f"{name}_blocks"] = blocks.to(torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(120, 124, shape, generator=generator).byte()
+    save_file(tensors, file, {"format": "pt"})
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    expand = Mxfp4Config(dequantize=True)
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=expand).float()
+    (prompt,) = random_prompts(40)
+    with engine(tmp_path) as llm, torch.no_grad():
+        assert "QuantizedLinearOp: CpuQuantizedLinear" in llm.llm_engine.info.kernels
+        assert error(logprobs(llm, prompt), theirs(torch.tensor([prompt])).logits[0]) < 0.005
 
 
 def test_settings_under_the_older_key(tmp_path):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vllm.api import CheckpointError, ModelConfig, StoredModule, StoredWeight, pack_bits
+from vllm_quant.fp4 import MX_GROUP, NV_GROUP, Nvfp4Names, mxfp4, nvfp4
 from vllm_quant.groups import Groups, as_bytes, unpack_words
 from vllm_quant.settings import SavedMethod, Settings, names
 from vllm_quant.stored import (
@@ -17,7 +18,11 @@ from vllm_quant.stored import (
     scale_shape,
 )
 
-_FORMATS = "pack-quantized", "float-quantized", "int-quantized", "naive-quantized"
+_MXFP4, _NVFP4 = "mxfp4-pack-quantized", "nvfp4-pack-quantized"
+_FORMATS = "pack-quantized", "float-quantized", "int-quantized", "naive-quantized", _MXFP4, _NVFP4
+_NVFP4_NAMES = Nvfp4Names(
+    "weight_packed", "weight_global_scale", "input_global_scale", inverted=True
+)
 
 
 class CompressedTensors(SavedMethod):
@@ -30,13 +35,15 @@ class CompressedTensors(SavedMethod):
         groups = Settings(settings.get("config_groups", {}), "config_groups")
         self._groups = [Settings(values, f"config group {name}") for name, values in groups.items()]
         for group in self._groups:
-            (group if "format" in group else settings).choice("format", _FORMATS)
+            group["format"] = (group if "format" in group else settings).choice("format", _FORMATS)
 
     def weight(self, module: StoredModule) -> StoredWeight | None:
         if not self._groups or not self.is_quantized(module, "weight_scale"):
             return None
         group = self._group_of(module)
         weights = Settings(group.get("weights"), f"{group.where}'s weights")
+        if group["format"] in (_MXFP4, _NVFP4):
+            return _fp4(module, group, weights)
         floating = weights.choice("type", ("int", "float"), "int") == "float"
         bits = weights.choice("num_bits", (8,) if floating else range(2, 9))
         strategy = weights.choice("strategy", ("tensor", "channel", "group", "block"))
@@ -108,9 +115,23 @@ class CompressedTensors(SavedMethod):
         return self._groups[0]
 
 
+def _fp4(module: StoredModule, group: Settings, weights: Settings) -> StoredWeight:
+    is_mx = group["format"] == _MXFP4
+    size = weights.choice("group_size", (MX_GROUP if is_mx else NV_GROUP,))
+    inputs = _inputs(group)
+    rounds = [inputs.get(key) for key in ("type", "num_bits", "group_size")] == ["float", 4, size]
+    if is_mx:
+        return mxfp4(module, "weight_packed", "weight_scale", rounds)
+    return nvfp4(module, _NVFP4_NAMES, rounds)
+
+
+def _inputs(group: Settings) -> Settings:
+    return Settings(group.get("input_activations", {}), f"{group.where}'s input_activations")
+
+
 def _activations(group: Settings, floating: bool, bits: int) -> dict[str, Any]:
     """An activation format that no scheme has is left out, which only adds precision."""
-    inputs = Settings(group.get("input_activations", {}), f"{group.where}'s input_activations")
+    inputs = _inputs(group)
     alike = inputs.get("num_bits") == bits == 8 and (inputs.get("type") == "float") == floating
     if not alike or not inputs.flag("symmetric", True):
         return {}

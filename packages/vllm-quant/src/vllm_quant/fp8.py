@@ -52,20 +52,27 @@ class SavedFp8(SavedMethod):
         kind = "weight_scale_inv" if present(module, "weight_scale_inv") else "weight_scale"
         if not self.is_quantized(module, kind):
             return None
-        rows, columns = self._block or (1, 0)
-        groups = Groups(module, columns)
-        scheme = groups.scheme(element="fp8", activations="fp8", static=self._static)
-        shapes = {"weight": (module.outputs, module.inputs), kind: scale_shape(groups, rows, kind)}
-        input_kind = next(iter(present(module, "act_scale", "activation_scale")), "input_scale")
-        if self._static:
-            shapes[input_kind] = scalar_shape(module, input_kind)
-        require_type(module, "weight", torch.float8_e4m3fn)
+        return saved_fp8(module, kind, self._static, self._block)
 
-        def convert(stored: dict[str, Tensor]) -> dict[str, Tensor]:
-            scales = groups.spread(per_channel(stored[kind], groups, rows))
-            tensors = {"weight": stored["weight"], "scales": scales}
-            if self._static:
-                tensors["input_scale"] = positive(module, stored[input_kind])
-            return tensors
 
-        return StoredWeight(scheme, shapes, convert, axes={"weight": (0, 1)})
+def saved_fp8(
+    module: StoredModule, kind: str, static: bool, block: tuple[int, int] | None = None
+) -> StoredWeight:
+    """`kind` names the scales. With no `block` they are for the tensor, or for each output."""
+    rows, columns = block or (1, 0)
+    groups = Groups(module, columns)
+    scheme = groups.scheme(element="fp8", activations="fp8", static=static)
+    shapes = {"weight": (module.outputs, module.inputs), kind: scale_shape(groups, rows, kind)}
+    input_kind = next(iter(present(module, "act_scale", "activation_scale")), "input_scale")
+    if static:
+        shapes[input_kind] = scalar_shape(module, input_kind)
+    require_type(module, "weight", torch.float8_e4m3fn)
+
+    def convert(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        scales = groups.spread(per_channel(stored[kind], groups, rows))
+        tensors = {"weight": stored["weight"], "scales": scales}
+        if static:
+            tensors["input_scale"] = positive(module, stored[input_kind])
+        return tensors
+
+    return StoredWeight(scheme, shapes, convert, axes={"weight": (0, 1)})

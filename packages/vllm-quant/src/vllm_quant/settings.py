@@ -8,7 +8,13 @@ from typing import Any, ClassVar, NoReturn
 from vllm.api import CheckpointError, ModelConfig, QuantizationMethod, StoredModule
 
 _LEAST_OUTPUTS = 32  # Narrower layers, such as gates, are sensitive and take no room.
-_EXCLUSIONS = "ignore", "ignored_layers", "modules_to_not_convert", "linear_weights_not_to_quantize"
+_EXCLUSIONS = (
+    "ignore",
+    "ignored_layers",
+    "exclude_modules",
+    "modules_to_not_convert",
+    "linear_weights_not_to_quantize",
+)
 
 
 class Settings(dict[str, Any]):

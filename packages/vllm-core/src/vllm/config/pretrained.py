@@ -39,6 +39,11 @@ def read_config(files: ModelFiles) -> dict[str, Any]:
     for settings in nested, values.get("compression_config"):
         if isinstance(settings, dict) and "quant_method" in settings:
             values["quantization_config"] = values.get("quantization_config") or settings
+    settings = values.get("quantization_config") or {}
+    if isinstance(settings, dict) and "quant_method" not in settings:
+        match files.read_json("hf_quant_config.json"):  # There the tool's name is the method's.
+            case {"producer": {"name": str(tool)}} as exported:
+                values["quantization_config"] = exported | {"quant_method": tool}
     return values
 
 
