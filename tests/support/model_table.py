@@ -21,7 +21,8 @@ def oracles():
     found = defaultdict(dict)
     for family, (model_type, _) in FAMILIES.items():
         folder = Path(checkpoint(family))
-        (architecture,) = json.loads((folder / "config.json").read_text())["architectures"]
+        values = json.loads((folder / "config.json").read_text())
+        (architecture,) = values["architectures"]
         twin = folder / "twin" if (folder / "twin").is_dir() else folder
         config = transformers.AutoConfig.from_pretrained(twin)
         if papers.attention_of(config):
@@ -30,7 +31,8 @@ def oracles():
             oracle = f"Transformers' `{model_type}`, rearranged"
         else:
             oracle = "Transformers"
-        if architecture in MODELS:
+        if architecture in MODELS:  # Its class may hand a checkpoint on to another.
+            (architecture,) = MODELS.load(architecture).translate_config(values)["architectures"]
             found[MODELS.claim(architecture).target][oracle] = None
     return found
 

@@ -37,7 +37,8 @@ def resolve_speculative(
         return None
     if target.pooling:
         checks.refuse("speculative_config", values, "unset for a model that doesn't generate")
-    model, own = values.get("model", ""), {key: values.get(key) for key in _MODEL_KEYS}
+    model = values.get("model", "")
+    own: dict[str, Any] = {key: values.get(key) for key in _MODEL_KEYS}
     config = _settings(args, values)
     if not (kind := PROPOSERS.load(config.method)).runs_model:
         return config

@@ -87,7 +87,8 @@ def _e2m1_gemv(
     starts = w[0] + (starts * steps + dealt % SPLITS) * 16 + tl.arange(0, 16)[None, :]
 
     # The weights stream in while the kernels before this one finish.
-    words, scales = (), ()
+    words: tl.tuple = ()
+    scales: tl.tuple = ()
     for done in tl.static_range(0, steps, SPLITS):
         present = wanted & (dealt % SPLITS < steps - done)
         loaded = tl.load(starts + done * 16, present, other=0, eviction_policy="evict_first")
