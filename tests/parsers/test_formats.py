@@ -173,5 +173,5 @@ def test_python_is_read_as_data_only(value):
 
 def test_mistral_ids_fit_its_template_even_for_a_forced_call():
     plan = plan_for("mistral", tool_choice={"type": "function", "function": {"name": "g"}})
-    (call,) = plan.reader().finish("{}").tool_calls
+    (call,) = plan.reader().finish("[TOOL_CALLS]g[ARGS]{}").tool_calls
     assert call.name == "g" and len(call.id) == 9 and call.id.isalnum()

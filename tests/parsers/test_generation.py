@@ -52,7 +52,7 @@ def reply(llm, plan, params):
 def test_a_required_call_fits_the_chosen_tools_own_definitions(llm):
     plan, called = plan_for(llm, tool_choice="required", parallel_tool_calls=False), set()
     for seed in range(8):
-        message = reply(llm, plan, greedy(99, temperature=9, seed=seed, ignore_eos=False))
+        message = reply(llm, plan, greedy(199, temperature=9, seed=seed, ignore_eos=False))
         ((name, arguments),) = message.calls
         jsonschema.validate(json.loads(arguments), PARAMETERS[name] or {"const": {}})
         assert (message.content, message.finish_reason) == ("", "tool_calls")
@@ -68,7 +68,8 @@ def test_a_named_call_and_the_same_schema_as_a_response_format(llm):
         "type": "json_schema",
         "json_schema": {"schema": PARAMETERS["time"] | {"type": "object"}},
     }
-    assert reply(llm, plan_for(llm, tools=None, response_format=form), params).content == arguments
+    answer = reply(llm, plan_for(llm, tools=None, response_format=form), params).content
+    jsonschema.validate(json.loads(answer), PARAMETERS[name])
 
 
 def test_only_a_forced_call_that_ended_reports_tool_calls(llm):
@@ -81,13 +82,16 @@ def test_only_a_forced_call_that_ended_reports_tool_calls(llm):
         assert message.content == ""
 
 
-@pytest.mark.parametrize("arguments", [{"zone": 12}, {"place": {"city": "東京"}}, {}])
+@pytest.mark.parametrize(
+    "call",
+    [("time", {"place": {"zone": 12}}), ("weather", {"place": {"city": "東京"}}), ("ping", {})],
+)
 @pytest.mark.parametrize("stop", [None, "<|unrelated|>"])
-def test_a_call_in_the_models_own_format(llm, arguments, stop):
-    body = json.dumps({"name": "time", "arguments": arguments}, ensure_ascii=False)
+def test_a_call_in_the_models_own_format(llm, call, stop):
+    body = json.dumps({"name": call[0], "arguments": call[1]}, ensure_ascii=False)
     tokens = [*encode(llm, f"<tool_call>\n{body}\n</tool_call>"), EOS]
     content, _, ((name, text),), reason = reply(llm, plan_for(llm), scripted(tokens, stop=stop))
-    assert (content, name, json.loads(text), reason) == ("", "time", arguments, "tool_calls")
+    assert (content, name, json.loads(text), reason) == ("", *call, "tool_calls")
 
 
 def test_reasoning_and_then_a_forced_call():
@@ -106,8 +110,8 @@ def hermes(name, arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-def test_strict_leaves_text_valid_calls_and_other_tools_as_they_are(llm):
-    calls = [("weather", {"place": {"city": "Oslo"}}), ("time", {"not": "its schema"})]
+def test_text_and_valid_calls_are_left_as_they_are(llm):
+    calls = [("weather", {"place": {"city": "Oslo"}}), ("time", {"place": {"zone": 1}})]
     text = "Well, <tool {." + "\n".join(hermes(*call) for call in calls) + " Done."
     params = scripted([*encode(llm, text), EOS], max_tokens=999)
     message = reply(llm, plan_for(llm, tools=STRICT), params)
@@ -117,10 +121,11 @@ def test_strict_leaves_text_valid_calls_and_other_tools_as_they_are(llm):
     assert reply(llm, plan_for(llm, tools=STRICT), params).finish_reason == "stop"
 
 
-def test_strict_holds_the_models_own_call_to_its_schema(llm):
+@pytest.mark.parametrize("tools", [TOOLS, STRICT])
+def test_the_models_own_call_is_held_to_its_schema(llm, tools):
     text = hermes("weather", {"place": {"city": "Rome"}})
     params = scripted(encode(llm, text), max_tokens=len(text) + 20, ignore_eos=True)
-    name, arguments = reply(llm, plan_for(llm, tools=STRICT), params).calls[0]
+    name, arguments = reply(llm, plan_for(llm, tools=tools), params).calls[0]
     jsonschema.validate(json.loads(arguments), PARAMETERS[name])
 
 

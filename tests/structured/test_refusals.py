@@ -44,7 +44,7 @@ def nested(depth):
         ({"choice": "ab"}, "a list"),
         ({"choice": [1]}, "a string"),
         ({"regex": "a", "choice": ["a"]}, "exactly one"),
-        ({"structural_tag": "{}"}, "not supported"),
+        ({"structural_tag": "{}"}, "with a format"),
     ],
 )
 def test_on_either_backend(either, constraint, cause):

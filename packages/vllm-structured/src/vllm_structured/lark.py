@@ -1,7 +1,10 @@
 """Writing a grammar in llguidance's Lark."""
 
 import itertools
+import json
 from collections.abc import Iterable
+
+from llguidance import regex_to_lark
 
 Ranges = tuple[tuple[int, int], ...]  # Of code points, with both ends included.
 
@@ -50,6 +53,16 @@ class LarkWriter:
             self._names[prefix, body] = name = self.reserve(prefix)
             self.define(name, body)
         return self._names[prefix, body]
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def regex_terminal(pattern: str) -> str:
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+        raise ValueError("the regex ends with a lone backslash")
+    return f"/{regex_to_lark(pattern, 'd') or '(?:)'}/"
 
 
 def either(options: Iterable[str]) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Collection
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,13 +25,13 @@ class _Wrapper:
 
 
 class Validated(_Wrapper):
-    """Lets a text end only if `find_violation` has nothing against it."""
+    """Lets a text end only if `find_violation` has nothing against `inner` and that text."""
 
     def __init__(
         self,
         inner: TokenConstraint,
         vocabulary: Vocabulary,
-        find_violation: Callable[[str], str | None],
+        find_violation: Callable[[Any, bytearray], str | None],
     ) -> None:
         self._inner = inner
         self._vocabulary = vocabulary
@@ -44,7 +44,7 @@ class Validated(_Wrapper):
         ends = self._vocabulary.eos_token_ids
         if self._ended or not allows(mask, ends[0]):
             return
-        if violation := self._find_violation(self._text.decode(errors="replace")):
+        if violation := self._find_violation(self._inner, self._text):
             mask &= ~self._vocabulary.mask(ends)
             if not mask.any():  # A bare number may yet get more digits.
                 raise ValueError(violation)

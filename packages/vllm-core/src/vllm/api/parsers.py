@@ -6,6 +6,7 @@ from vllm.api._lazy import export
 
 if TYPE_CHECKING:
     from vllm.parsers.base import ReasoningParser as ReasoningParser
+    from vllm.parsers.base import ReplyShape as ReplyShape
     from vllm.parsers.base import ToolParser as ToolParser
     from vllm.parsers.cursor import Cursor as Cursor
     from vllm.parsers.cursor import Reading as Reading
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from vllm.structured.schema import subschemas as subschemas
     from vllm.structured.spec import ConstraintSpec as ConstraintSpec
     from vllm.structured.spec import Reasoning as Reasoning
+    from vllm.structured.tags import TagFormat as TagFormat
+    from vllm.structured.tags import subformats as subformats
     from vllm.structured.vocabulary import Vocabulary as Vocabulary
     from vllm.structured.vocabulary import allows as allows
     from vllm.types.constraint import TokenConstraint as TokenConstraint

@@ -43,7 +43,7 @@ def _reasoning_parser(args: EngineArgs, for_grammars: str | None) -> str | None:
     configured = settings.pop("reasoning_parser", None)
     name = args.reasoning_parser or configured or for_grammars or None
     tags = {}
-    if name not in (None, "auto"):
+    if name not in (None, "auto", "none"):
         parser = REASONING_PARSERS.load(checks.text("reasoning_parser", name))
         tags = {"reasoning_start_str": parser.start, "reasoning_end_str": parser.end}
     for key, value in settings.items():

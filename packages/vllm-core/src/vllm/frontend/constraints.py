@@ -11,6 +11,7 @@ from vllm.config import EngineConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.parsers import Parsers
 from vllm.structured import schema as schemas
+from vllm.structured import tags
 from vllm.structured.backend import Grammar
 from vllm.structured.spec import ConstraintSpec, Reasoning
 from vllm.types.structured_outputs import StructuredOutputsParams
@@ -24,13 +25,26 @@ class SpecBuilder:
         self._limits = config.limits
         self._tokenizer = tokenizer
 
-    def build(self, params: StructuredOutputsParams, prompt: Sequence[int]) -> ConstraintSpec:
-        name = params._parameter
-        if self._tokenizer is None:
-            message = f"{name} needs a tokenizer. Unset skip_tokenizer_init."
-            raise VLLMValidationError(message, parameter=name)
-        grammar = self._grammar(params, name)
-        return ConstraintSpec(grammar, self._reasoning(prompt), name, params._call_marker)
+    def build(
+        self, params: StructuredOutputsParams, prompt: Sequence[int]
+    ) -> ConstraintSpec | None:
+        """None for an optional constraint that can't be used."""
+        name, chat = params._parameter, params._chat
+        optional = chat is not None and chat.optional
+        try:
+            grammar = self._grammar(params, name)
+        except VLLMValidationError:
+            if optional:
+                return None
+            raise
+        whole_reply = grammar.kind == "structural_tag" and chat is not None and not chat.free_text
+        return ConstraintSpec(
+            grammar,
+            reasoning=self._reasoning(prompt) if chat is None else chat.reasoning,
+            parameter=name,
+            optional=optional,
+            self_delimiting=whole_reply or grammar.kind in ("json", "choice"),
+        )
 
     def after(self, prompt: Sequence[int], spec: ConstraintSpec) -> ConstraintSpec:
         """The same constraint, for another prompt."""
@@ -40,6 +54,9 @@ class SpecBuilder:
         return _compact(self._schema(name, schema))
 
     def _grammar(self, params: StructuredOutputsParams, name: str) -> Grammar:
+        if self._tokenizer is None:
+            message = f"{name} needs a tokenizer. Unset skip_tokenizer_init."
+            raise VLLMValidationError(message, parameter=name)
         match params.kind():
             case "regex":
                 return Grammar("regex", self._text(name, params.regex))
@@ -51,27 +68,45 @@ class SpecBuilder:
                 if not choices:
                     checks.refuse(name, params.choice, "a choice of at least one string")
                 return Grammar("choice", self._text(name, _compact(choices)))
+            case "structural_tag":
+                text = self._tag(name, params.structural_tag)
+                return Grammar("structural_tag", text, self._whitespace(params))
             case "json":
                 schema = self._schema(name, params.json)
             case _:
                 checks.boolean("json_object", params.json_object)
                 schema = {"type": "object"}
-        whitespace = None
+        return Grammar("json", _compact(schema), self._whitespace(params))
+
+    def _whitespace(self, params: StructuredOutputsParams) -> str | None:
         if params.whitespace_pattern is not None:
-            whitespace = self._text("whitespace_pattern", params.whitespace_pattern)
-        elif params.disable_any_whitespace or self._config.disable_any_whitespace:
-            whitespace = ""
-        return Grammar("json", _compact(schema), whitespace)
+            return self._text("whitespace_pattern", params.whitespace_pattern)
+        return "" if params.disable_any_whitespace or self._config.disable_any_whitespace else None
+
+    def _tag(self, name: str, value: Any) -> str:
+        self._check_marks(name, value)
+        format = tags.load_format(value, name)
+        text = self._text(name, _compact(format))
+        for node in tags.subformats(format):
+            if isinstance(schema := node.get("json_schema"), dict) and node.get("strict", True):
+                self._check_schema(name, schema)
+        return text
 
     def _schema(self, name: str, value: Any) -> schemas.Schema:
-        if isinstance(value, str) and sum(map(value.count, "[{,")) > self._limits.max_grammar_bytes:
-            self._text(name, value)  # Too large however it is spaced, so it isn't parsed.
+        self._check_marks(name, value)
         schema = schemas.unwrapped(schemas.load_schema(value, name))
         self._text(name, _compact(schema))
+        self._check_schema(name, schema)
+        return schema
+
+    def _check_marks(self, name: str, value: Any) -> None:
+        if isinstance(value, str) and sum(map(value.count, "[{,")) > self._limits.max_grammar_bytes:
+            self._text(name, value)  # Too large however it is spaced, so it isn't parsed.
+
+    def _check_schema(self, name: str, schema: schemas.Schema) -> None:
         if (depth := schemas.depth(schema)) > self._limits.max_schema_depth:
             self._over_limit(name, f"nests {depth} deep", "max_schema_depth")
         schemas.check_schema(schema, name)
-        return schema
 
     def _text(self, name: str, value: Any) -> str:
         if (size := len(checks.text(name, value).encode())) > self._limits.max_grammar_bytes:
@@ -90,10 +125,10 @@ class SpecBuilder:
         return Parsers(self._tokenizer, reasoning_parser=self._config.reasoning_parser)
 
     def _reasoning(self, prompt: Sequence[int]) -> Reasoning | None:
-        if not self._config.reasoning_parser or not (parser := self._parsers.reasoning_parser):
+        """Outside a chat nothing takes reasoning out of the text, so it has to be asked for."""
+        if not self._config.reasoning_parser:
             return None
-        state = self._parsers.reasoning_state(prompt)
-        return None if state == "closed" else Reasoning(parser.start, parser.end, state == "open")
+        return self._parsers.reasoning(self._parsers.reasoning_state(prompt))
 
 
 def _compact(value: object) -> str:

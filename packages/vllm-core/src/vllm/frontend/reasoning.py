@@ -19,13 +19,12 @@ class ReasoningBudgets:
             checks.refuse(name, tokens, "unset without a reasoning_parser (--reasoning-parser)")
         if tokens >= max_tokens or (state := self._parsers.reasoning_state(prompt)) == "closed":
             return None
-        start, end = (self._tokenizer.convert_tokens_to_ids(x) for x in (parser.start, parser.end))
-        if {start, end} & {None, self._tokenizer.unk_token_id}:
+        if (ids := self._parsers.budget_tokens) is None:
             expected = (
                 f"unset, as this model has no single tokens for {parser.start} and {parser.end}"
             )
             checks.refuse(name, tokens, expected)
-        return ReasoningBudget(tokens, start, end, opened=state == "open")
+        return ReasoningBudget(tokens, *ids, opened=state == "open")
 
     @cached_property
     def _parsers(self) -> Parsers:

@@ -168,10 +168,10 @@ class Sequence:
         return tokens, reason
 
     def _cuts_answer_short(self, constraint: ConstraintSpec) -> bool:
-        """Nothing follows a JSON value or a choice, so any text that stopped one was part of it."""
-        if self.stop_reason is None or constraint.grammar.kind not in ("json", "choice"):
+        """If nothing can follow a whole answer, any text that stopped one was part of it."""
+        if self.stop_reason is None or not constraint.self_delimiting:
             return False
-        if constraint.call_marker is not None or self.finish_reason != "stop":
+        if self.finish_reason != "stop":
             return False
         pieces = self.request.token_bytes
         return pieces is not None and self.stop_reason not in pieces.added_tokens

@@ -2,7 +2,7 @@
 
 One reader serves streamed and whole replies, and gives the same result however the text is cut.
 
-    parsers = Parsers(tokenizer, tool_parser=None, reasoning_parser="qwen3", chat_template=source)
+    parsers = Parsers(tokenizer, chat_template=source)
 
     plan = parsers.plan(body, prompt_token_ids)  # For each request. Raises VLLMValidationError.
     params.structured_outputs = plan.structured_outputs

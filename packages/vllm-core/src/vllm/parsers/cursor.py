@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Generator
+from functools import lru_cache
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -41,14 +42,25 @@ class Cursor:
         character = yield from self.peek()
         return self._take(self._at + len(character))
 
-    def accept(self, literal: str) -> Reading[bool]:
-        """Take `literal` if it comes next."""
+    def ahead(self, literal: str) -> Reading[bool]:
+        """Whether `literal` comes next."""
         while (ahead := self._text[self._at : self._at + len(literal)]) != literal:
             if self._ended or not literal.startswith(ahead):
                 return False
             yield
-        self._take(self._at + len(literal))
         return True
+
+    def ends_within(self, literal: str) -> Reading[bool]:
+        """Whether all that is left of the reply is a start of `literal`, or nothing."""
+        if (yield from self.ahead(literal)):
+            return False
+        return self._ended and literal.startswith(self._text[self._at : self._at + len(literal)])
+
+    def accept(self, literal: str) -> Reading[bool]:
+        """Take `literal` if it comes next."""
+        if found := (yield from self.ahead(literal)):
+            self._take(self._at + len(literal))
+        return found
 
     def span(
         self, run: re.Pattern[str], emit: Callable[[str], object] | None = None
@@ -81,6 +93,29 @@ class Cursor:
         self._taken.clear()
         return True
 
+    def before(self, markers: tuple[str, ...], emit: Callable[[str], object]) -> Reading[str]:
+        """Give `emit` the text before the first of `markers`, and return that marker, or "".
+
+        It isn't taken. Of two that start at one place, the longer counts.
+        """
+        self._taken.clear()
+        any_marker, initials = _finders(markers)
+        while True:
+            end = len(self._text)
+            found = initials.search(self._text, self._at)
+            if found:
+                if not self._ended:
+                    end = min(map(self._partial, markers))
+                found = any_marker.search(self._text, found.start())
+            marker = ""
+            if found and found.start() < end:
+                marker, end = found[0], found.start()
+            emit(self._text[self._at : end])
+            self._at = end
+            if marker or self._ended:
+                return marker
+            yield
+
     def rest(self, emit: Callable[[str], object]) -> Reading[None]:
         """Give `emit` all that is left."""
         while (yield from self.peek()):
@@ -100,3 +135,11 @@ class Cursor:
                 return at
             at += 1
         return len(self._text)
+
+
+@lru_cache(maxsize=1024)
+def _finders(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """Patterns for any of `markers`, and for the first character of any."""
+    whole = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
+    initials = "|".join({re.escape(marker[0]) for marker in markers})
+    return re.compile(whole or "(?!)"), re.compile(initials or "(?!)")

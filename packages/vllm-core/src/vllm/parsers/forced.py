@@ -54,12 +54,6 @@ def calls_schema(tools: Mapping[str, object], parallel: bool) -> Schema:
     return {"type": "array", "items": {"anyOf": calls}, **counts, "$defs": definitions}
 
 
-def call_schema(tools: Mapping[str, object]) -> Schema:
-    """The schema of one call to any of `tools`."""
-    listed = calls_schema(tools, parallel=False)
-    return {**listed["items"], "$defs": listed["$defs"]}
-
-
 def _as_definitions(schema: Schema, label: str) -> dict[str, Any]:
     """`schema` and its definitions, renamed and re-pointed so that no other tool's can clash."""
     homes = {"$defs": f"{label}.defs.", "definitions": f"{label}.definitions."}

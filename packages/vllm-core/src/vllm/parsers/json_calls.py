@@ -10,7 +10,7 @@ from vllm.parsers.reply import Reply
 _IN_STRING = re.compile(r'[^"\\]*')
 _BETWEEN_STRINGS = re.compile(r'[^"{}<]*')  # "<" is never JSON, but starts a closing tag.
 
-_ARGUMENT_KEYS = ("arguments", "parameters")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _IGNORED_KEYS = ("id", "type")
 
 
@@ -61,9 +61,9 @@ def read_call_list(text: Cursor, reply: Reply) -> Reading[bool]:
     return found
 
 
-def read_arguments(text: Cursor, reply: Reply, name: str) -> Reading[bool]:
+def read_arguments(text: Cursor, reply: Reply, name: str, id: str | None = None) -> Reading[bool]:
     """Call `name` with the object that comes next, as it arrives. Returns whether it closed."""
-    reply.begin_call(name)
+    reply.begin_call(name, id)
     closed = yield from _object(text, reply.arguments)
     if closed:
         reply.end_call()

@@ -30,10 +30,21 @@ class Delta:
 class Reply:
     """Where a parser puts what it reads. Whitespace that only sets calls apart is dropped."""
 
-    def __init__(self, new_id: Callable[[], str], max_calls: float, has_tools: bool) -> None:
+    def __init__(
+        self,
+        new_id: Callable[[], str],
+        max_calls: float,
+        has_tools: bool,
+        reasoning_enders: tuple[str, ...] = (),
+        calls_only: bool = False,
+    ) -> None:
+        """With `calls_only` content is the markup of a call that was cut off, and is dropped."""
+        self._calls_only = calls_only
+        self.reasoning_enders = reasoning_enders  # As in `ToolParser`.
         self.calls = 0
         self.unfinished = False  # Some call was cut off or broke down.
         self._new_id = new_id
+        self._ids: set[str] = set()
         self._max_calls = max_calls
         self._has_tools = has_tools
         self.in_call = False
@@ -48,6 +59,8 @@ class Reply:
         self._reasoning.append(text)
 
     def content(self, text: str) -> None:
+        if self._calls_only:
+            return
         words = text.rstrip() if self._has_tools else text
         if words:
             ready = "".join(self._space) + words
@@ -58,15 +71,17 @@ class Reply:
         if len(words) < len(text):
             self._space.append(text[len(words) :])
 
-    def begin_call(self, name: str) -> None:
-        """Start a call. It can't be taken back, since a stream sends it at once."""
+    def begin_call(self, name: str, id: str | None = None) -> None:
+        """Start a call. It can't be taken back, since a stream sends it at once.
+
+        `id` is the model's own, for a template that must be given it back.
+        """
         self.unfinished |= self.in_call
         self._space.clear()
         self.in_call = self.calls < self._max_calls
         if self.in_call:
-            call = ToolCallDelta(
-                self.calls, self._new_id(), _encodable(name), content_offset=self._length
-            )
+            self._ids.add(id := id if id and id not in self._ids else self._new_id())
+            call = ToolCallDelta(self.calls, id, _encodable(name), content_offset=self._length)
             self._calls.append((call, []))
             self.calls += 1
 

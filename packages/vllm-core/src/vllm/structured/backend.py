@@ -17,9 +17,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Grammar:
-    """A set of texts. `text` is JSON for a schema, and a JSON list of strings for a choice."""
+    """A set of texts. `text` is JSON for a schema, and a JSON list of strings for a choice.
 
-    kind: Literal["json", "regex", "choice", "grammar"]
+    For a structural tag it is the JSON of the tag's format. No plugin's backend is given one.
+    """
+
+    kind: Literal["json", "regex", "choice", "grammar", "structural_tag"]
     text: str
     # For "json", a regex for the gaps between its tokens. With "", only one space may follow a
     # comma or a colon. With None, the backend chooses, and must bound them.

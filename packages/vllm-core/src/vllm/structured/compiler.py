@@ -14,7 +14,7 @@ from vllm.types.constraint import TokenConstraint
 class _Compiler(Protocol):
     def constraint(
         self, spec: ConstraintSpec, stop_token_ids: Collection[int]
-    ) -> TokenConstraint: ...
+    ) -> TokenConstraint | None: ...
 
     def find_violation(self, schema: str, text: str) -> str | None: ...
 
@@ -32,8 +32,11 @@ class GrammarCompiler:
 
     def constraint(
         self, spec: ConstraintSpec, stop_token_ids: Collection[int] = ()
-    ) -> TokenConstraint:
-        """A new constraint for one sequence. Blocks, and raises VLLMValidationError."""
+    ) -> TokenConstraint | None:
+        """A new constraint for one sequence. Blocks, and raises VLLMValidationError.
+
+        None for an optional one that can't be used.
+        """
         return self._load(spec.parameter).constraint(spec, stop_token_ids)
 
     def find_violation(self, schema: str, text: str, parameter: str) -> str | None:

@@ -23,7 +23,7 @@ def requested_constraint(
     asked = [
         output_format or _response_format(body.get("response_format")),
         as_params("structured_outputs", body.get("structured_outputs")),
-        *(_guided(body, kind) for kind in KINDS),
+        *(_guided(body, kind) for kind in KINDS if kind != "structural_tag"),
     ]
     found = [params for params in asked if params]
     if len(found) == 2 and found[0].json_object and found[1].json is not None:
@@ -67,6 +67,6 @@ def _response_format(value: Any) -> StructuredOutputsParams | None:
             message = f'{name} of type "json_schema" needs a schema in json_schema.schema.'
             raise VLLMValidationError(message, parameter=name)
         case {"type": "structural_tag"}:
-            message = f'{name} of type "structural_tag" is not supported. Use a grammar.'
-            raise VLLMValidationError(message, parameter=name)
-    checks.refuse(name, value, 'an object whose type is "text", "json_object" or "json_schema"')
+            return StructuredOutputsParams(structural_tag=value, _parameter=name)
+    types = '"text", "json_object", "json_schema" or "structural_tag"'
+    checks.refuse(name, value, f"an object whose type is {types}")

@@ -3,15 +3,7 @@
 from dataclasses import dataclass
 
 from vllm.structured.backend import Grammar
-
-
-@dataclass(frozen=True, slots=True)
-class Reasoning:
-    """Free text that may come before the grammar's."""
-
-    start: str
-    end: str
-    opened: bool  # By the prompt. If not, the model may open it, or answer at once.
+from vllm.types.structured_outputs import Reasoning as Reasoning
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,4 +11,5 @@ class ConstraintSpec:
     grammar: Grammar
     reasoning: Reasoning | None = None
     parameter: str = "structured_outputs"  # The field that errors name.
-    call_marker: str | None = None  # If set, the text is free but for what follows each of these.
+    optional: bool = False  # If so, a text is left free where the grammar can't be used.
+    self_delimiting: bool = False  # Nothing can follow a whole text, as with JSON or a choice.

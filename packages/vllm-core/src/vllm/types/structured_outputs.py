@@ -11,12 +11,30 @@ from vllm.plugins.choice import backend_name
 
 logger = logging.getLogger(__name__)
 
-KINDS = ("json", "regex", "choice", "grammar", "json_object")
+KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    """Free text that may come before the grammar's."""
+
+    start: str
+    end: str
+    opened: bool  # By the prompt. If not, the model may open it, or answer at once.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ChatRules:
+    """What a chat's parsers know of its constraint."""
+
+    reasoning: Reasoning | None = None
+    free_text: bool = False  # Whether it holds only the calls in a text that is otherwise free.
+    optional: bool = False  # Nobody asked for it, so it gives way rather than fail a request.
 
 
 @dataclass
 class StructuredOutputsParams:
-    """Exactly one of `json`, `regex`, `choice`, `grammar` and `json_object`."""
+    """Exactly one of `json`, `regex`, `choice`, `grammar`, `json_object` and `structural_tag`."""
 
     json: Any = None  # A JSON Schema: a dict, its text or a pydantic class.
     regex: str | None = None
@@ -28,18 +46,16 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool | None = False
     disable_additional_properties: bool | None = False  # They are off unless a schema allows them.
     disable_fallback: bool | None = False  # No backend falls back on another.
-    structural_tag: str | None = None
+    structural_tag: str | dict[str, Any] | None = None  # Its JSON, or that as text.
     # The request's field that errors name.
     _parameter: str = field(default="structured_outputs", repr=False, compare=False)
-    _call_marker: str | None = field(default=None, repr=False)  # As in `ConstraintSpec`.
+    _chat: ChatRules | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         self.kind()
 
     def kind(self) -> str:
         """The name of the constraint that is set."""
-        if self.structural_tag is not None:
-            checks.unsupported("structural_tag", "structural tags")
         if len(given := self._given()) != 1:
             raise VLLMValidationError(
                 f"{self._parameter} must set exactly one of {', '.join(KINDS)}, got "
@@ -68,7 +84,7 @@ class GuidedDecodingParams(StructuredOutputsParams):
             super().__post_init__()
 
     def __bool__(self) -> bool:
-        return bool(self._given()) or self.structural_tag is not None
+        return bool(self._given())
 
     @classmethod
     def from_optional(cls, *args: Any, **kwargs: Any) -> Self | None:

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from vllm.api import Grammar, GrammarBackend, Vocabulary
 from vllm_structured.backends.matcher import Matcher, MatcherPool
 from vllm_structured.gbnf import is_gbnf
+from vllm_structured.lark import quoted, regex_terminal
 
 # Sets of tokens that are allowed in one go where possible. The short ones serve `maxLength`.
 _SLICE_LENGTHS = (2, 3, 4, 5, 6, 8, 10, 13, 16, 30, "")
@@ -50,13 +51,28 @@ class GuidanceBackend(GrammarBackend):
             from vllm_structured.schema_drafts import modernize
 
             text, exact = schema_to_lark(modernize(json.loads(grammar.text)), grammar.whitespace)
-        elif grammar.kind == "grammar" and is_gbnf(grammar.text):
+        elif grammar.kind == "structural_tag":
+            from vllm_structured.tag_grammar.formats import tag_to_lark
+
+            text, exact = tag_to_lark(grammar, self.vocabulary, self._to_lark)
+        elif grammar.kind == "regex":
+            text = f"start: {regex_terminal(grammar.text)}"
+        elif grammar.kind == "choice":
+            text = f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, json.loads(grammar.text)))}"
+        else:
+            text = self._to_lark(grammar.text)
+        return Grammar("grammar", text), exact
+
+    def _to_lark(self, text: str) -> str:
+        if is_gbnf(text):
             from vllm_structured.gbnf.to_lark import gbnf_to_lark
 
-            text = gbnf_to_lark(grammar.text, self.vocabulary)
-        else:
-            text = _lark(grammar)
-        return Grammar("grammar", text), exact
+            return gbnf_to_lark(text, self.vocabulary)
+        text = _QUOTED.sub(_double_quoted, text)
+        rules = _RULE.findall(text)
+        if rules and "start" not in rules:
+            return f"{text}\nstart: {'root' if 'root' in rules else rules[0]}"
+        return text
 
     def compile(self, grammar: Grammar) -> Callable[[], Matcher]:
         source = LLMatcher.grammar_from_lark(f"{grammar.text}\n{_OPTIONS}")
@@ -82,25 +98,6 @@ class _Tokens:
 
     def __call__(self, text: bytes) -> list[int]:
         return [self._bytes[byte] for byte in text if byte in self._bytes]
-
-
-def _lark(grammar: Grammar) -> str:
-    match grammar.kind:
-        case "regex":
-            if (len(grammar.text) - len(grammar.text.rstrip("\\"))) % 2:
-                raise ValueError("the regex ends with a lone backslash")
-            return f"start: /{regex_to_lark(grammar.text, 'd') or '(?:)'}/"
-        case "choice":
-            return f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, json.loads(grammar.text)))}"
-    text = _QUOTED.sub(_double_quoted, grammar.text)
-    rules = _RULE.findall(text)
-    if rules and "start" not in rules:
-        return f"{text}\nstart: {'root' if 'root' in rules else rules[0]}"
-    return text
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _double_quoted(match: re.Match[str]) -> str:

@@ -133,6 +133,12 @@ class Matcher:
         self._lease.build.tokens += 1
         self._tokens.append(token)
 
+    def captures(self, eos: int) -> list[tuple[str, bytes]]:
+        """What the grammar's named rules have matched, if the text ends here."""
+        ended = self._current().deep_copy()
+        ended.consume_token(eos)
+        return ended.get_captures()
+
     def _current(self) -> LLMatcher:
         if self._build is not (build := self._lease.build):
             self._build, self._state = build, build.start.deep_copy()

@@ -115,6 +115,24 @@ def each_once(
     return either(whole)
 
 
+def any_order(lark: LarkWriter, marks: Marks, members: list[Member], other: str | None) -> str:
+    """Each member once at most, and any number like `other`. Too many to track come in order."""
+    if not 0 < len(members) <= PARAMETER_BITS:
+        return skipping(lark, marks, members, other)
+    members = sorted(members, key=lambda member: not member.required)
+    required, first, later = sum(x.required for x in members), lark.reserve(), lark.reserve()
+    options = [
+        f"{member.body} {later}::set_bit({bit}) %if bit_clear({bit})"
+        for bit, member in enumerate(members)
+    ]
+    options += [f"{other} {later}::_"] if other else []
+    ending = marks.closing + (f" %if is_ones([0:{required}])" if required else "")
+    whole = [] if required else [marks.empty]
+    lark.define(f"{first}::_", "\n | ".join(options))
+    lark.define(f"{later}::_", "\n | ".join([*(f"{marks.comma} {x}" for x in options), ending]))
+    return either([*whole, f"{marks.opening} {first}::0"])
+
+
 def skipping(lark: LarkWriter, marks: Marks, members: list[Member], other: str | None) -> str:
     """`members` in order, less any optional ones, and then any number like `other`."""
     later = lark.rule(f"({marks.comma} {other})* {marks.closing}") if other else marks.closing

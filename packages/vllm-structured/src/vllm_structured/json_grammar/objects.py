@@ -35,7 +35,7 @@ def object_rule(values: Values, parts: list[Schema], depth: int) -> str:
     required = dict.fromkeys(name for part in parts for name in part.get("required", ()))
     names = dict.fromkeys(name for part in parts for name in part.get("properties", ())) | required
     key_schemas = [part["propertyNames"] for part in parts if "propertyNames" in part]
-    is_open = not _closed_by_default(parts)
+    is_open = not closed_by_default(parts)
     if (possible := values.finite(key_schemas)) is not None:
         names |= dict.fromkeys(name for name in possible if isinstance(name, str))
         is_open = False
@@ -44,7 +44,9 @@ def object_rule(values: Values, parts: list[Schema], depth: int) -> str:
         try:
             if key_schemas and not values.finite([{"const": name}, *key_schemas]):
                 raise Unsatisfiable(f"propertyNames rules out {name!r:.100}")
-            value = values.rule([s for part in parts for s in _schemas(part, name)], depth + 1)
+            value = values.rule(
+                [s for part in parts for s in member_schemas(part, name)], depth + 1
+            )
         except Unsatisfiable:
             if name in required:
                 raise
@@ -55,7 +57,7 @@ def object_rule(values: Values, parts: list[Schema], depth: int) -> str:
     return _arranged(values, marks, members, other, least, most)
 
 
-def _closed_by_default(parts: list[Schema]) -> bool:
+def closed_by_default(parts: list[Schema]) -> bool:
     """Whether one schema lists the keys, and nothing speaks of others."""
     listing = [part for part in parts if part.get("properties")]
     return (
@@ -65,7 +67,7 @@ def _closed_by_default(parts: list[Schema]) -> bool:
     )
 
 
-def _schemas(part: Schema, name: str) -> list[Any]:
+def member_schemas(part: Schema, name: str) -> list[Any]:
     """Those of `part` that apply to the key `name`."""
     found = [part["properties"][name]] if name in part.get("properties", ()) else []
     for pattern, schema in part.get("patternProperties", {}).items():
@@ -134,6 +136,8 @@ def _arranged(
     lark, required = values.lark, [member.body for member in members if member.required]
     if (most is not None and most < len(required)) or (other is None and least > len(members)):
         raise Unsatisfiable("its keys don't fit minProperties or maxProperties")
+    if values.any_order and not least and most is None:
+        return layout.any_order(lark, marks, members, other)
     if len(required) in (len(members), most):
         values.exact &= least <= max(len(required), 1)  # The other keys might repeat.
         return layout.in_order(lark, marks, required, other, max(least, len(required)), most)

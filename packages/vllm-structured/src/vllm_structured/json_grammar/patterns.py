@@ -1,7 +1,9 @@
 """The insides of the JSON strings in which a pattern finds a match, as a terminal."""
 
-from vllm_structured.json_grammar.spelling import ANY_CHARACTER, spellings
-from vllm_structured.lark import EMPTY, LarkWriter, either, repeated
+from collections.abc import Callable
+
+from vllm_structured.json_grammar.spelling import spellings
+from vllm_structured.lark import CHARACTERS, EMPTY, LarkWriter, Ranges, either, repeated
 from vllm_structured.pattern_syntax import (
     Alternation,
     Characters,
@@ -20,9 +22,12 @@ class Pattern:
     what follows it. Inside a loop that can't be done, and the test is left out.
     """
 
-    def __init__(self, pattern: str, lark: LarkWriter) -> None:
-        self._lark = lark
-        self._anything = lark.terminal(f"/{ANY_CHARACTER}*/")
+    def __init__(
+        self, pattern: str, lark: LarkWriter, spell: Callable[[Ranges], str] = spellings
+    ) -> None:
+        """`spell` gives the regex for one of some characters, if the string isn't JSON's."""
+        self._lark, self._spell = lark, spell
+        self._anything = lark.terminal(f"/{spell(CHARACTERS)}*/")
         self.exact = True
         self.terminal = lark.terminal(self._search([parse(pattern)]))
 
@@ -60,7 +65,7 @@ class Pattern:
     def _plain(self, item: Node) -> str:
         match item:
             case Characters(ranges):
-                return self._lark.terminal(f"/{spellings(ranges)}/")
+                return self._lark.terminal(f"/{self._spell(ranges)}/")
             case Alternation(branches):
                 options = (" ".join(map(self._plain, branch)) or EMPTY for branch in branches)
                 return self._lark.terminal(either(options))

@@ -43,15 +43,18 @@ class Scalars:
         self.exact &= self._patterns[text].exact
         return self._patterns[text]
 
-    def string(self, parts: list[Schema], comparable: bool = False) -> str:
-        """A terminal. If `comparable`, it has only the spellings that literals and patterns do."""
-        least, most = self.counts(parts, "Length")
+    def patterns_of(self, parts: list[Schema]) -> list[str]:
         patterns = [part["pattern"] for part in parts if "pattern" in part]
         for name in (part["format"] for part in parts if "format" in part):
             self.exact &= name not in VALIDATED_FORMATS
             if name in FORMATS:
                 patterns.append(f"^(?:{FORMATS[name]})$")
-        conditions = [self.pattern(text).terminal for text in dict.fromkeys(patterns)]
+        return list(dict.fromkeys(patterns))
+
+    def string(self, parts: list[Schema], comparable: bool = False) -> str:
+        """A terminal. If `comparable`, it has only the spellings that literals and patterns do."""
+        least, most = self.counts(parts, "Length")
+        conditions = [self.pattern(text).terminal for text in self.patterns_of(parts)]
         if least or most is not None or not conditions:
             character = ANY_CHARACTER if conditions or comparable else FREE_CHARACTER
             conditions.append(f"/{character}{{{least},{'' if most is None else most}}}/")

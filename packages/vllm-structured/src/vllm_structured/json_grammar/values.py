@@ -46,7 +46,7 @@ _LEFT_TO_VALIDATION = (
 
 def schema_to_lark(schema: Schema, whitespace: str | None) -> tuple[str, bool]:
     """The grammar for what `modernize` returned, and whether it is exact."""
-    values = Values(schema, whitespace)
+    values = Values(LarkWriter(), schema, whitespace)
     try:
         return values.lark.text(values.rule([schema], depth=0)), values.exact
     except Unsatisfiable as error:
@@ -54,8 +54,12 @@ def schema_to_lark(schema: Schema, whitespace: str | None) -> tuple[str, bool]:
 
 
 class Values(Scalars):
-    def __init__(self, root: Schema, whitespace: str | None) -> None:
-        super().__init__(LarkWriter())
+    def __init__(
+        self, lark: LarkWriter, root: Schema, whitespace: str | None, any_order: bool = False
+    ) -> None:
+        """With `any_order`, an object's required keys need not come as the schema lists them."""
+        super().__init__(lark)
+        self.any_order = any_order
         self._definitions = root["$defs"]
         self._whitespace = whitespace
         self._rules: dict[tuple[int, ...], str | Unsatisfiable] = {}
@@ -130,7 +134,7 @@ class Values(Scalars):
         """Terminals for the strings that `parts` allow."""
         if (listed := self.constants(parts)) is not None:
             return list(map(self.constant, listed))
-        return [self.string(parts, comparable)] if "string" in _types(parts) else []
+        return [self.string(parts, comparable)] if "string" in types_of(parts) else []
 
     def _referred(self, schema: Schema) -> Any:
         return self._definitions[schema["$ref"].rpartition("/")[2]]
@@ -143,26 +147,26 @@ class Values(Scalars):
         options, cause = [], Unsatisfiable("a schema in it is false")
         for parts in self.branches(schemas):
             if (listed := self.constants(parts)) is not None:
-                options += self._listed(listed, depth)
+                options += self.listed(listed, depth)
                 cause = Unsatisfiable("no value of its enum or const fits")
                 continue
             cause = Unsatisfiable("its types rule each other out")
-            for kind in _types(parts):
+            for kind in types_of(parts):
                 try:
-                    options.append(self._typed(kind, parts, depth))
+                    options.append(self.typed(kind, parts, depth))
                 except Unsatisfiable as error:
                     cause = error
         if not options:
             raise cause
         return either(dict.fromkeys(options))
 
-    def _listed(self, values: list[Any], depth: int) -> list[str]:
+    def listed(self, values: list[Any], depth: int) -> list[str]:
         scalars = [self.constant(value) for value in values if not isinstance(value, dict | list)]
         options = [self.lark.terminal(either(scalars))] if scalars else []
         shapes = [_shape(value) for value in values if isinstance(value, dict | list)]
         return options + [self.rule([shape], depth) for shape in shapes]
 
-    def _typed(self, kind: str, parts: list[Schema], depth: int) -> str:
+    def typed(self, kind: str, parts: list[Schema], depth: int) -> str:
         match kind:
             case "object":
                 return object_rule(self, parts, depth)
@@ -212,7 +216,7 @@ def _in_key_order(parts: list[Schema]) -> list[Schema]:
     return [part for part in parts if not follows_base(part)] + extensions
 
 
-def _types(parts: list[Schema]) -> list[str]:
+def types_of(parts: list[Schema]) -> list[str]:
     allowed = set(_TYPES)
     for named in (part["type"] for part in parts if "type" in part):
         names = {named} if isinstance(named, str) else set(named)

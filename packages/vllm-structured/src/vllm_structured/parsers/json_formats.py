@@ -1,48 +1,78 @@
-"""Formats that wrap JSON calls: Hermes, Llama 3 and Mistral."""
+"""Formats whose arguments are JSON."""
 
 import re
 import secrets
 import string
+from collections.abc import Mapping
+from typing import Any
 
-from vllm.api import Cursor, Reading, Reply, ToolParser, read_arguments, read_call, read_call_list
+from vllm.api import (
+    Cursor,
+    Reading,
+    Reply,
+    ReplyShape,
+    TagFormat,
+    ToolParser,
+    read_arguments,
+    read_call,
+    read_call_list,
+)
+from vllm_structured.markup import GAP
+from vllm_structured.parsers.delimited import DelimitedParser
 
 _NAME = re.compile(r"[\w.-]*")
 
 
-class HermesParser(ToolParser):
-    """`<tool_call>{"name": "f", "arguments": {...}}</tool_call>`, anywhere in the reply."""
+def _object(key: str = "arguments") -> tuple[str, str]:
+    """A call that is a JSON object."""
+    return f'{{\n"name"\n:\n"{{name}}"\n,\n"{key}"\n:\n', "\n}"
 
-    markers = ("<tool_call>", "</tool_call>")
-    call_marker = markers[0]
 
-    @classmethod
-    def recognizes(cls, chat_template: str) -> bool:
-        # Other formats put XML between the same tags.
-        xml = "<function=" in chat_template or "<arg_key>" in chat_template
-        return cls.markers[0] in chat_template and not xml
+class HermesParser(DelimitedParser):
+    """`<tool_call>{"name": "f", "arguments": {...}}</tool_call>`. Keys may come in any order."""
+
+    section, one_per_section = ("<tool_call>\n", "\n</tool_call>"), True
+    call = _object()
+    signs = ("<tool_call>",), ("<function=", "<arg_key>", "<invoke")  # Those put XML in the tags.
 
     def read(self, text: Cursor, reply: Reply) -> Reading[None]:
-        opening, closing = self.markers
+        opening, closing = (each.strip("\n[]") for each in self.section)
         while (yield from text.until(opening, reply.content)):
-            if not (yield from read_call(text, reply)):
+            yield from text.space()
+            if (yield from text.peek()) == "[":
+                found = yield from read_call_list(text, reply)
+            elif found := (yield from read_call(text, reply)):
+                while (yield from read_call(text, reply)):
+                    pass
+            if found:
+                reply.content(text.taken())
+                yield from self._close(text, reply, GAP + closing)
+            else:
                 yield from _give_back(text, reply, opening)
-                continue
-            while (yield from read_call(text, reply)):
-                pass
-            # The closing tag is markup even if a stop string or the length cuts it short.
-            reply.content(text.taken())
-            if not (yield from text.accept(closing)):
-                yield from _drop_cut_marker(text, reply, closing)
 
 
-class Llama3JsonParser(ToolParser):
+class InternLMParser(HermesParser):
+    section = "<|action_start|><|plugin|>\n", "\n<|action_end|>"
+    call = _object("parameters")
+    signs = ("<|action_start|>",), ()
+
+
+class NemotronJsonParser(HermesParser):
+    section, one_per_section, separator = ("<TOOLCALL>[", "]</TOOLCALL>"), False, ",\n"
+    signs = ("<TOOLCALL>",), ()
+
+
+class Llama3JsonParser(DelimitedParser):
     """`{"name": "f", "parameters": {...}}` at the reply's start; semicolons join calls."""
 
     markers = ("<|python_tag|>",)
+    call, separator = _object("parameters"), ";\n"
+    signs = ("<|start_header_id|>", '"parameters": '), ()
 
     @classmethod
-    def recognizes(cls, chat_template: str) -> bool:
-        return "<|start_header_id|>" in chat_template and '"parameters": ' in chat_template
+    def reply_format(cls, shape: ReplyShape) -> TagFormat | None:
+        """In free text, nothing marks a call."""
+        return super().reply_format(shape) if shape.forced or shape.answer else None
 
     def read(self, text: Cursor, reply: Reply) -> Reading[None]:
         reply.content((yield from text.space()))
@@ -62,14 +92,21 @@ class Llama3JsonParser(ToolParser):
                 return
 
 
-class MistralParser(ToolParser):
+class MistralParser(DelimitedParser):
     """`[TOOL_CALLS][{"name": "f", "arguments": {...}}]`, or the later `[TOOL_CALLS]f[ARGS]{}`."""
 
     markers = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+    section, separator, first_gap = ("[TOOL_CALLS]\n[", "]"), ",\n", " "
+    call = _object()[0], "{id_member}\n}"
+    signs = ("[TOOL_CALLS]",), ()
 
     @classmethod
-    def recognizes(cls, chat_template: str) -> bool:
-        return cls.markers[0] in chat_template
+    def for_tokenizer(cls, tokenizer: Any) -> type[ToolParser]:
+        """All read alike, and differ in what their grammars hold a model to."""
+        template = str(getattr(tokenizer, "chat_template", ""))
+        if "[CALL_ID]" in template:
+            return _MistralWithIds
+        return _MistralByName if "[ARGS]" in template else cls
 
     @staticmethod
     def new_call_id() -> str:
@@ -97,6 +134,47 @@ class MistralParser(ToolParser):
         return True
 
 
+class _MistralByName(MistralParser):
+    section, separator = ("", ""), ""
+    call = "[TOOL_CALLS]{name}[ARGS]", ""
+
+
+class _MistralWithIds(_MistralByName):
+    call = "[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]", ""
+
+
+class KimiK2Parser(DelimitedParser):
+    section = "<|tool_calls_section_begin|>\n", "\n<|tool_calls_section_end|>"
+    call = (
+        "<|tool_call_begin|>\n{name}:{index}\n<|tool_call_argument_begin|>\n",
+        "\n<|tool_call_end|>",
+    )
+    name_prefix, ends_reasoning = "functions.", True
+    signs = ("<|tool_calls_section_begin|>",), ()
+
+    def call_id(self, name: str, fields: Mapping[str, str]) -> str:
+        """Its template writes only a call's id, so that has to name the tool."""
+        return f"{self.name_prefix}{name}:{fields['index']}"
+
+
+def _deepseek(words: str) -> str:
+    return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
+
+
+_BEGIN, _SEPARATOR, _END = map(_deepseek, ("tool call begin", "tool sep", "tool call end"))
+
+
+class DeepseekV3Parser(DelimitedParser):
+    section = _deepseek("tool calls begin") + GAP, GAP + _deepseek("tool calls end")
+    call = f"{_BEGIN}function{_SEPARATOR}{{name}}\n```json\n", f"\n```\n{_END}"
+    signs = (_BEGIN, "```json"), ()
+
+
+class DeepseekV31Parser(DeepseekV3Parser):
+    call = f"{_BEGIN}{{name}}{_SEPARATOR}\n", f"\n{_END}"
+    signs = (_BEGIN,), ("```json",)
+
+
 def _give_back(text: Cursor, reply: Reply, marker: str) -> Reading[None]:
     """No call followed `marker`. It was only text, unless the reply ends part-way into a call."""
     if (yield from text.peek()):
@@ -104,12 +182,3 @@ def _give_back(text: Cursor, reply: Reply, marker: str) -> Reading[None]:
     else:
         reply.unfinished = True
     reply.content(text.taken())
-
-
-def _drop_cut_marker(text: Cursor, reply: Reply, marker: str) -> Reading[None]:
-    """Drop the start of `marker` if the reply ends with it."""
-    for length in range(len(marker) - 1, 1, -1):
-        if (yield from text.accept(marker[:length])):
-            if (yield from text.peek()):
-                reply.content(marker[:length])
-            return

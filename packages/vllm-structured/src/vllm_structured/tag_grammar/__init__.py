@@ -1,0 +1,1 @@
+"""Rewrites a structural tag as a grammar in llguidance's Lark."""
