@@ -26,6 +26,8 @@ def test_every_family_has_about_its_checkpoints_size(plan, family):
     found = plan(checkpoint(family), "--card", "h100", "--dtype", "float32")
     stored = sum(file.stat().st_size for file in Path(checkpoint(family)).glob("*.safetensors"))
     assert found["fits"] and found["loads"][0]["tokens_per_second"] > 0
+    if family.startswith("gemma4"):  # Its two RoPE tables are large beside so few weights.
+        stored += 512 * (16 + 32) * 4
     if family != "gemma3-with-vision":  # Its tower is passed over.
         assert found["weight_bytes"] == pytest.approx(stored, rel=0.05)
 

@@ -87,4 +87,5 @@ def test_core_knows_what_each_brings(package):
         for kind, packages in PROVIDERS.items()
         for name in packages.get(package, ())
     }
-    assert known == {entry for entry in declared if entry[0] != f"{GROUP_PREFIX}.hooks"}
+    assert known <= declared
+    assert all(group.endswith(("hooks", "_parsers")) for group, _ in declared - known)

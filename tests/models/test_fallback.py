@@ -42,7 +42,7 @@ def test_a_model_that_would_give_wrong_answers_is_refused(tmp_path, model_type, 
     config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=2, **values)
     config.save_pretrained(tmp_path)
     with pytest.raises(CheckpointError, match=f"'{model_type}' model can't run.*{message}"):
-        start(tmp_path, load_format="dummy", skip_tokenizer_init=True)
+        start(tmp_path, load_format="dummy", skip_tokenizer_init=True, model_impl="transformers")
 
 
 @pytest.mark.parametrize(("model_type", "capturable"), [("qwen3", True), ("granitemoe", False)])

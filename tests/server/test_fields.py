@@ -74,7 +74,9 @@ EXCUSED = {
     "*json_schema.description *json_schema.strict",
     "Reasoning comes whole": "reasoning.summary reasoning.generate_summary",
     "These requests can't show it, and other tests do": "stop stop_sequences *_penalty "
-    "parallel_tool_calls *.disable_parallel_tool_use thinking*.display *.budget_tokens *.strict",
+    "parallel_tool_calls *.disable_parallel_tool_use thinking*.display *.budget_tokens *.strict "
+    "output_config.format*.schema *.return_code tools.name tools:*_2025*.name",
+    "Of a hosted tool, which is left out": "*:tool_search_call.execution *tools:file_search.*",
 }
 
 
@@ -227,10 +229,10 @@ def test_functions_are_called_in_the_older_form(server):
     assert choice["message"]["content"] == call
 
 
-def test_only_allowed_tools_are_offered_and_called(server):
+def test_only_allowed_tools_are_called_and_the_prompt_stays_the_same(server):
     tools = [tool("move", MOVE), tool("rest")]
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[1:]}}
-    assert prompt(server, tools=tools, tool_choice=choice) == prompt(server, tools=tools[1:])
+    assert prompt(server, tools=tools, tool_choice=choice) == prompt(server, tools=tools)
     body = {**AT_ONCE, "parallel_tool_calls": False, "max_output_tokens": 200, "input": "hello"}
     tools = [{"type": "function", **each["function"]} for each in tools]
     choice = {"type": "allowed_tools", "mode": "required", "tools": tools[1:]}
@@ -239,8 +241,8 @@ def test_only_allowed_tools_are_offered_and_called(server):
 
 
 def test_strict_tools_get_valid_arguments_unforced(server):
-    [marker] = server.json("/tokenize", prompt="<tool_call>", add_special_tokens=False)["tokens"]
-    body = {"logit_bias": {marker: 100}, "temperature": 0}
+    tag, brace = server.json("/tokenize", prompt="<tool_call>{", add_special_tokens=False)["tokens"]
+    body = {"logit_bias": {tag: 100, brace: 60}, "repetition_penalty": 2, "temperature": 0}
     move = {"name": "move", "strict": True}
     tools = [{"type": "function", "function": {**move, "parameters": MOVE}}]
     [choice] = server.chat(tools=tools, max_tokens=150, **body)["choices"]

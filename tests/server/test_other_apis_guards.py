@@ -28,7 +28,7 @@ SHARED = [
     ({"temperature": float("nan")}, "temperature"),
     ({"seed": 2**64}, "seed"),
     ({"logit_bias": {"384": 1}}, "logit_bias"),
-    ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+    ({"tools": [{"type": "computer"}]}, "tools[0].type"),
     ({"tools": [{"type": None, "name": 3}]}, "tools[0]"),
     ({"tool_choice": {"type": "other"}}, "tool_choice.type"),
     ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
@@ -47,7 +47,7 @@ CASES = {
         ({"text": {"format": BROKEN}}, "text.format"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"background": True}, "background"),
-        ({"truncation": "auto"}, "truncation"),
+        ({"truncation": "middle"}, "truncation"),
     ],
     MESSAGES: [
         ({"messages": []}, "messages must be"),

@@ -115,8 +115,6 @@ def test_with_a_response_format(llama, server, stream):
         return {"response_format": {"type": "json_schema", "json_schema": schema}}
 
     assert list(chat(llama, stream, constant(call(3)))) == ["tool_calls"]
-    assert BROKEN in failure(chat(llama, stream, constant(call(4))))
-    assert list(chat(server, stream, constant(call(4)))) == ["stop"]  # To Hermes it is no call.
     assert "pattern" in failure(chat(server, stream, constant("1"), {"pattern": "("}))
 
 

@@ -23,9 +23,11 @@ class VLLMValidationError(ValueError):
     def renamed(self, parameter: str) -> "VLLMValidationError":
         """The same error, for a caller who knows the field by another name."""
         message = str(self) if self.problem is None else f"{parameter} {self.problem}"
-        return VLLMValidationError(
-            message, parameter=parameter, value=self.value, problem=self.problem
-        )
+        return type(self)(message, parameter=parameter, value=self.value, problem=self.problem)
+
+
+class PromptTooLongError(VLLMValidationError):
+    """A prompt doesn't fit the model's context."""
 
 
 class PluginError(ValueError):

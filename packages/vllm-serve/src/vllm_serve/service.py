@@ -207,14 +207,18 @@ class Service:
     def conversation_tokens(
         self, conversation: Conversation, add_special_tokens: bool = False
     ) -> list[int]:
-        """Its prompt, which need not fit the context."""
-        text = self.render(conversation)
-        with client_names({}, conversation.field):
-            tokens = self._encode(text, add_special_tokens)
-            if images := multi_modal_data(conversation.messages):
-                options = conversation.mm_processor_kwargs
-                return self.engine.preparer.with_images(tokens, images, options)
-        return tokens
+        """Its prompt, which need not fit the context. Nothing of it is kept."""
+        encode = partial(self._encode, add_special_tokens=add_special_tokens)
+        return self._tokens(conversation, encode)
+
+    def chat_tokens(self, conversation: Conversation, cache_salt: str | None) -> list[int]:
+        """The same, sharing the work with the other requests that have this salt."""
+
+        def encode(text: str) -> list[int]:
+            limits.check_text("prompt", [checks.text("prompt", text)], self.options)
+            return self.engine.preparer.chat_ids(text, cache_salt)
+
+        return self._tokens(conversation, encode)
 
     def tokenize(self, body: TokenizeRequest) -> Json:
         self.resolve_model(body.model)
@@ -246,6 +250,15 @@ class Service:
         if self.engine.tokenizer is None:
             raise VLLMValidationError("There is no tokenizer, because of --skip-tokenizer-init.")
         return self.engine.tokenizer
+
+    def _tokens(self, conversation: Conversation, encode: Callable[[str], list[int]]) -> list[int]:
+        text = self.render(conversation)
+        with client_names({}, conversation.field):
+            tokens = encode(text)
+            if images := multi_modal_data(conversation.messages):
+                options = conversation.mm_processor_kwargs
+                return self.engine.preparer.with_images(tokens, images, options)
+        return tokens
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         limits.check_text("prompt", [checks.text("prompt", text)], self.options)

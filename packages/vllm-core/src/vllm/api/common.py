@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from vllm.exceptions import NotEnoughMemoryError as NotEnoughMemoryError
     from vllm.exceptions import NumericalError as NumericalError
     from vllm.exceptions import PluginError as PluginError
+    from vllm.exceptions import PromptTooLongError as PromptTooLongError
     from vllm.exceptions import VLLMValidationError as VLLMValidationError
     from vllm.plugins.hooks import hookimpl as hookimpl
     from vllm.plugins.registry import Claim as Claim

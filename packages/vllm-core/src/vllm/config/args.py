@@ -149,7 +149,7 @@ class EngineArgs(UpstreamArgs):
         None, "An older spelling of --structured-outputs-config.disable_any_whitespace."
     )
     reasoning_parser: str | None = option(
-        None, "The reasoning parser, or auto to choose by the chat template."
+        None, "The reasoning parser, or none. A server's chat template chooses by default."
     )
     reasoning_config: dict | None = option(
         None, "Another spelling of --reasoning-parser, as its key reasoning_parser."

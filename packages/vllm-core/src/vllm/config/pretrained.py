@@ -42,7 +42,7 @@ def read_config(files: ModelFiles) -> dict[str, Any]:
     settings = values.get("quantization_config") or {}
     if isinstance(settings, dict) and "quant_method" not in settings:
         match files.read_json("hf_quant_config.json"):  # There the tool's name is the method's.
-            case {"producer": {"name": str(tool)}} as exported:
+            case {"producer": {"name": str(tool)}, **exported}:
                 values["quantization_config"] = exported | {"quant_method": tool}
     return values
 

@@ -79,7 +79,7 @@ def render_chat(
     variables = {
         "add_generation_prompt": opens_reply is None or opens_reply,
         "continue_final_message": conversation.continue_final_message or False,
-        "tools": [tool.definition for tool in conversation.tools],
+        "tools": [tool.definition for tool in conversation.tools if not tool.deferred],
         "documents": conversation.documents,
         **_variables(tokenizer, conversation.chat_template_kwargs),
     }

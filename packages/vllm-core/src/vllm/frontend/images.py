@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from vllm import checks
 from vllm.config import EngineConfig, ImageConfig
-from vllm.exceptions import VLLMValidationError
+from vllm.exceptions import PromptTooLongError, VLLMValidationError
 from vllm.frontend.media import open_image, reading, refuse_image, to_rgb
 from vllm.frontend.turns import LowDetail
 from vllm.layers.vision import ImageProcessor, load_image_processor
@@ -96,6 +96,7 @@ class ImageReader:
                     number,
                     f"with it, the images take {end} tokens, and this model's maximum context "
                     f"length is {self._max_model_len}. Send fewer or smaller images",
+                    PromptTooLongError,
                 )
             image = to_rgb(image)
         fitted = processor.fit(image)

@@ -26,9 +26,11 @@ class _RefusedError(Exception):
     pass
 
 
-def refuse_image(number: int, reason: object) -> NoReturn:
+def refuse_image(
+    number: int, reason: object, error: type[VLLMValidationError] = VLLMValidationError
+) -> NoReturn:
     message = f"Image {number} (counting from 0) can't be used: {reason}."
-    raise VLLMValidationError(message, parameter="multi_modal_data") from None
+    raise error(message, parameter="multi_modal_data") from None
 
 
 @contextmanager

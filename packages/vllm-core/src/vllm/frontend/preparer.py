@@ -53,7 +53,8 @@ class Preparer:
             images = load_image_reader(config, max_model_len)
             if images is not None and tokenizer is not None:
                 self.image_placeholder = images.placeholder(tokenizer)
-        self._prompts = PromptReader(tokenizer, model.vocab_size, max_model_len, images)
+        caching = config.cache_config.enable_prefix_caching
+        self._prompts = PromptReader(tokenizer, model.vocab_size, max_model_len, images, caching)
         self._images = images
         self._pooling = None
         if model.pooling is not None:
@@ -82,6 +83,14 @@ class Preparer:
     def schema_text(self, name: str, schema: dict[str, Any]) -> str:
         """The field `name`'s JSON Schema as text, if it is within the limits on constraints."""
         return self._specs.schema_text(name, schema)
+
+    def chat_ids(self, text: str, cache_salt: str | None) -> list[int]:
+        """A rendered chat's ids, however many. Its next turn reuses the work."""
+        return self._prompts.encode(text, False, cache_salt)
+
+    def chat_length(self, prompt: PromptType) -> int:
+        """A rendered chat's tokens, its images' included. Or raises `PromptTooLongError`."""
+        return len(self._prompts.read(prompt, None, None, add_special_tokens=False).token_ids)
 
     def with_images(self, ids: list[int], data: Any, options: Any) -> list[int]:
         """A prompt's ids, with as many placeholders as its images have tokens."""

@@ -8,7 +8,8 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from vllm import checks
-from vllm.exceptions import VLLMValidationError
+from vllm.exceptions import PromptTooLongError, VLLMValidationError
+from vllm.frontend.token_cache import TokenCache
 from vllm.types.messages import Image
 
 if TYPE_CHECKING:
@@ -47,9 +48,15 @@ def _long_thread(pid: int) -> ThreadPoolExecutor:
 
 class PromptReader:
     def __init__(
-        self, tokenizer: Any, vocab_size: int, max_model_len: int, images: "ImageReader | None"
+        self,
+        tokenizer: Any,
+        vocab_size: int,
+        max_model_len: int,
+        images: "ImageReader | None",
+        prefix_caching: bool,
     ) -> None:
         self._tokenizer = tokenizer
+        self._cache = TokenCache(tokenizer, self._tokenize) if prefix_caching else None
         self._images = images
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
@@ -68,9 +75,7 @@ class PromptReader:
             if text is None:
                 checks.refuse("prompt", prompt, "a dict with 'prompt' or 'prompt_token_ids'")
             self.check_text(text, cut=keep is not None)
-            ids = in_turn(
-                self._tokenizer.encode, text, add_special_tokens=add_special_tokens, verbose=False
-            )
+            ids = self.encode(text, add_special_tokens, salt)
         ids = checks.token_ids("prompt", ids, self._vocab_size)
         images: tuple[Image, ...] = ()
         extras = prompt if isinstance(prompt, Mapping) else {}
@@ -98,6 +103,15 @@ class PromptReader:
             self._too_long(f"{len(ids)} tokens" + ", which leaves no room for output" * full)
         return Prompt(text, ids, salt, images)
 
+    def encode(self, text: str, add_special_tokens: bool, salt: str | None) -> list[int]:
+        if self._cache is None or add_special_tokens:  # A chat's template has written its own.
+            return self._tokenize(text, add_special_tokens)
+        return self._cache.encode(text, salt)
+
+    def _tokenize(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        encode = self._tokenizer.encode
+        return in_turn(encode, text, add_special_tokens=add_special_tokens, verbose=False)
+
     def check_text(self, text: str, cut: bool) -> None:
         if self._tokenizer is None:
             checks.refuse("prompt", text, "token ids with skip_tokenizer_init")
@@ -118,7 +132,7 @@ class PromptReader:
         return max(map(len, self._tokenizer.get_vocab()))
 
     def _too_long(self, size: str) -> NoReturn:
-        raise VLLMValidationError(
+        raise PromptTooLongError(
             f"This model's maximum context length is {self._max_model_len} tokens, and the prompt "
             f"has {size}. Shorten it, set truncate_prompt_tokens, or raise max_model_len.",
             parameter="prompt",

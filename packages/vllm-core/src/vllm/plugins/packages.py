@@ -6,7 +6,7 @@ from types import ModuleType
 
 from vllm.exceptions import MissingPackageError
 
-# For each kind of plugin, the names that each package claims.
+# For each kind of plugin, the names that each package claims. Of parsers, only the commonest.
 PROVIDERS: dict[str, dict[str, tuple[str, ...]]] = {
     "commands": {
         "vllm-serve": ("serve", "run-batch"),

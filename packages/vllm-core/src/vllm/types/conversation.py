@@ -59,7 +59,6 @@ class Tool:
     field: str
     # A custom tool takes free text. The model sees a function of one string, called "input".
     custom: bool = False
-    input_grammar: str | None = None  # Of that text, in Lark.
     deferred: bool = False  # It may be called, but a message has its definition, not the template.
 
     @classmethod

@@ -6,11 +6,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from vllm.api import Message, StructuredOutputsParams, Tool, checks
-from vllm_serve.dialects.fields import Json
-
-# Templates have no place for these, so they follow a tool's description.
-_TOOL_NOTES = {"input_examples": "Examples of input", "output_schema": "Schema of the result"}
+from vllm.api import Message, StructuredOutputsParams, checks
 
 
 def objects(field: str, value: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -27,34 +23,9 @@ def optional_text(field: str, holder: Mapping[str, Any] | None, key: str) -> str
     return None if holder is None or holder.get(key) is None else text_of(field, holder, key)
 
 
-def function_tool(field: str, tool: Mapping[str, Any], schema_key: str) -> Tool:
-    """From an object that has a name, a description and a schema side by side."""
-    function: Json = {"name": text_of(field, tool, "name")}
-    if not function["name"]:
-        checks.refuse(f"{field}.name", "", "a name")
-    callers = checks.items(f"{field}.allowed_callers", tool.get("allowed_callers") or ["direct"])
-    if "direct" not in callers:
-        expected = 'a list with "direct", as the server runs no code'
-        checks.refuse(f"{field}.allowed_callers", callers, expected)
-    lines = [] if tool.get("description") is None else [text_of(field, tool, "description")]
-    for key, heading in _TOOL_NOTES.items():
-        if tool.get(key):
-            lines.append(f"{heading}: {json.dumps(tool[key], ensure_ascii=False)}")
-    if lines:
-        function["description"] = "\n".join(lines)
-    if tool.get(schema_key) is not None:
-        function["parameters"] = checks.mapping(f"{field}.{schema_key}", tool[schema_key])
-    if checks.boolean(f"{field}.strict", tool.get("strict") or False):
-        function["strict"] = True
-    return Tool.from_definition({"type": "function", "function": function}, field)
-
-
-def only_allowed(field: str, allowed: list[Tool], tools: list[Tool]) -> list[Tool]:
-    """The others are left out of the prompt too, or the model could still call them."""
-    names = {tool.name for tool in allowed}
-    if unknown := names - {tool.name for tool in tools}:
-        checks.refuse(field, sorted(unknown), "functions that are among tools")
-    return [tool for tool in tools if tool.name in names]
+def as_json(value: Any) -> str:
+    """For the model to read, where a template has no place for a value."""
+    return json.dumps(value, ensure_ascii=False)
 
 
 def output_format(field: str, given: Any, kinds: Collection[str]) -> StructuredOutputsParams | None:

@@ -22,6 +22,7 @@ from vllm.api import (
     multi_modal_data,
 )
 from vllm_serve import limits
+from vllm_serve.dialects.custom_calls import CustomCallReader
 from vllm_serve.dialects.events import EventReader
 from vllm_serve.dialects.fields import Json, SamplingFields, Setting, Settings
 from vllm_serve.dialects.strict_calls import StrictCalls
@@ -97,7 +98,10 @@ class GenerationReply(ABC):
         """Fills `requests`, and returns what reads their completions."""
         prompt = self._service.render(conversation)
         plan = self._service.parsers.plan_reply(
-            conversation.tools, conversation.tool_choice, conversation.output_format, prompt
+            conversation.callable_tools,
+            conversation.tool_choice,
+            conversation.output_format,
+            prompt,
         )
         constraint = Setting("structured_outputs", plan.structured_outputs)
         with client_names(settings, conversation.field):
@@ -114,6 +118,8 @@ class GenerationReply(ABC):
             as_text = self._service.engine.preparer.schema_text
             schemas = {name: as_text("tools", each) for name, each in plan.strict_schemas.items()}
             self._strict_calls = StrictCalls(self._service.call_validator, plan, schemas)
+        if custom := {tool.name for tool in conversation.tools if tool.custom}:
+            return CustomCallReader(plan, params.n, custom)
         return EventReader(plan, params.n)
 
     def _params(self, settings: Settings) -> SamplingParams:

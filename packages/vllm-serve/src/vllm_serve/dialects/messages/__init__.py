@@ -25,7 +25,7 @@ def routes(service: Service) -> APIRouter:
         return {"input_tokens": await service.offload(body, partial(count, body))}
 
     def count(body: CountRequest) -> int:
-        return len(service.conversation_tokens(body.conversation()))
+        return len(service.chat_tokens(body.conversation(), body.cache_salt))
 
     service.error_bodies |= dict.fromkeys([PATH, f"{PATH}/count_tokens"], error_body)
     return router

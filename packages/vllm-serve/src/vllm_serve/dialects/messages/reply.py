@@ -4,6 +4,8 @@ import uuid
 
 from pydantic_core import from_json
 
+from vllm.api import PromptTooLongError
+from vllm_serve.dialects import carried
 from vllm_serve.dialects.blocks import Block, BlockReply
 from vllm_serve.dialects.fields import Json, Setting
 from vllm_serve.dialects.messages.request import MessagesRequest
@@ -35,9 +37,12 @@ class MessageReply(BlockReply):
     def __init__(self, service: Service, body: MessagesRequest, request_id: str | None) -> None:
         conversation, settings, suffix = body.conversation(), body.settings(), uuid.uuid4().hex
         budget = (body.thinking or {}).get("budget_tokens")
-        if budget is not None and service.parsers.reasoning_parser:  # Or the model can't think.
+        if budget is not None and service.parsers.budget_tokens:  # Or it can't be kept.
             settings["thinking_token_budget"] = Setting("thinking.budget_tokens", budget)
-        super().__init__(service, body, request_id or suffix, conversation, settings)
+        try:
+            super().__init__(service, body, request_id or suffix, conversation, settings)
+        except PromptTooLongError as error:  # At these words, a client shortens its history.
+            raise APIError(400, f"prompt is too long. {error}", error.parameter) from None
         self._id, self._max_tokens = f"msg_{suffix}", body.max_tokens
         self._omits_thinking = (body.thinking or {}).get("display") == "omitted"
 
@@ -45,16 +50,17 @@ class MessageReply(BlockReply):
         return [{"type": "message_start", "message": self.result()}]
 
     def opened(self, block: Block) -> None:
-        self._emit("content_block_start", block, content_block=_content(block))
+        self._emit("content_block_start", block, content_block=self._content(block, closed=False))
 
     def extended(self, block: Block, piece: str) -> None:
         kind, key = _DELTAS[block.kind]
-        if block.kind == "reasoning" and self._omits_thinking:
-            block.pieces.clear()
-        else:
+        if block.kind != "reasoning" or not self._omits_thinking:
             self._emit("content_block_delta", block, delta={"type": kind, key: piece})
 
     def closed(self, block: Block) -> None:
+        if block.kind == "reasoning":
+            delta = {"type": "signature_delta", "signature": self._content(block)["signature"]}
+            self._emit("content_block_delta", block, delta=delta)
         self._emit("content_block_stop", block)
 
     def closing(self) -> list[Json]:
@@ -70,7 +76,7 @@ class MessageReply(BlockReply):
             "type": "message",
             "role": "assistant",
             "model": self.model,
-            "content": [_content(block) for block in self.blocks],
+            "content": [self._content(block) for block in self.blocks],
             **self._ending(),
             "usage": self._counted(),
         }
@@ -96,13 +102,23 @@ class MessageReply(BlockReply):
             "output_tokens": len(self.token_ids),
         }
 
+    def _reported_cached_tokens(self) -> int:
+        """Always, as this API's usage has no form without them."""
+        return sum(self._cached_tokens.values())
 
-def _content(block: Block) -> Json:
-    if block.kind == "text":
-        return {"type": "text", "text": block.text}
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block)}
+    def _content(self, block: Block, closed: bool = True) -> Json:
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        if block.kind == "call":
+            return {
+                "type": "tool_use",
+                "id": block.call_id,
+                "name": block.name,
+                "input": _input(block),
+            }
+        shown, omitted = ("", block.text) if self._omits_thinking else (block.text, "")
+        signature = carried.pack(omitted) if closed else ""
+        return {"type": "thinking", "thinking": shown, "signature": signature}
 
 
 def _input(call: Block) -> Json:

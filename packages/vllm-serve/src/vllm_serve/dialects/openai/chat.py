@@ -48,6 +48,8 @@ class ChatReply(ChoicesReply):
         self._older_calls = bool(body.functions)  # Then a call comes back as `function_call`.
         conversation = read_conversation(body, body.parallel_tool_calls is not False)
         conversation.output_format = requested_constraint(vars(body))
+        self._custom_tools = {tool.name for tool in conversation.tools if tool.custom}
+        self._in_custom_call: dict[int, bool] = {}  # By choice.
         add_special_tokens = bool(body.add_special_tokens)
         self._reader = self._prepare_conversation(conversation, _settings(body), add_special_tokens)
         params = self.requests[0].params
@@ -94,7 +96,7 @@ class ChatReply(ChoicesReply):
             fields: Json = {"content": completion.text}
             reason = completion.finish_reason
         else:
-            fields, reason = self._fields(self._reader.events(completion))
+            fields, reason = self._fields(completion.index, self._reader.events(completion))
         choice: Json = {"index": completion.index, "logprobs": None, "finish_reason": reason}
         if reason is not None:
             choice["stop_reason"] = completion.stop_reason
@@ -110,7 +112,7 @@ class ChatReply(ChoicesReply):
             return None
         return choice
 
-    def _fields(self, events: list[ReplyEvent]) -> tuple[Json, str | None]:
+    def _fields(self, choice: int, events: list[ReplyEvent]) -> tuple[Json, str | None]:
         """Those of a message or of its delta, and the finish reason."""
         fields: Json = {}
         reason = None
@@ -121,20 +123,28 @@ class ChatReply(ChoicesReply):
                 case ReasoningDelta() if self._body.include_reasoning is not False:
                     fields["reasoning"] = fields["reasoning_content"] = event.text
                 case ToolCallDelta() if self._older_calls:
-                    fields["function_call"] = self._call(event)["function"]
+                    fields["function_call"] = self._call(choice, event)["function"]
                 case ToolCallDelta():
-                    fields.setdefault("tool_calls", []).append(self._call(event))
+                    fields.setdefault("tool_calls", []).append(self._call(choice, event))
                 case Finish():
                     older = self._older_calls and event.reason == "tool_calls"
                     reason = "function_call" if older else event.reason
         return fields, reason
 
-    def _call(self, call: ToolCallDelta) -> Json:
+    def _call(self, choice: int, call: ToolCallDelta) -> Json:
         fields: Json = {"index": call.index} if self.stream else {}
+        if call.id is not None:
+            self._in_custom_call[choice] = call.name in self._custom_tools
+        kind, key = (
+            ("custom", "input") if self._in_custom_call[choice] else ("function", "arguments")
+        )
         if call.id is None:
-            return fields | {"function": {"arguments": call.arguments}}
-        function = {"name": call.name, "arguments": call.arguments}
-        return fields | {"id": call.id, "type": "function", "function": function}
+            return fields | {kind: {key: call.arguments}}
+        return fields | {
+            "id": call.id,
+            "type": kind,
+            kind: {"name": call.name, key: call.arguments},
+        }
 
     def _message(self, fields: Json) -> Json:
         content = self._echo + fields.get("content", "")

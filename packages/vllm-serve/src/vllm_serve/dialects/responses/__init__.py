@@ -30,8 +30,8 @@ def routes(service: Service) -> APIRouter:
         return await service.offload(body, partial(count, body))
 
     def count(body: ResponsesRequest) -> Json:
-        messages = store.history(body.previous_response_id) + body.input_messages()
-        tokens = service.conversation_tokens(body.conversation_of(messages))
+        conversation, _ = body.read(service, store.history(body.previous_response_id))
+        tokens = service.chat_tokens(conversation, body.cache_salt)
         return {"object": "response.input_tokens", "input_tokens": len(tokens)}
 
     @router.get(PATH + "/{response_id}")

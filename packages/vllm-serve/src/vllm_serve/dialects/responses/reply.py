@@ -4,23 +4,27 @@ import itertools
 import time
 import uuid
 from bisect import bisect_left
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from vllm.api import CompletionOutput, checks
+from vllm_serve.dialects import carried
 from vllm_serve.dialects.blocks import Block, BlockReply
 from vllm_serve.dialects.fields import Json
 from vllm_serve.dialects.logprobs import LogprobWriter
-from vllm_serve.dialects.responses.request import ResponsesRequest, read_items
+from vllm_serve.dialects.responses.request import ResponsesRequest
 from vllm_serve.dialects.responses.store import Store
+from vllm_serve.dialects.responses.tools import BUILT_IN, ClientTool
 from vllm_serve.errors import APIError
 from vllm_serve.service import Service
 
 _KINDS = {  # The start of an item's id, and the name of its text in events.
     "reasoning": ("rs", "reasoning_text"),
     "text": ("msg", "output_text"),
-    "call": ("fc", "function_call_arguments"),
+    "function": ("fc", "function_call_arguments"),
+    "custom": ("ctc", "custom_tool_call_input"),
 }
 _ECHOED = {  # With what each is if it wasn't set.
     **dict.fromkeys(["instructions", "max_output_tokens", "previous_response_id", "reasoning"]),
@@ -37,9 +41,13 @@ class ResponseReply(BlockReply):
         self, store: Store, service: Service, body: ResponsesRequest, request_id: str | None
     ) -> None:
         self._suffix = uuid.uuid4().hex  # Never the client's, since the id alone reads it back.
-        self._input, self._previous = body.input_messages(), body.previous_response_id
-        conversation = body.conversation_of(store.history(self._previous) + self._input)
-        super().__init__(service, body, request_id or self._suffix, conversation, body.settings())
+        self._previous = body.previous_response_id
+        conversation, self._tools = body.read(service, store.history(self._previous))
+        may_call = bool(conversation.tools) and conversation.tool_choice.mode != "none"
+        settings = body.settings(may_call)
+        super().__init__(service, body, request_id or self._suffix, conversation, settings)
+        self._input = [item for _, item in body.items()]
+        self._packs_reasoning = "reasoning.encrypted_content" in (body.include or ())
         self._store = store if store.capacity and body.store is not False else None
         params = self.requests[0].params
         self._logprobs = LogprobWriter(
@@ -67,6 +75,8 @@ class ResponseReply(BlockReply):
         return self.take_unsent()
 
     def opened(self, block: Block) -> None:
+        if self._kind(block) in BUILT_IN:  # Its arguments are an object, which comes only whole.
+            return
         item = self._item(block, "in_progress")
         empty = item | {"content": []} if "content" in item else item
         self._emit("output_item.added", output_index=block.index, item=empty)
@@ -78,18 +88,24 @@ class ResponseReply(BlockReply):
         if block.kind == "text":
             fields["logprobs"] = self._scores[self._scores_sent :]
             self._scores_sent = len(self._scores)
-        self._emit_in(block, f"{_KINDS[block.kind][1]}.delta", **fields)
+        if (kind := self._kind(block)) not in BUILT_IN:
+            self._emit_in(block, f"{_KINDS[kind][1]}.delta", **fields)
 
     def closed(self, block: Block) -> None:
-        item = self._item(block, self._status())
-        done = f"{_KINDS[block.kind][1]}.done"
-        if block.kind == "call":
-            self._emit_in(block, done, name=block.name, arguments=item["arguments"])
+        item, kind = self._item(block, self._status()), self._kind(block)
+        if kind in BUILT_IN:
+            self._emit(
+                "output_item.added", output_index=block.index, item=item | {"status": "in_progress"}
+            )
+        elif kind == "function":
+            self._emit_in(block, f"{_KINDS[kind][1]}.done", name=item["name"], arguments=block.text)
+        elif kind == "custom":
+            self._emit_in(block, f"{_KINDS[kind][1]}.done", input=block.text)
         else:
             [part] = item["content"]
             scores = {"logprobs": self._scores} if block.kind == "text" else {}
             part |= scores
-            self._emit_in(block, done, text=part["text"], **scores)
+            self._emit_in(block, f"{_KINDS[kind][1]}.done", text=part["text"], **scores)
             self._emit_in(block, "content_part.done", part=part)
         self._emit("output_item.done", output_index=block.index, item=item)
         self._items.append(item)
@@ -120,8 +136,7 @@ class ResponseReply(BlockReply):
             "total_tokens": prompt + output,
         }
         if self._store is not None:
-            messages = self._input + read_items(self._items)
-            response["store"] = self._store.add(response, messages, self._previous)
+            response["store"] = self._store.add(response, self._input + self._items, self._previous)
         return response
 
     def _take(self, completion: CompletionOutput) -> None:
@@ -141,16 +156,26 @@ class ResponseReply(BlockReply):
     def _item(self, block: Block, status: str) -> Json:
         item = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
-            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-            return {"type": "function_call", **item, **call}
+            return _call_item(self._tool(block), item | {"call_id": block.call_id}, block.text)
         part: Json = {"type": _KINDS[block.kind][1], "text": block.text}
         if block.kind == "reasoning":
+            if self._packs_reasoning and block.text:
+                item["encrypted_content"] = carried.pack(block.text)
             return {"type": "reasoning", **item, "summary": [], "content": [part]}
         part |= {"annotations": [], "logprobs": []}
         return {"type": "message", **item, "role": "assistant", "content": [part]}
 
     def _item_id(self, block: Block) -> str:
-        return f"{_KINDS[block.kind][0]}_{self._suffix}{block.index}"
+        start, _ = _KINDS.get(self._kind(block), _KINDS["function"])
+        return f"{start}_{self._suffix}{block.index}"
+
+    def _kind(self, block: Block) -> str:
+        return self._tool(block).kind if block.kind == "call" else block.kind
+
+    def _tool(self, call: Block) -> ClientTool:
+        """A model may call a tool that there isn't."""
+        name = call.name or ""
+        return self._tools.get(name) or ClientTool("function", name)
 
     def _emit(self, kind: str, **fields: Any) -> None:
         number = next(self._numbers)
@@ -170,6 +195,19 @@ class ResponseReply(BlockReply):
         if (at := b"".join(pieces).find(end)) < 0:
             return len(pieces)
         return bisect_left(list(itertools.accumulate(map(len, pieces))), at + len(end)) + 1
+
+
+def _call_item(tool: ClientTool, item: Json, text: str) -> Json:
+    """A call that its own type of item can't hold is a function's, with the text as it came."""
+    if tool.kind in BUILT_IN and item["status"] == "completed":
+        with suppress(msgspec.DecodeError, RecursionError):
+            arguments = {BUILT_IN[tool.kind]: msgspec.json.decode(text, type=dict)}
+            runner = {"execution": "client"} if tool.kind == "tool_search" else {}
+            return {"type": f"{tool.kind}_call", **item, **arguments, **runner}
+    item = item | {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+    if tool.kind == "custom":
+        return {"type": "custom_tool_call", **item, "input": text}
+    return {"type": "function_call", **item, "arguments": text}
 
 
 def _echo(name: str, value: Any, unset: Any) -> msgspec.Raw:

@@ -3,24 +3,23 @@
 import pickle
 import threading
 from collections import OrderedDict
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
-from vllm.api import Message
 from vllm_serve.dialects.fields import Json
+from vllm_serve.dialects.responses.items import Item
 from vllm_serve.errors import APIError
 
 
 class _Entry(NamedTuple):
     response: bytes
-    messages: bytes  # Only those that it added, so that a conversation takes linear space.
+    items: bytes  # Only those that it added, so that a conversation takes linear space.
     previous: str | None
 
     @property
     def size(self) -> int:
-        return len(self.response) + len(self.messages)
+        return len(self.response) + len(self.items)
 
 
 class Store:
@@ -31,10 +30,9 @@ class Store:
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
         self._lock = threading.Lock()  # Requests are prepared on threads.
 
-    def add(self, response: Json, messages: list[Message], previous: str | None) -> bool:
+    def add(self, response: Json, items: list[Any], previous: str | None) -> bool:
         """Returns whether it fitted."""
-        pickled = pickle.dumps([_as_history(message) for message in messages])
-        entry = _Entry(msgspec.json.encode(response), pickled, previous)
+        entry = _Entry(msgspec.json.encode(response), pickle.dumps(items), previous)
         if entry.size > self.capacity:
             return False
         with self._lock:
@@ -53,14 +51,15 @@ class Store:
             self._size -= self._find(id, "response_id").size
             del self._entries[id]
 
-    def history(self, id: str | None) -> list[Message]:
+    def history(self, id: str | None) -> list[Item]:
         """The conversation up to the end of response `id`."""
         chain = []
         with self._lock:
             while id:
                 chain.append(self._find(id, "previous_response_id"))
                 id = chain[-1].previous
-        return [message for entry in reversed(chain) for message in pickle.loads(entry.messages)]
+        items = (item for entry in reversed(chain) for item in pickle.loads(entry.items))
+        return [("previous_response_id", item) for item in items]  # No place in this request.
 
     def _find(self, id: str, parameter: str) -> _Entry:
         if id in self._entries:
@@ -71,10 +70,3 @@ class Store:
             cause = "The server stores none without VLLM_ENABLE_RESPONSES_API_STORE=1"
         advice = "Send the whole conversation as input."
         raise APIError(404, f"There is no response `{id:.100}`. {cause}. {advice}", parameter)
-
-
-def _as_history(message: Message) -> Message:
-    """A later request's errors name the field that brings it in, not a place in this request."""
-    field = "previous_response_id"
-    calls = [replace(call, field=field) for call in message.tool_calls]
-    return replace(message, field=field, tool_calls=calls)
