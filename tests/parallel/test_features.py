@@ -10,12 +10,11 @@ from support.checkpoints import checkpoint, random_prompts, save_checkpoint
 from support.engines import greedy, start
 from support.oracle import Oracle, oracle
 from support.pooling import pooling_model, states
-from support.speculation import FEW, counts, speculation, target
+from support.speculation import FEW, METHODS, counts, speculation, target
 from support.vision import VISION
 from support.vision_oracle import VisionOracle, check_images, mixed_prompts
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
-from vllm.plugins.kinds import PROPOSERS
 from vllm.sampling_params import StructuredOutputsParams
 from vllm_distributed.executor import RanksExecutor
 
@@ -77,7 +76,7 @@ def test_images_match_transformers(family):
 
 
 @pytest.mark.parametrize(
-    "method", [pytest.param(x, marks=[slow] * (x != "eagle3")) for x in PROPOSERS.names()]
+    "method", [pytest.param(x, marks=[slow] * (x != "eagle3")) for x in METHODS]
 )
 def test_speculation_changes_no_token(method):
     prompts = [FEW * 5, *random_prompts(9, 17)]

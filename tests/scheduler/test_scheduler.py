@@ -2,13 +2,17 @@
 
 import random
 from collections import Counter
+from itertools import accumulate
+from types import SimpleNamespace
 
 import pytest
 
 from vllm.cache.spec import NULL_BLOCK, CacheGroup, CacheLayout, Retention, StateMove
-from vllm.config import SchedulerConfig
+from vllm.config import SchedulerConfig, SpeculativeConfig
 from vllm.scheduler.plan import StepResult
 from vllm.scheduler.scheduler import Scheduler
+from vllm.speculation.ngram import NgramProposer
+from vllm.speculation.planner import Speculator
 from vllm.types.messages import EngineRequest, Sampling
 
 CONTEXT, STOP = 40, 6
@@ -27,11 +31,20 @@ def expected_output(request):
     return tokens[len(request.prompt) :]
 
 
+def propose(self, tokens, max_tokens):
+    """Mostly right."""
+    text = list(tokens)
+    for _ in range(max_tokens):
+        text.append(next_token(text) + (hash((len(tokens), *text)) % 5 == 0))
+    return text[len(tokens) :]
+
+
 class Device:
     def __init__(self, config, layout, salts):
         self.config, self.layout, self.salts = config, layout, salts
         self.tokens, self.tables, self.slots = {}, {}, {}
         self.state_slots, self.states = {}, {}
+        self.admitted, self.latest = {}, {}  # By row: how many tokens it came with; its sample.
 
     def place(self, group, row, position):
         column, offset = divmod(position, self.layout.block_size)
@@ -58,16 +71,22 @@ class Device:
         self.states |= writes
 
     def run(self, plan):
-        assert sum(plan.counts) <= self.config.step_tokens(CONTEXT)
+        assert sum(plan.counts) <= self.config.step_tokens(self.layout.max_model_len)
         assert len(set(plan.rows)) == len(plan.rows)
         assert max(plan.rows) < self.config.max_num_seqs
         for admission in plan.admissions:
             self.tokens[admission.row] = list(admission.tokens)
+            self.admitted[admission.row] = len(admission.tokens)
         for group, entries in enumerate(plan.new_blocks):
             for row, column, block in entries:
                 assert NULL_BLOCK < block <= self.layout.groups[group].num_blocks
                 self.tables[group, row, column] = block
         spans = list(zip(plan.ids, plan.rows, plan.starts, plan.counts, strict=True))
+        for index, (_, row, start, count) in enumerate(spans):
+            if start + count > self.admitted[row]:
+                ids = plan.input_ids.get(index, [-1])
+                assert len(ids) == count
+                self.tokens[row][start:] = [self.latest[row] if x < 0 else x for x in ids]
         for reading in False, True:  # As in a layer, all writes come before any read.
             for request_id, row, start, count in spans:
                 assert 0 < count <= len(self.tokens[row]) - start
@@ -82,11 +101,12 @@ class Device:
         if self.layout.state_slots:
             self.move_states(spans, plan.state_moves)
         drawn = []
-        for (_, row, start, count), samples in zip(spans, plan.samples, strict=True):
-            assert samples == (start + count == len(self.tokens[row]))
+        for (_, row, start, count), samples in zip(spans, plan.num_samples(), strict=True):
+            assert plan.drafts or bool(samples) == (start + count == len(self.tokens[row]))
             if samples:
-                drawn.append(next_token(self.tokens[row]))
-                self.tokens[row].append(drawn[-1])
+                ends = range(start + count - samples + 1, start + count + 1)
+                drawn += [next_token(self.tokens[row][:end]) for end in ends]
+                self.latest[row] = drawn[-samples]
         return StepResult(drawn)
 
 
@@ -110,25 +130,48 @@ def random_requests(rng):
     return [
         EngineRequest(
             id=number,
-            prompt=rng.choice(stems)[: rng.randint(1, CONTEXT)],
+            prompt=rng.choice(stems)[:length],
             max_tokens=rng.randint(1, 30),
             sampling=Sampling(stop_token_ids=frozenset([STOP] * rng.randrange(2))),
             priority=rng.randrange(3),
             cache_salt=rng.choice([None, None, "salt"]),
             streamed=rng.random() < 0.5,
+            message_ends=tuple(sorted(rng.sample(range(length), min(length, rng.randrange(4))))),
         )
-        for number in range(10)
+        for number, length in enumerate(rng.randint(1, CONTEXT) for _ in range(10))
     ]
 
 
-def simulate(seed, recurrent):
+def speculator(config, layout, tokens):
+    speculation = SpeculativeConfig(
+        method="ngram",
+        num_speculative_tokens=tokens,
+        adaptive=False,
+        disable_by_batch_size=7,
+        options=NgramProposer.check_options({}),
+    )
+    return Speculator(
+        SimpleNamespace(scheduler_config=config, speculative_config=speculation), layout
+    )
+
+
+@pytest.fixture
+def good_drafts(monkeypatch):
+    monkeypatch.setattr(NgramProposer, "propose", propose)
+    monkeypatch.setattr("vllm.cache.state._DRAFT_STRIDE", 8)
+
+
+def simulate(seed, recurrent, drafts=False):
     rng = random.Random(seed)
     (config, layout), requests = random_setup(rng, recurrent), random_requests(rng)
-    scheduler, depth = Scheduler(config, layout, rng.random() < 0.8), rng.choice([1, 2])
+    drafts = speculator(config, layout, rng.choice([1, 3, 6])) if drafts else None
+    stages = rng.choice([1, 1, 2]) if drafts else 1
+    scheduler = Scheduler(config, layout, rng.random() < 0.8, stages=stages, drafts=drafts)
+    depth = rng.choice([stages, 2])
     device = Device(config, layout, [request.cache_salt for request in requests])
     outputs, arriving = [[] for _ in requests], requests[::-1]
     finished, aborted, held, in_flight = set(), set(), set(), []
-    lateness, drops = rng.choice([0, 0.1]), 0
+    lateness, drops, rollbacks = rng.choice([0, 0.1]), 0, 0
 
     def commit():
         for output in scheduler.commit(*in_flight.pop(0)):
@@ -148,13 +191,16 @@ def simulate(seed, recurrent):
             if rng.random() < 0.3:
                 scheduler.release(number)
                 held.remove(number)
+        if stages == 1 and in_flight and in_flight[0][0].drafts:
+            commit()
         if plan := scheduler.schedule():
+            rollbacks += sum(plan.counts[i] > 1 + x.count for i, x in plan.drafts.items())
             assert held.isdisjoint(plan.ids)
             in_flight.append((plan, device.run(plan), dropped := set()))
         assert in_flight or held or not scheduler.has_requests(), "the queue is stuck"
         if in_flight and (plan is None or len(in_flight) == 2):
             commit()
-        for number in plan.sampled_ids() if plan else ():
+        for number in dict.fromkeys(plan.sampled_ids() if plan else ()):
             if number not in finished and rng.random() < lateness:
                 scheduler.hold(number)
                 held.add(number)
@@ -170,7 +216,12 @@ def simulate(seed, recurrent):
     stats = scheduler.stats()
     assert (stats.num_running, stats.num_waiting, stats.cache_usage) == (0, 0, 0)
     return Counter(
-        preemptions=stats.preemptions, hits=stats.prefix_hits, aborts=len(aborted), drops=drops
+        preemptions=stats.preemptions,
+        hits=stats.prefix_hits,
+        aborts=len(aborted),
+        drops=drops,
+        accepted=sum(stats.drafts.num_accepted) if drafts else 0,
+        rollbacks=rollbacks,
     )
 
 
@@ -180,6 +231,60 @@ def test_each_request_reads_its_own_keys_and_every_block_comes_back(first_seed, 
     seeds = range(first_seed, first_seed + 150)
     seen = sum((simulate(seed, recurrent) for seed in seeds), Counter())
     assert min(seen["preemptions"], seen["hits"], seen["aborts"], seen["drops"]) > 20
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_likewise_with_draft_tokens(recurrent, good_drafts):
+    seen = sum((simulate(seed, recurrent, drafts=True) for seed in range(200)), Counter())
+    assert min(seen["preemptions"], seen["hits"], seen["aborts"], seen["drops"]) > 20
+    assert seen["accepted"] > 1000 and (seen["rollbacks"] > 200 if recurrent else True)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_agents_hit_their_system_prompt_and_each_turn(seed, good_drafts):
+    """In a cache so small that each prompt's other windows and states push out earlier ones."""
+    rng, size, context = random.Random(seed), 4, 1000
+    config = SchedulerConfig(max_num_seqs=2, max_num_batched_tokens=rng.choice([7, 32, 256]))
+    windows, slots = [([None], 28), ([None, 9], 0), ([9], 28), ([], 28)][seed % 4]
+    tight = Retention(9).max_blocks(context, config.max_num_batched_tokens, size) + 90
+    groups = tuple(CacheGroup(Retention(each), tight if each else 999) for each in windows)
+    layout = CacheLayout(groups, size, context, slots)
+    drafts = speculator(config, layout, 3) if seed % 8 >= 4 else None
+    scheduler = Scheduler(config, layout, True, drafts=drafts)
+    device = Device(config, layout, [None] * 99)
+    numbers, opening, thinking = iter(range(99)), [20, 21], [22]
+
+    def text(least, most):
+        return [rng.randrange(100, 999) for _ in range(rng.randint(least, most))]
+
+    def ask(messages):
+        prompt = [token for message in messages for token in message] + opening + thinking
+        ends = tuple(accumulate(map(len, messages)))
+        request = EngineRequest(
+            id=next(numbers), prompt=prompt, max_tokens=30, sampling=Sampling(), message_ends=ends
+        )
+        scheduler.add(request)
+        outputs = []
+        while plan := scheduler.schedule():
+            outputs += scheduler.commit(plan, device.run(plan))
+        return outputs[0].first.num_cached_tokens, [output.token_ids[0] for output in outputs]
+
+    system = text(50, 200)
+    chats = [([system], 0), ([system], len(system)), ([system], len(system))]
+    for _ in range(4):
+        for index, (messages, shared) in enumerate(chats):
+            messages = [*messages, text(5, 120)]
+            cached, reply = ask(messages)
+            assert cached >= shared // size * size
+            shared = sum(map(len, messages))
+            if rng.random() < 0.5:  # The template keeps the reply as it was written.
+                messages.append(opening + thinking + reply)
+                stride = 8 if drafts else size
+                shared = (shared + len(messages[-1]) - 2) // stride * stride
+            else:
+                messages.append(opening + reply[20:])
+            chats[index] = messages, shared
+    assert ask([system, text(5, 9)])[0] == len(system) // size * size
 
 
 @pytest.mark.parametrize(("policy", "order"), [("fcfs", [0, 1, 2, 3]), ("priority", [2, 1, 3, 0])])

@@ -103,6 +103,28 @@ def test_with_chunks_preemption_and_overlap(method):
 
 
 @pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        ("jamba", "ngram"),
+        ("mamba", "draft_model"),
+        pytest.param("baichuan-m1", "draft_model", marks=pytest.mark.thorough),
+    ],
+)
+def test_recurrent_state_rolls_back(family, method):
+    cases = "penalized", "stop tokens", "structured"
+    with start(checkpoint(family)) as llm:
+        expected = [summary(run(llm, case)) for case in cases]
+    tight = {"max_num_batched_tokens": 24, "num_gpu_blocks_override": 12, "max_model_len": 160}
+    config = speculation(method)
+    with start(
+        checkpoint(family), speculative_config=config, async_scheduling=True, **tight
+    ) as llm:
+        assert [summary(run(llm, case)) for case in cases] == expected
+        first, second, *_ = counts(llm)["accepted_tokens_per_pos"]
+        assert counts(llm)["drafts"] > first > second >= (method == "ngram")
+
+
+@pytest.mark.parametrize(
     "backend", ["guidance", pytest.param("lm-format-enforcer", marks=pytest.mark.slow)]
 )
 def test_a_grammar_with_overlap(backend):

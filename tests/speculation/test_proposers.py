@@ -134,7 +134,7 @@ def test_other_spellings(arguments):
     [
         ({"num_speculative_tokens": None}, "num_speculative_tokens must be an integer"),
         ({"num_speculative_tokens": 33}, "at most 32"),
-        ({"method": "medusa"}, "draft_model, eagle3, ngram"),
+        ({"method": "medusa"}, "draft_model, eagle3, .*mtp, ngram"),
         ({"method": "draft_model"}, "given a model"),
         ({"model": "some/model"}, "without a model"),
         ({"prompt_lookup_min": 5, "prompt_lookup_max": 2}, "prompt_lookup_min must be at most 2"),
@@ -163,5 +163,3 @@ def test_a_draft_that_does_not_suit_is_refused_at_start_up(tmp_path):
         config = {"model": str(draft), "num_speculative_tokens": 2}
         with pytest.raises(CheckpointError, match=f"^The draft model.*{message}"):
             start(model, speculative_config=config)
-    with pytest.raises(VLLMValidationError, match="recurrent state"):
-        start(checkpoint("mamba"), speculative_config=speculation("ngram"))

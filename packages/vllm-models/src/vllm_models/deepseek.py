@@ -92,6 +92,11 @@ class DeepseekV2(Llama):
         # The layers that follow the last are there to draft tokens.
         first, count = config.num_hidden_layers, getattr(config, "num_nextn_predict_layers", 0) or 0
         self.ignored += tuple(rf"^model\.layers\.{first + i}\." for i in range(count))
+        self.mtp_renames = {
+            rf"^model\.layers\.{first}\.": "head.layer.",
+            r"^head\.layer\.(shared_head\.)?(?=[eh]?norm\.)": "head.",
+            r"^head\.layer\.eh_proj": "head.fc",
+        }
 
     def make_attention(self, index: int) -> nn.Module:
         return DeepseekAttention(self.config)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +13,6 @@ from vllm.api import (
     BuildContext,
     CausalLM,
     CheckpointError,
-    Drafter,
     Embedding,
     GatedMLP,
     Layer,
@@ -23,30 +21,9 @@ from vllm.api import (
     OpBinder,
     RMSNorm,
     SelfAttention,
-    StepPlan,
     load_model,
 )
-
-
-class BorrowedEmbedding(Embedding):
-    """The target's, unless the checkpoint has its own."""
-
-    def __init__(self, target_embedding: Embedding, size: int) -> None:
-        super().__init__(target_embedding.count, size)
-        self._target = [target_embedding]  # In a list, so that it is no submodule.
-
-    def bind(self, context: BuildContext, name: str) -> None:
-        if context.slots.stored(name)[1] or self._target[0].size != self.size:
-            self._target.clear()
-            super().bind(context, name)
-
-    def prepare(self) -> None:
-        if not self._target:
-            super().prepare()
-
-    def forward(self, ids: Tensor) -> Tensor:
-        """Without the target's adapters."""
-        return (self._target[0] if self._target else self).base_rows(ids)
+from vllm_models.draft_heads import BorrowedEmbedding, DraftHead, HeadDrafter
 
 
 class DraftToTarget(Layer):
@@ -74,8 +51,8 @@ class DraftToTarget(Layer):
         )
 
 
-class Eagle3Head(CausalLM):
-    """`forward` reads each token's hidden state from `states`, and returns the next, unnormed."""
+class Eagle3Head(DraftHead):
+    """Its states are from before its last norm."""
 
     renames: ClassVar = {
         r"^model\.": "",
@@ -83,7 +60,6 @@ class Eagle3Head(CausalLM):
         r"^d2t$": "draft_to_target.offsets",
     }
     ignored = (r"^t2d$", r"\.rotary_emb\.", r"^verifier_")
-    states: Tensor
 
     def __init__(self, config: Any, embedding: Embedding, features: int) -> None:
         super().__init__(config)
@@ -112,13 +88,7 @@ class Eagle3Head(CausalLM):
         return self.draft_to_target(self.lm_head(self.norm(hidden)[0]))
 
 
-class Eagle3(Drafter):
-    """It follows every step of the target, whose hidden states are gone by the next.
-
-    Its key at a position depends on the token after. So the last key of a cached prefix may be
-    that of another request's next token, which only lowers the acceptance rate a little.
-    """
-
+class Eagle3(HeadDrafter):
     model: Eagle3Head
 
     @classmethod
@@ -161,52 +131,12 @@ class Eagle3(Drafter):
                 f"It reads the inputs of layers {layers}, and the target has {len(norms)} that are "
                 "laid out like Llama's."
             )
-        self._tapped: list[RMSNorm] = [norms[layer] for layer in layers]
+        self.tapped = [norms[layer] for layer in layers]
         head = Eagle3Head(config, embedding, len(layers) * embedding.size)
         return load_model(head, self.config, self.platform, ops)
 
-    def attach(self, table: Any, max_padded_tokens: int) -> None:
-        super().attach(table, max_padded_tokens)
-        config = self.config.model_config
-        zeros = partial(torch.zeros, dtype=config.dtype, device=self.platform.device)
-        self._taps = zeros(max_padded_tokens, len(self._tapped), self._tapped[0].size)
-        for index, norm in enumerate(self._tapped):
-            norm.residual_taps = (*norm.residual_taps, self._taps[:, index])
-        self.model.states = zeros(max_padded_tokens, config.hf_config.hidden_size)
-        # What it made of each of a row's latest samples, by the sample's slot.
-        self._results = zeros(len(self.verifier.latest), config.hf_config.hidden_size)
-        self._first_sampled = np.zeros(len(self.tokens), np.int32)  # By row: the first's position.
-
-    def follow(self, plan: StepPlan) -> None:
-        pieces, slots, end = [], [], 0
-        indices: list[int] = []
-        for row, start, count, num_samples in zip(
-            plan.rows, plan.starts, plan.counts, plan.num_samples(), strict=True
-        ):
-            sampled = [self.pending(row, depth) for depth in range(num_samples)]
-            self._first_sampled[row] = first = start + 1 + count - num_samples
-            pieces.append((row, start, self.tokens[row][start + 1 : first] + sampled))
-            end += count
-            indices += range(end - num_samples, end)
-            slots += [-1 - token for token in sampled]
-        self.model.states[:end] = self.model.fc(self._taps[:end].flatten(1))
-        results = self.run(pieces)
-        if indices:
-            sources, targets = self.platform.upload(np.array([indices, slots], np.int64))
-            self._results.index_copy_(0, targets, results.index_select(0, sources))
-
-    def first_states(self, rows: np.ndarray, starts: np.ndarray) -> Tensor:
-        accepted = np.maximum(starts - self._first_sampled[rows], 0)
-        return self._results.index_select(
-            0, self.platform.upload(self.verifier.slots(rows, accepted))
-        )
-
-    def next_states(
-        self, states: Tensor, rows: np.ndarray, starts: np.ndarray, depth: int
-    ) -> Tensor:
-        self.model.states[: len(states)] = states
-        pairs = zip(rows.tolist(), (starts + depth - 1).tolist(), strict=True)
-        return self.run([(row, position, [self.pending(row, depth)]) for row, position in pairs])
+    def read_taps(self, streams: Tensor) -> Tensor:
+        return self.model.fc(streams)
 
 
 def _tapped_layers(config: Any, count: int) -> list[int]:

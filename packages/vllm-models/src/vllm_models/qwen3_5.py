@@ -111,6 +111,11 @@ class Qwen3_5(TextHalf, DecoderLM):
         "dual_chunk_attention_config": None,
     }
     by_key_head: ClassVar[bool] = False
+    mtp_renames: ClassVar = {
+        r"^(model\.)?mtp\.(?!layers\.[1-9])": "head.",
+        r"^head\.layers\.0": "head.layer",
+        r"^head\.pre_fc_norm_([eh])\w+": r"head.\1norm",
+    }
 
     def make_layer(self, index: int) -> nn.Module:
         """A layer past the last one, as in a head that drafts tokens, has full attention."""

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from vllm.cache.branches import Branches, find_branches
 from vllm.cache.hashes import BlockHashes
 from vllm.cache.pool import BlockPool
-from vllm.cache.spec import NULL_BLOCK, CacheLayout, StateMove
+from vllm.cache.spec import NULL_BLOCK, CacheLayout, Retention, StateMove
 from vllm.cache.state import StateSlots
 
 # For each group, the (row, column, block) entries that a step adds to the block table.
@@ -17,7 +18,15 @@ _HitFinder = Callable[[BlockHashes, int], int]
 class Allocation:
     """One sequence's block tables. A sliding window has freed those before `first_columns`."""
 
-    __slots__ = ("capacity", "first_columns", "hashes", "num_cached_blocks", "row", "tables")
+    __slots__ = (
+        "branches",
+        "capacity",
+        "first_columns",
+        "hashes",
+        "num_cached_blocks",
+        "row",
+        "tables",
+    )
 
     def __init__(self, row: int, hashes: BlockHashes, groups: int) -> None:
         self.row = row
@@ -26,6 +35,7 @@ class Allocation:
         self.first_columns = [0] * groups
         self.num_cached_blocks = 0  # Those put in the prefix cache so far.
         self.capacity = 0  # In tokens.
+        self.branches: list[int] = []  # Where a later hit is likely to end, and so needs a window.
 
 
 class CacheManager:
@@ -39,11 +49,16 @@ class CacheManager:
         self._hit_finders: list[_HitFinder] = [
             partial(self._hit_blocks, group) for group in range(len(self._groups))
         ]
-        self._states = None
+        # Full attention keeps every block, so it shows where a sequence parts from earlier ones.
+        pairs = zip(self._groups, self._hit_finders, strict=True)
+        full = [finder for (retention, _), finder in pairs if retention == Retention()]
+        self._fork_finders = full or self._hit_finders.copy()
+        self._resumes_anywhere = len(full) == len(self._groups) and not layout.state_slots
+        self.states = None
         if layout.state_slots:
-            self._states = StateSlots(layout.state_slots, layout.block_size)
-            self._pools.append(self._states.pool)
-            self._hit_finders.append(self._states.hit_blocks)
+            self.states = StateSlots(layout.state_slots, layout.block_size)
+            self._pools.append(self.states.pool)
+            self._hit_finders.append(self.states.hit_blocks)
 
     def usage(self) -> float:
         return max((1 - pool.num_free / pool.num_blocks for pool in self._pools), default=0)
@@ -52,6 +67,15 @@ class CacheManager:
         """The longest prefix hit that every group has, in tokens: whole blocks, up to `limit`."""
         return self._common_hit(self._hit_finders, hashes, limit)
 
+    def branches(
+        self, hashes: BlockHashes, cached: int, length: int, message_ends: Sequence[int]
+    ) -> Branches | None:
+        """Where to keep windows and recurrent state for later hits, if the model has either."""
+        if self._resumes_anywhere or not (self._prefix_caching or hashes.shared):
+            return None
+        fork = self._common_hit(self._fork_finders, hashes, length - 1)
+        return find_branches(length, message_ends, cached, fork, self.block_size)
+
     def allocate(
         self,
         row: int,
@@ -59,6 +83,7 @@ class CacheManager:
         cached: int,
         length: int,
         chunk: int,
+        branches: Branches | None,
         new_blocks: NewBlocks,
     ) -> Allocation | None:
         """Take over `cached` tokens, if there is room to reach `length`, `chunk` at a time."""
@@ -72,11 +97,12 @@ class CacheManager:
             if needed - sum(map(pool.in_use, blocks)) > pool.num_free:
                 return None
             hits.append((first, blocks))
-        if self._states is not None:
-            kv_hit = self._common_hit(self._hit_finders[:-1], hashes, length - 1) if hits else 0
-            if not self._states.open(row, hashes, cached, fork=kv_hit if kv_hit > cached else 0):
-                return None
+        if self.states is not None and not self.states.open(row, hashes, cached, length, branches):
+            return None
         allocation = Allocation(row, hashes, len(hits))
+        if branches is not None:
+            allocation.branches = [cached, length, branches.system, *branches.likely]
+            self._refresh_windows(hashes, branches.system)
         allocation.num_cached_blocks, allocation.capacity = cached // size, cached
         for group, (first, blocks) in enumerate(hits):
             allocation.first_columns[group] = first
@@ -91,7 +117,8 @@ class CacheManager:
         self.cache_blocks(allocation, start)
         size = self.block_size
         for group, (retention, _) in enumerate(self._groups):
-            self._free_before(allocation, group, retention.first_needed(start) // size)
+            if retention.window is not None:
+                self._slide_window(allocation, group, retention.first_needed(start) // size)
         columns = range(allocation.capacity // size, -(-end // size))
         if any(pool.num_free < len(columns) for _, pool in self._groups):
             return False
@@ -102,8 +129,6 @@ class CacheManager:
                 table.append(block := pool.allocate())
                 entries.append((allocation.row, column, block))
         allocation.capacity += len(columns) * size
-        if self._states is not None and (self._prefix_caching or allocation.hashes.shared):
-            self._states.snapshot(allocation.row, start, end)
         return True
 
     def cache_blocks(self, allocation: Allocation, length: int) -> None:
@@ -116,15 +141,18 @@ class CacheManager:
             allocation.num_cached_blocks = column + 1
 
     def free(self, allocation: Allocation) -> None:
-        for group, table in enumerate(allocation.tables):
-            self._free_before(allocation, group, len(table))
-        if self._states is not None:
-            self._states.close(allocation.row)
+        for (_, pool), table, first in zip(
+            self._groups, allocation.tables, allocation.first_columns, strict=True
+        ):
+            for block in reversed(table[first:]):  # So a prefix is evicted after what follows it.
+                pool.release(block)
+        if self.states is not None:
+            self.states.close(allocation.row)
 
     def finish_step(self, moves: list[StateMove]) -> None:
         """Called once a step is planned. Adds to `moves` what it does with recurrent state."""
-        if self._states is not None:
-            moves += self._states.finish_step()
+        if self.states is not None:
+            moves += self.states.finish_step()
 
     def evict_prefix(self, hashes: BlockHashes, length: int) -> None:
         """Evict a sequence's first `length` tokens from the prefix cache."""
@@ -148,11 +176,25 @@ class CacheManager:
                 columns = accepted
         return columns * self.block_size
 
-    def _free_before(self, allocation: Allocation, group: int, end: int) -> None:
-        # Backwards, so that a prefix is evicted after what follows it.
-        for block in reversed(allocation.tables[group][allocation.first_columns[group] : end]):
-            self._groups[group][1].release(block)
-        allocation.first_columns[group] = max(allocation.first_columns[group], end)
+    def _window_columns(self, retention: Retention, position: int) -> range:
+        """The blocks that a hit needs, to end at `position`."""
+        size = self.block_size
+        return range(retention.first_needed(position // size * size) // size, position // size)
+
+    def _slide_window(self, allocation: Allocation, group: int, end: int) -> None:
+        """Free the blocks before column `end`. Those that a branch needs stay cached longest."""
+        (retention, pool), first = self._groups[group], allocation.first_columns[group]
+        windows = [self._window_columns(retention, each) for each in allocation.branches]
+        for column in reversed(range(first, end)):
+            likely = any(column in window for window in windows)
+            pool.release(allocation.tables[group][column], likely)
+        allocation.first_columns[group] = max(first, end)
+
+    def _refresh_windows(self, hashes: BlockHashes, position: int) -> None:
+        for retention, pool in self._groups:
+            if retention.window is not None:
+                for column in self._window_columns(retention, position):
+                    pool.refresh(hashes[column])
 
     def _hit_blocks(self, group: int, hashes: BlockHashes, limit: int) -> int:
         retention, pool = self._groups[group]

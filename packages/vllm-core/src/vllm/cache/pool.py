@@ -6,13 +6,17 @@ from vllm.cache.spec import NULL_BLOCK
 
 
 class BlockPool:
-    """The blocks of one cache group. A cached block that nobody uses is evicted in LRU order."""
+    """The blocks of one cache group. A cached block that nobody uses is evicted in LRU order.
+
+    Those that are unlikely to be hit queue apart, and go first down to a third of all.
+    """
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self._first_unused = NULL_BLOCK + 1  # From here on, blocks were never handed out.
         self._free: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Cached but unused, LRU first.
+        self._unlikely: OrderedDict[int, None] = OrderedDict()  # Likewise.
         self._ref_counts: dict[int, int] = {}
         self._hash_to_block: dict[bytes, int] = {}
         self._block_to_hash: dict[int, bytes] = {}
@@ -32,7 +36,8 @@ class BlockPool:
             block = self._first_unused
             self._first_unused += 1
         else:
-            block, _ = self._evictable.popitem(last=False)
+            crowding = 2 * len(self._unlikely) > len(self._evictable)
+            block, _ = (self._unlikely if crowding else self._evictable).popitem(last=False)
             del self._hash_to_block[self._block_to_hash.pop(block)]
         self._ref_counts[block] = 1
         return block
@@ -48,25 +53,33 @@ class BlockPool:
     def share(self, block: int) -> None:
         """Add a reference to a block that `find` returned."""
         self._evictable.pop(block, None)
+        self._unlikely.pop(block, None)
         self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
 
-    def release(self, block: int) -> None:
+    def release(self, block: int, likely: bool = True) -> None:
         if ref_count := self._ref_counts.pop(block) - 1:
             self._ref_counts[block] = ref_count
         elif block in self._block_to_hash:
-            self._evictable[block] = None
+            (self._evictable if likely else self._unlikely)[block] = None
         else:
             self._free.append(block)
+
+    def refresh(self, block_hash: bytes) -> None:
+        """Count a cached block as just used, if there is one."""
+        if (block := self.find(block_hash)) is not None:
+            self.share(block)
+            self.release(block)
 
     def evict(self, block_hash: bytes) -> None:
         if (block := self._hash_to_block.pop(block_hash, None)) is not None:
             del self._block_to_hash[block]
-            if block in self._evictable:
-                del self._evictable[block]
-                self._free.append(block)
+            if not self.in_use(block):
+                self.share(block)
+                self.release(block)
 
     def evict_all(self) -> None:
-        self._free.extend(self._evictable)
-        self._evictable.clear()
+        for queue in self._evictable, self._unlikely:
+            self._free.extend(queue)
+            queue.clear()
         self._hash_to_block.clear()
         self._block_to_hash.clear()

@@ -10,7 +10,8 @@ from vllm.exceptions import NotEnoughMemoryError
 logger = logging.getLogger(__name__)
 
 _MIN_SLOTS = 2  # A sequence's own, and the snapshot that it starts from.
-_SNAPSHOTS = 2  # For each sequence: one in its prompt, and one in its output.
+_SNAPSHOTS = 4  # For each sequence: up to three in its prompt, and one in its output.
+_MIN_CONVERSATIONS = 16  # Whose snapshots are worth keeping, however few run at once.
 
 
 def plan_cache(
@@ -45,6 +46,12 @@ def plan_cache(
             f"{requested} tokens need {format_bytes(min_bytes(requested))} of KV cache, and the "
             f"{format_bytes(room)} available hold {length}"
         )
+        if slot_bytes and not override:
+            sizes += (
+                f". Recurrent state takes {format_bytes(_MIN_SLOTS * slot_bytes)} at any length"
+            )
+            if not length:
+                sizes += f", so one token needs kv_cache_memory_bytes={min_bytes(1)}"
         remedy = "Give the cache more with gpu_memory_utilization or kv_cache_memory_bytes"
         if override:
             remedy = "Raise num_gpu_blocks_override"
@@ -56,12 +63,22 @@ def plan_cache(
 
     rest, slots = budget - min_bytes(length), 0
     if slot_bytes:
-        useful = scheduler.max_num_seqs * (
-            1 + _SNAPSHOTS * config.cache_config.enable_prefix_caching
-        )
+        # With draft tokens, a sequence also has a state to roll back to.
+        useful = scheduler.max_num_seqs * (2 if config.speculative_config else 1)
+        if config.cache_config.enable_prefix_caching:
+            useful += _SNAPSHOTS * max(scheduler.max_num_seqs, _MIN_CONVERSATIONS)
         affordable = _MIN_SLOTS + (rest // 2 if block_bytes else rest) // slot_bytes
         slots = max(_MIN_SLOTS, min(override or affordable, useful))
         rest -= (slots - _MIN_SLOTS) * slot_bytes
+        if not override and (lacking := scheduler.max_num_seqs - slots) > 0:
+            logger.info(
+                "Recurrent state takes %s a sequence, so %d can run at once. For max_num_seqs=%d, "
+                "the cache would need %s more.",
+                format_bytes(slot_bytes),
+                slots,
+                scheduler.max_num_seqs,
+                format_bytes(lacking * slot_bytes * (2 if block_bytes else 1)),
+            )
     spare = rest // (sum(block_bytes.values()) or 1)
     max_blocks = scheduler.max_num_seqs * -(-length // size)
     if model.pooling and model.pooling.whole_prompts:  # Only two steps' prompts hold blocks.

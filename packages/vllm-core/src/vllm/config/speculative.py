@@ -42,6 +42,8 @@ def resolve_speculative(
     config = _settings(args, values)
     if not (kind := PROPOSERS.load(config.method)).runs_model:
         return config
+    if kind.in_target:
+        return replace(config, model_config=target)
     shared = {key: getattr(args, key) for key in _TARGET_ARGUMENTS}
     draft_args = EngineArgs(
         model, dtype=target.dtype, generation_config="vllm", runner="generate", **own, **shared
@@ -73,8 +75,8 @@ def _settings(args: EngineArgs, values: dict[str, Any]) -> SpeculativeConfig:
         adaptive=checks.boolean("adaptive", values.pop("adaptive", True)),
         disable_by_batch_size=checks.integer("disable_by_batch_size", max_batch_size, 2),
     )
-    if not kind.runs_model:
-        if model not in (None, *_NGRAM):
+    if not kind.runs_model or kind.in_target:
+        if model not in (None, *([args.model] if kind.in_target else _NGRAM)):
             checks.refuse("speculative_config", model, f"without a model, for {method}")
         return replace(config, options=kind.check_options(values))
     if model is None:

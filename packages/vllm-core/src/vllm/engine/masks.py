@@ -125,8 +125,9 @@ class Constraints:
         late = self._wait(list(samples), began + self._overlap_seconds + GRACE_SECONDS)
         drafted = {
             index: sequence
-            for index in plan.drafts
-            if (sequence := self._sequences.get(plan.ids[index])) is not None
+            for index, draft in plan.drafts.items()
+            if draft.count
+            and (sequence := self._sequences.get(plan.ids[index])) is not None
             and sequence.id not in late
             and sequence.error is None
         }

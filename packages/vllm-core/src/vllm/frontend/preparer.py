@@ -10,6 +10,7 @@ from vllm import checks
 from vllm.config import EngineConfig
 from vllm.frontend.constraints import SpecBuilder
 from vllm.frontend.detokenizer import TokenBytes
+from vllm.frontend.message_ends import MessageEnds
 from vllm.frontend.pooling import PoolingReader, refuse_task
 from vllm.frontend.prompts import PromptReader
 from vllm.frontend.reasoning import ReasoningBudgets
@@ -62,6 +63,7 @@ class Preparer:
         self._specs = SpecBuilder(config, tokenizer)
         parser_name = config.structured_outputs_config.reasoning_parser
         self._budgets = ReasoningBudgets(tokenizer, parser_name)
+        self._message_ends = MessageEnds(tokenizer, frozenset(model.eos_token_ids))
         self._ids = itertools.count()
         self._seeds = random.Random(model.seed % 2**64)
         self._tables: dict[tuple[bool, bool], TokenBytes] = {}
@@ -158,6 +160,7 @@ class Preparer:
         if params.use_beam_search:
             search = BeamSearch(sequences, width, params.length_penalty, params.early_stopping)
         streamed = params.output_kind is not RequestOutputKind.FINAL_ONLY and width == params.n
+        message_ends = self._message_ends.find(ids)
         engine_requests = [
             EngineRequest(
                 id=sequence,
@@ -170,6 +173,7 @@ class Preparer:
                 search=search,
                 adapter=adapter,
                 streamed=streamed,
+                message_ends=message_ends,
             )
             for index, sequence in enumerate(sequences)
         ]

@@ -143,8 +143,9 @@ class Decoder(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         x, residual = batch.embed(self.embed_tokens), None
+        narrowing = 0 if self.norm.residual_taps else len(self.layers)  # A tap wants every token.
         for number, layer in enumerate(self.layers, 1):
-            x, residual = layer(x, residual, batch, last=number == len(self.layers))
+            x, residual = layer(x, residual, batch, last=number == narrowing)
         return self.norm(x, residual)[0]
 
 
@@ -160,6 +161,8 @@ class DecoderLM(CausalLM):
         "is_causal": True,
         "use_bidirectional_attention": False,
     }
+
+    lm_head: LMHead
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)

@@ -134,7 +134,13 @@ class LMHead(Linear):
         return Sharding()
 
     def forward(self, x: Tensor) -> Tensor:
-        logits = self.adapter(x) if self.adapter else self.op(x, self.weights)
+        return self._gathered(self.adapter(x)) if self.adapter else self.base_logits(x)
+
+    def base_logits(self, x: Tensor) -> Tensor:
+        """Without any adapter's changes."""
+        return self._gathered(self.op(x, self.weights))
+
+    def _gathered(self, logits: Tensor) -> Tensor:
         return self._group.all_gather(logits, self._widths) if self.rows else logits
 
     def bind(self, context: BuildContext, name: str) -> None:

@@ -108,7 +108,7 @@ class StageTransfer(RunnerFeature):
         """From a copy, as the step's samples will overwrite them."""
         wait = self._platform.download(self._latest.clone())
         return lambda: {
-            index: wait()[[-1 - token for token in plan.input_ids[index][1:]]].tolist()
+            index: wait()[[-1 - token for token in plan.draft_tokens(index, {})]].tolist()
             for index in plan.drafts
         }
 

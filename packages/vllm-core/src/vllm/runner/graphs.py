@@ -18,10 +18,11 @@ def shapes_to_capture(config: EngineConfig, platform: Platform) -> list[StepShap
         return []
     limit = config.step_tokens
     depth = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
+    each = depth + max(2, depth)  # After a rollback, accepted draft tokens are computed again.
     limits = {
         _MIXED: limit,
         _DECODING: 0 if config.model_config.pooling else min(limit, scheduler.max_num_seqs),
-        _VERIFYING: min(limit, scheduler.max_num_seqs * (2 + depth)) if depth else 0,
+        _VERIFYING: min(limit, scheduler.max_num_seqs * each) if depth else 0,
     }
     covered = dict.fromkeys(limits, 0)
     shapes = []

@@ -93,7 +93,8 @@ class Runner:
 
         tokens = sum(plan.counts)
         graphs = self._graphs.get(step.variant, _NO_GRAPHS)
-        shape = graphs.fit(StepShape(tokens, tokens == len(plan.rows), bool(plan.drafts)))
+        single = tokens == len(plan.rows)
+        shape = graphs.fit(StepShape(tokens, single, bool(plan.drafts) and not single))
         batch = self._stage(step, shape)
         replay = graphs.replays.get(shape) if step.replayable else None
         hidden = metadata = sampled_tokens = None

@@ -24,11 +24,13 @@ class DraftPlanner(ABC):
         plan: StepPlan,
         result: StepResult,
         requests: Mapping[int, RequestState],
+        cache: CacheManager,
         dropped: Collection[int],
     ) -> Sequence[int | None]:
         """For each sampled token, its request's id, or None if it follows a rejected draft token.
 
-        Moves each request but the `dropped` past its draft tokens that were accepted.
+        Moves each request but the `dropped` past its draft tokens that were accepted. With
+        recurrent state that is all or none: after a rejection, it computes them again.
         """
 
     @abstractmethod

@@ -25,7 +25,11 @@ class Admission:
 
 
 class Draft(NamedTuple):
-    """A request's last `count` tokens in a step are draft tokens. A token is sampled after each."""
+    """A request's last `count` tokens in a step are draft tokens. A token is sampled after each.
+
+    Before them comes its last token. After a rollback of recurrent state, the draft tokens that
+    were accepted come before that, and the count may be zero.
+    """
 
     count: int  # type: ignore[assignment]
     start: int  # For a draft model: the request's tokens from `start` on, so far as known.
@@ -68,7 +72,8 @@ class StepPlan:
         """The draft tokens of request `index`, from a draft model or from the host."""
         if index not in self.drafts:
             return []
-        return from_device.get(index) or self.input_ids[index][1:]
+        ids = self.input_ids[index]
+        return from_device.get(index) or ids[len(ids) - self.drafts[index].count :]
 
 
 class Spans(NamedTuple):

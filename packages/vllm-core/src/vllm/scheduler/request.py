@@ -23,11 +23,13 @@ class RequestState:
         "is_long",
         "max_len",
         "may_draft",
+        "message_ends",
         "order",
         "pending",
         "prompt_len",
         "prompt_logprobs",
         "retried",
+        "rolled_back",
         "sampling",
         "scheduled_time",
         "streamed",
@@ -50,6 +52,7 @@ class RequestState:
         room = max(1, layout.max_model_len - self.prompt_len)
         self.max_len = self.prompt_len + min(request.max_tokens, room)
         self.images, self.adapter = request.images, adapter
+        self.message_ends = request.message_ends
         self.block_hashes = BlockHashes(
             self.tokens,
             layout.block_size,
@@ -64,6 +67,8 @@ class RequestState:
         self.pending = 0  # Tokens that steps in flight will add.
         self.held = False  # Whether it is paused: neither in steps nor in the queue.
         self.may_draft = True
+        # Whether its recurrent state went back to before draft tokens that were accepted.
+        self.rolled_back = False
         self.scheduled_time: float | None = None
         self.cached_tokens = 0
         self.retried = False  # Whether its output was once not finite.

@@ -145,7 +145,7 @@ class Scheduler:
                 request.pending or len(plan.ids) * self._stages >= len(self._running)
             ):
                 continue
-            if length - request.computed == 1:  # Decode.
+            if length - request.computed == 1 or request.rolled_back:  # Decode.
                 budget -= self._schedule_tokens(request, length, budget, plan)
             elif self._pacer.room:
                 budget -= self._prefill(request, budget, plan)
@@ -164,12 +164,12 @@ class Scheduler:
             self._readmit(plan)
         if self._needs_input_ids or pipelined:
             self._send_input_ids(plan)
-        self._cache.finish_step(plan.state_moves)
         tokens = self._budget - budget
         if self._drafts is not None:
             room = min(self._budget, self._pacer.limit) - tokens
             self._drafts.add_drafts(plan, self._requests, self._cache, room)
             tokens = sum(plan.counts)
+        self._cache.finish_step(plan.state_moves)
         self._steps += 1
         self._computed_tokens += tokens
         return plan
@@ -246,7 +246,7 @@ class Scheduler:
         if self._drafts is None:
             ids: Sequence[int | None] = plan.sampled_ids()
         else:
-            ids = self._drafts.accept(plan, result, self._requests, dropped)
+            ids = self._drafts.accept(plan, result, self._requests, self._cache, dropped)
             drafted = (plan.ids[index] for index in plan.drafts)
             self._needs_input_ids.update(each for each in drafted if each in self._requests)
         return [None if each in dropped else each for each in ids] if dropped else ids
@@ -320,15 +320,19 @@ class Scheduler:
         if self._rope is not None and self._rope.outgrown(request):
             request.is_long = True
             request.block_hashes.restart(b"long")
-        cached = self._cache.longest_hit(request.block_hashes, request.reusable_length())
+        cache, hashes, reusable = self._cache, request.block_hashes, request.reusable_length()
+        cached = cache.longest_hit(hashes, reusable)
         if not self._chunking and length - cached > budget:
             return False
-        request.allocation = self._cache.allocate(
-            row, request.block_hashes, cached, length, self._budget, plan.new_blocks
+        if cache.states is not None and cache.states.is_coming(hashes, cached, reusable):
+            return False  # Its hit will be longer in the next step.
+        branches = cache.branches(hashes, cached, length, request.message_ends)
+        request.allocation = cache.allocate(
+            row, hashes, cached, length, self._budget, branches, plan.new_blocks
         )
         if request.allocation is None:
             return False
-        request.computed = cached
+        request.computed, request.rolled_back = cached, False
         self._needs_input_ids.discard(request.id)
         self._retrying.discard(request.id)
         if request.scheduled_time is None:
@@ -367,11 +371,16 @@ class Scheduler:
         # A plan that admits a request must have tokens, or it would be dropped.
         if self._rope and not self._rope.join(request, bool(plan.admissions and not plan.ids)):
             return 0
-        end = min(length, start + budget)
+        end, states = min(length, start + budget), self._cache.states
+        # Prompts that are scored never take a hit, so theirs are not worth another step.
+        if states and end - start > 1 and self._chunking and request.prompt_logprobs is None:
+            end = states.step_end(allocation.row, start, end)
         if end > allocation.capacity:
             while not self._cache.extend(allocation, start, end, plan.new_blocks):
                 if self._preempt() is request:
                     return 0
+        if states:
+            states.advance(allocation.row, start, end)
         if end - start > 1:
             self._cache.cache_blocks(allocation, end)
         request.computed = end
@@ -387,7 +396,8 @@ class Scheduler:
         """Send the tokens that the first stage's rows don't have."""
         for index, request_id in enumerate(plan.ids):
             if self._stages > 1 or request_id in self._needs_input_ids:
-                self._needs_input_ids.discard(request_id)
+                if plan.samples[index]:
+                    self._needs_input_ids.discard(request_id)
                 request = self._requests[request_id]
                 if request.computed > request.prompt_len:
                     plan.input_ids[index] = request.tokens[plan.starts[index] : request.computed]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vllm.config import EngineConfig, ModelConfig
 from vllm.config.draft_errors import draft_model_errors
-from vllm.exceptions import CheckpointError, VLLMValidationError
+from vllm.exceptions import CheckpointError
 from vllm.layers.batch import Batch
 from vllm.layers.model import CausalLM
 from vllm.layers.recurrent import Recurrent
@@ -127,11 +127,17 @@ class Drafter(Proposer):
         Each is sampled with the noise that the target's sample will get, so the two mostly agree
         where their distributions do.
         """
-        indices = sorted(plan.drafts, key=lambda index: -plan.drafts[index].count)
-        columns = [(plan.rows[i], plan.starts[i], plan.drafts[i].count) for i in indices]
-        rows, starts, counts = np.array(columns, np.int32).T
-        for index in indices:
-            self.tokens[plan.rows[index]][plan.drafts[index].start :] = plan.drafts[index].tokens
+        for index, draft in plan.drafts.items():
+            self.tokens[plan.rows[index]][draft.start :] = draft.tokens
+        indices = [index for index, draft in plan.drafts.items() if draft.count]
+        if not indices:
+            return dict
+        indices.sort(key=lambda index: -plan.drafts[index].count)
+        columns = [
+            (plan.rows[i], plan.starts[i] + plan.counts[i], plan.drafts[i].count) for i in indices
+        ]
+        rows, ends, counts = np.array(columns, np.int32).T
+        starts = ends - counts - 1
         states, waits = self.first_states(rows, starts), []
         for depth in range(1, counts[0] + 1):
             slots = self.verifier.slots(rows, depth)
@@ -192,12 +198,6 @@ def load_drafter(
     first_stage: bool,
 ) -> Drafter | None:
     assert config.speculative_config is not None
-    if is_recurrent(target):
-        raise VLLMValidationError(
-            "speculative_config must be unset for this model, as its recurrent state can't be "
-            "rewound after a rejected draft token.",
-            parameter="speculative_config",
-        )
     kind = PROPOSERS.load(config.speculative_config.method)
     if first_stage and issubclass(kind, Drafter):
         return kind(config, platform, ops, target, verifier)

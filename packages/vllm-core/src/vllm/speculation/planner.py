@@ -61,26 +61,50 @@ class Speculator(DraftPlanner):
         self._in_flight += 1
         config, batch_size = self._config, len(plan.ids)
         cost = self._costs.per_token(batch_size) if config.adaptive else -1
-        if cost >= 1 or batch_size >= config.disable_by_batch_size:
-            return
-        room = min(room, MAX_DRAFT_TOKENS)
+        if cost < 1 and batch_size < config.disable_by_batch_size:
+            self._fill(plan, requests, cache, min(room, MAX_DRAFT_TOKENS), cost)
+        if cache.states is not None:
+            for index, request in enumerate(map(requests.__getitem__, plan.ids)):
+                if request.rolled_back:
+                    request.rolled_back = not plan.samples[index]
+                    if index not in plan.drafts:  # A draft model must still learn its tokens.
+                        self._add_draft(plan, index, request, [])
+
+    def _fill(
+        self,
+        plan: StepPlan,
+        requests: Mapping[int, RequestState],
+        cache: CacheManager,
+        room: int,
+        cost: float,
+    ) -> None:
         max_depth = min(self._config.num_speculative_tokens, max(1, room // len(plan.ids)))
         admitted = {admission.row for admission in plan.admissions}
         for index, request_id in enumerate(plan.ids):
-            request, start = requests[request_id], plan.starts[index]
-            max_tokens = min(max_depth, room, request.max_len - start - 2)
+            request, row, start = requests[request_id], plan.rows[index], plan.starts[index]
+            decoding = plan.samples[index] and (plan.counts[index] == 1 or request.rolled_back)
+            if not decoding or start < request.prompt_len:
+                continue
+            if not request.may_draft or row in admitted:
+                continue
+            end = request.computed
+            max_tokens = min(max_depth, room, request.max_len - end - 1)
             if self._rope_length and not request.is_long:
-                max_tokens = min(max_tokens, self._rope_length - start - 1)
-            decoding = plan.samples[index] and plan.counts[index] == 1
-            if max_tokens <= 0 or not decoding or start < request.prompt_len:
+                max_tokens = min(max_tokens, self._rope_length - end)
+            if cache.states is not None:
+                max_tokens = cache.states.draft_room(row, end, max_tokens)
+            if max_tokens <= 0 or (state := self._state(request)) is None:
                 continue
-            if not request.may_draft or plan.rows[index] in admitted:
-                continue
-            state = self._state(request)
-            if state is None:
-                continue
-            if draft_tokens := self._propose(request, state, start, max_tokens, cost):
-                room -= self._add_draft(plan, index, request, state, draft_tokens, cache)
+            draft_tokens = self._propose(request, state, end - 1, max_tokens, cost)
+            allocation = request.allocation
+            assert allocation is not None
+            if end + len(draft_tokens) > allocation.capacity:
+                cache.extend(allocation, start, end + len(draft_tokens), plan.new_blocks)
+            if draft_tokens := draft_tokens[: allocation.capacity - end]:
+                if cache.states is not None:
+                    cache.states.keep_rollback(row, end - start)
+                self._add_draft(plan, index, request, draft_tokens)
+                room -= len(draft_tokens)
 
     def _state(self, request: RequestState) -> _DraftState | None:
         if request.id not in self._states:
@@ -116,33 +140,23 @@ class Speculator(DraftPlanner):
         return draft_tokens[:length]
 
     def _add_draft(
-        self,
-        plan: StepPlan,
-        index: int,
-        request: RequestState,
-        state: _DraftState,
-        draft_tokens: list[int],
-        cache: CacheManager,
-    ) -> int:
-        allocation, tokens, start = request.allocation, request.tokens, plan.starts[index]
-        assert allocation is not None
-        on_device = start == len(tokens)  # Its last token, with async scheduling.
-        if (end := start + 1 + len(draft_tokens)) > allocation.capacity:
-            cache.extend(allocation, start, end, plan.new_blocks)
-        draft_tokens = draft_tokens[: allocation.capacity - start - 1]
-        if count := len(draft_tokens):
-            plan.drafts[index] = Draft(count, state.num_sent, tokens[state.num_sent :])
-            last_token = -1 - allocation.row if on_device else tokens[-1]
-            plan.input_ids[index] = [last_token, *draft_tokens]
-            plan.counts[index] += count
-            state.num_sent = len(tokens)
-        return count
+        self, plan: StepPlan, index: int, request: RequestState, draft_tokens: list[int]
+    ) -> None:
+        state, tokens = self._states[request.id], request.tokens
+        assert state is not None
+        # With async scheduling, its last token may still be on the device.
+        own = tokens[plan.starts[index] : request.computed] or [-1 - plan.rows[index]]
+        plan.drafts[index] = Draft(len(draft_tokens), state.num_sent, tokens[state.num_sent :])
+        plan.input_ids[index] = own + draft_tokens
+        plan.counts[index] += len(draft_tokens)
+        state.num_sent = len(tokens)
 
     def accept(
         self,
         plan: StepPlan,
         result: StepResult,
         requests: Mapping[int, RequestState],
+        cache: CacheManager,
         dropped: Collection[int],
     ) -> Sequence[int | None]:
         """Each sampled token counts, up to the first that differs from its draft token."""
@@ -160,20 +174,21 @@ class Speculator(DraftPlanner):
             owners += [request_id] * (1 + num_accepted)
             owners += [None] * (len(draft_tokens) - num_accepted)
             if draft_tokens and request_id in requests and request_id not in dropped:
-                self._record_accepted(requests[request_id], len(draft_tokens), num_accepted)
+                self._record_accepted(request_id, len(draft_tokens), num_accepted)
+                _move_on(requests[request_id], cache, len(draft_tokens), num_accepted)
         return owners
 
     def _time_step(self, plan: StepPlan) -> None:
         self._in_flight -= 1
         before, self._since = self._since, time.perf_counter()
         num_draft = sum(draft.count for draft in plan.drafts.values())
-        if sum(plan.counts) == len(plan.ids) + num_draft and not plan.admissions:
+        # Tokens that are computed again after a rollback are part of what draft tokens cost.
+        others = sum(plan.counts) - sum(plan.counts[index] - 1 for index in plan.drafts)
+        if others == len(plan.ids) and (num_draft or not plan.drafts) and not plan.admissions:
             self._costs.observe(len(plan.ids), num_draft, self._since - before)
 
-    def _record_accepted(self, request: RequestState, num_draft: int, num_accepted: int) -> None:
-        request.computed += num_accepted
-        request.pending += num_accepted
-        state = self._states[request.id]
+    def _record_accepted(self, request_id: int, num_draft: int, num_accepted: int) -> None:
+        state = self._states[request_id]
         assert state is not None
         rate, mean = state.acceptance_rates[state.bucket], self._mean_rates[state.bucket]
         rate.observe(num_draft, num_accepted)
@@ -182,3 +197,13 @@ class Speculator(DraftPlanner):
         self._num_draft_tokens += num_draft
         for position in range(num_accepted):
             self._accepted_per_position[position] += 1
+
+
+def _move_on(request: RequestState, cache: CacheManager, num_draft: int, num_accepted: int) -> None:
+    request.pending += num_accepted
+    if cache.states is not None and request.allocation is not None:
+        rejected = num_accepted < num_draft
+        cache.states.settle(request.allocation.row, roll_back=rejected)
+        request.rolled_back = rejected and num_accepted > 0
+    if not request.rolled_back:
+        request.computed += num_accepted

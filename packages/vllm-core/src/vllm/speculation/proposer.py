@@ -13,6 +13,7 @@ class Proposer:
     """
 
     runs_model: ClassVar[bool] = False
+    in_target: ClassVar[bool] = False  # Whether the target's checkpoint holds that model.
     reads_target: ClassVar[bool] = False  # Its layers or states, which a pipeline spreads out.
     # Of its latest draft, if some are surer than others. Each bucket has its own acceptance rate.
     confidence_bucket: int = 0

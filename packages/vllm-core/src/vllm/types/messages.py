@@ -88,6 +88,7 @@ class EngineRequest:
     search: BeamSearch | None = None
     adapter: AdapterSource | None = None
     streamed: bool = False  # Whether someone sees each token as it comes.
+    message_ends: tuple[int, ...] = ()  # Positions in the prompt. The prefix cache's hints.
 
 
 class TokenLogprobs(NamedTuple):
