@@ -222,6 +222,7 @@ def test_a_model_that_reads_a_layers_weight_is_refused(plant):
 
 ALWAYS_WHOLE = (
     r"kv_a_proj_with_mqa|q_a_proj|shared_expert_gate|embed_positions|wpe|project_(in|out)"
+    r"|per_layer_\w*(gate|projection)|latent_proj"  # Narrow, and read whole by what follows.
     r"|lm_head"  # Of Baichuan, which normalizes it.
     r"|vision_tower|multi_modal_projector|visual"  # Image encoders.
 )
@@ -237,4 +238,6 @@ ALWAYS_WHOLE = (
 def test_our_families_declare_all_that_can_be_sharded(family):
     whole, reasons = left_whole(family)
     assert not reasons
+    if family == "nemotron-h-latent":  # Its Mamba-2 has one group, which the norm spans.
+        whole = [name for name in whole if not re.search("mixer.(in|out)_proj", name)]
     assert not [name for name in whole if not re.search(ALWAYS_WHOLE, name)]

@@ -24,7 +24,7 @@ class MtpHead(DraftHead):
     def __init__(self, target: Any) -> None:
         super().__init__(config := target.config)
         self.renames = target.mtp_renames  # type: ignore[misc]
-        self._target: list[DecoderLM] = [target]  # In a list, so that it is no submodule.
+        self._logits = target.lm_head.base_logits
         self.embed_tokens = BorrowedEmbedding(target.model.embed_tokens, config.hidden_size)
         self.head = nn.ModuleDict({name: target.make_norm() for name in ("enorm", "hnorm", "norm")})
         self.head["fc"] = Linear(2 * config.hidden_size, config.hidden_size)
@@ -38,7 +38,7 @@ class MtpHead(DraftHead):
         return head["norm"](*head["layer"](head["fc"](x), None, batch, last=False))[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._target[0].lm_head.base_logits(hidden)
+        return self._logits(hidden)
 
 
 class Mtp(HeadDrafter):

@@ -162,8 +162,6 @@ class DecoderLM(CausalLM):
         "use_bidirectional_attention": False,
     }
 
-    lm_head: LMHead
-
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.config = config

@@ -132,7 +132,7 @@ class Parsers:
         schemas = {tool.name: tool.parameters for tool in tools}
 
         constraint = None if forced else constraint
-        held = parser and self._in_own_format(parser, tools, choice, constraint, text)
+        held = self._in_own_format(parser, tools, choice, constraint, text) if parser else None
         if forced and not held:
             if choice.name is None:
                 parser, schema = RequiredCallsParser, calls_schema(schemas, choice.parallel)

@@ -15,6 +15,7 @@ _DIMS = 16, 32, 64, 128
 _SHORT = 8  # Beside prompts, requests of up to this many tokens go one token at a time.
 _PROMPT_LANES = 8  # Prompts that are walked at once.
 _ROWS = 64  # Of a state, for one program. Hopper's matmuls take no fewer.
+_AMD_ROWS = 16  # With more, registers spill.
 
 
 class TritonDeltaRule(TritonOp, DeltaRuleOp):
@@ -80,7 +81,8 @@ class TritonDeltaRule(TritonOp, DeltaRuleOp):
         layout: StateLayout,
         out: Tensor,
     ) -> None:
-        tokens, heads, rows = len(qkv), self.value_heads, min(_ROWS, self.value_dim)
+        tokens, heads = len(qkv), self.value_heads
+        rows = min(_ROWS if self.tuning.ptx else _AMD_ROWS, self.value_dim)
         chunk = 128 // self.dtype.itemsize
         matrices = qkv.new_empty(tokens, heads, 2, chunk)
         factors = qkv.new_empty(heads, 4, tokens, dtype=torch.float32)

@@ -18,7 +18,7 @@ from vllm.api import (
 )
 from vllm_structured import markup
 from vllm_structured.markup import GAP, Parameters, any_of, as_format, const, optional, sequence
-from vllm_structured.parsers.delimited import DelimitedParser
+from vllm_structured.parsers.delimited import DelimitedParser, Signs
 
 MAX_HEADER = 256  # Characters. Text that goes on for longer with no body is content.
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
@@ -291,7 +291,7 @@ class KimiK3Parser(DelimitedParser):
     section = _element("tools")[0] + GAP, GAP + _element("tools")[1]
     call = '<|open|>call tool="{name}" index="{index}"<|sep|>\n', _element("call")[1]
     style = markup.KIMI_K3_XML
-    signs = ("<|open|>", "<|sep|>", "<|close|>"), ()
+    signs = Signs("<|open|>", "<|sep|>", "<|close|>")
     _RESPONSE, _LAST = _element("response"), _element("message")[1]
 
     @classmethod

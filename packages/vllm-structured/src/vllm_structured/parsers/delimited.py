@@ -10,6 +10,17 @@ from vllm_structured.markup import GAP, Parameters, as_format, lead, read_markup
 from vllm_structured.parsers.parameters import read_parameters
 
 
+class Signs:
+    """What a chat template has if it asks for a format, and what it lacks."""
+
+    def __init__(self, *texts: str, without: tuple[str, ...] = ()) -> None:
+        self._texts, self._without = texts, without
+
+    def are_in(self, template: str) -> bool:
+        found = bool(self._texts) and all(each in template for each in self._texts)
+        return found and not any(each in template for each in self._without)
+
+
 class DelimitedParser(ToolParser):
     """A subclass sets templates, as in `markup`. Calls may come anywhere in a reply."""
 
@@ -21,8 +32,7 @@ class DelimitedParser(ToolParser):
     style: ClassVar[str | Parameters] = "json"  # Of the arguments.
     name_prefix: ClassVar[str] = ""
     ends_reasoning: ClassVar[bool] = False  # Whether a call may come before reasoning is closed.
-    # A template asks for this format if it has all of the first texts, and none of the second.
-    signs: ClassVar[tuple[tuple[str, ...], tuple[str, ...]]] = (), ()
+    signs: ClassVar[Signs] = Signs()
 
     def __init_subclass__(cls) -> None:
         if not hasattr(cls, "call"):
@@ -34,8 +44,7 @@ class DelimitedParser(ToolParser):
 
     @classmethod
     def recognizes(cls, chat_template: str) -> bool:
-        present, absent = ([each in chat_template for each in texts] for texts in cls.signs)
-        return bool(present) and all(present) and not any(absent)
+        return cls.signs.are_in(chat_template)
 
     @classmethod
     def reply_format(cls, shape: ReplyShape) -> TagFormat | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from vllm.api import Cursor, Reading, Reply
 from vllm_structured.markup import GEMMA_QUOTE
-from vllm_structured.parsers.delimited import DelimitedParser
+from vllm_structured.parsers.delimited import DelimitedParser, Signs
 from vllm_structured.parsers.literals import MAX_DEPTH, read_symbol
 from vllm_structured.parsers.typed import ValueSchema, as_json, inside_string
 
@@ -19,7 +19,7 @@ class Gemma4Parser(DelimitedParser):
     markers = (GEMMA_QUOTE,)
     call, style = ("<|tool_call>call:{name}", "<tool_call|>"), "gemma"
     ends_reasoning = True
-    signs = ("<|tool_call>", GEMMA_QUOTE), ()
+    signs = Signs("<|tool_call>", GEMMA_QUOTE)
 
     def read_arguments(
         self, text: Cursor, reply: Reply, name: str, id: str | None

@@ -18,7 +18,7 @@ from vllm.api import (
     read_call_list,
 )
 from vllm_structured.markup import GAP
-from vllm_structured.parsers.delimited import DelimitedParser
+from vllm_structured.parsers.delimited import DelimitedParser, Signs
 
 _NAME = re.compile(r"[\w.-]*")
 
@@ -33,7 +33,9 @@ class HermesParser(DelimitedParser):
 
     section, one_per_section = ("<tool_call>\n", "\n</tool_call>"), True
     call = _object()
-    signs = ("<tool_call>",), ("<function=", "<arg_key>", "<invoke")  # Those put XML in the tags.
+    signs = Signs(
+        "<tool_call>", without=("<function=", "<arg_key>", "<invoke")
+    )  # Those put XML in the tags.
 
     def read(self, text: Cursor, reply: Reply) -> Reading[None]:
         opening, closing = (each.strip("\n[]") for each in self.section)
@@ -54,12 +56,12 @@ class HermesParser(DelimitedParser):
 class InternLMParser(HermesParser):
     section = "<|action_start|><|plugin|>\n", "\n<|action_end|>"
     call = _object("parameters")
-    signs = ("<|action_start|>",), ()
+    signs = Signs("<|action_start|>")
 
 
 class NemotronJsonParser(HermesParser):
     section, one_per_section, separator = ("<TOOLCALL>[", "]</TOOLCALL>"), False, ",\n"
-    signs = ("<TOOLCALL>",), ()
+    signs = Signs("<TOOLCALL>")
 
 
 class Llama3JsonParser(DelimitedParser):
@@ -67,7 +69,7 @@ class Llama3JsonParser(DelimitedParser):
 
     markers = ("<|python_tag|>",)
     call, separator = _object("parameters"), ";\n"
-    signs = ("<|start_header_id|>", '"parameters": '), ()
+    signs = Signs("<|start_header_id|>", '"parameters": ')
 
     @classmethod
     def reply_format(cls, shape: ReplyShape) -> TagFormat | None:
@@ -98,7 +100,7 @@ class MistralParser(DelimitedParser):
     markers = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
     section, separator, first_gap = ("[TOOL_CALLS]\n[", "]"), ",\n", " "
     call = _object()[0], "{id_member}\n}"
-    signs = ("[TOOL_CALLS]",), ()
+    signs = Signs("[TOOL_CALLS]")
 
     @classmethod
     def for_tokenizer(cls, tokenizer: Any) -> type[ToolParser]:
@@ -150,7 +152,7 @@ class KimiK2Parser(DelimitedParser):
         "\n<|tool_call_end|>",
     )
     name_prefix, ends_reasoning = "functions.", True
-    signs = ("<|tool_calls_section_begin|>",), ()
+    signs = Signs("<|tool_calls_section_begin|>")
 
     def call_id(self, name: str, fields: Mapping[str, str]) -> str:
         """Its template writes only a call's id, so that has to name the tool."""
@@ -167,12 +169,12 @@ _BEGIN, _SEPARATOR, _END = map(_deepseek, ("tool call begin", "tool sep", "tool 
 class DeepseekV3Parser(DelimitedParser):
     section = _deepseek("tool calls begin") + GAP, GAP + _deepseek("tool calls end")
     call = f"{_BEGIN}function{_SEPARATOR}{{name}}\n```json\n", f"\n```\n{_END}"
-    signs = (_BEGIN, "```json"), ()
+    signs = Signs(_BEGIN, "```json")
 
 
 class DeepseekV31Parser(DeepseekV3Parser):
     call = f"{_BEGIN}{{name}}{_SEPARATOR}\n", f"\n{_END}"
-    signs = (_BEGIN,), ("```json",)
+    signs = Signs(_BEGIN, without=("```json",))
 
 
 def _give_back(text: Cursor, reply: Reply, marker: str) -> Reading[None]:

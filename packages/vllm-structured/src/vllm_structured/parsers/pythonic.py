@@ -1,7 +1,7 @@
 """Calls written as a Python list. Each is sent when it is whole."""
 
 from vllm.api import Cursor, Reading, Reply, ReplyShape, TagFormat
-from vllm_structured.parsers.delimited import DelimitedParser
+from vllm_structured.parsers.delimited import DelimitedParser, Signs
 from vllm_structured.parsers.literals import WORD, read_items, read_keyword, read_symbol
 from vllm_structured.parsers.typed import as_json
 
@@ -67,7 +67,7 @@ class PythonicParser(_PythonCalls):
 
 class Lfm2Parser(_PythonCalls):
     section = "<|tool_call_start|>[", "]<|tool_call_end|>"
-    signs = ("<|tool_call_start|>",), ()
+    signs = Signs("<|tool_call_start|>")
 
     def read(self, text: Cursor, reply: Reply) -> Reading[None]:
         opening, closing = self.section[0][:-1], self.section[1][1:]

@@ -26,11 +26,14 @@ class TemplateParser(ToolParser):
 
     @classmethod
     def for_tokenizer(cls, tokenizer: Any) -> type[ToolParser]:
-        if not (described := getattr(tokenizer, "response_template", None)):
+        described: dict[str, Any] = getattr(tokenizer, "response_template", None) or {}
+        if not described:
             message = "The parser 'hf' needs a response_template in the tokenizer's config."
             raise VLLMValidationError(message, parameter="tool_call_parser")
         fields = described.get("fields", {})
-        thought = next((fields[name] for name in _REASONING_FIELDS if name in fields), {})
+        thought: dict[str, Any] = next(
+            (fields[name] for name in _REASONING_FIELDS if name in fields), {}
+        )
 
         class OwnReasoning(ReasoningParser):
             start = _tag(thought, "open", ReasoningParser.start)

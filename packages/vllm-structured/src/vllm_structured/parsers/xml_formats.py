@@ -6,7 +6,7 @@ from typing import Any
 from vllm.api import Cursor, Reading, Reply, ReplyShape, ToolParser
 from vllm_structured import markup
 from vllm_structured.markup import DSML, Parameters, read_markup
-from vllm_structured.parsers.delimited import DelimitedParser
+from vllm_structured.parsers.delimited import DelimitedParser, Signs
 from vllm_structured.parsers.literals import MAX_DEPTH
 from vllm_structured.parsers.reasoning import token_suffix
 from vllm_structured.parsers.typed import ValueSchema, as_json
@@ -16,23 +16,23 @@ class Qwen3CoderParser(DelimitedParser):
     section, one_per_section = ("<tool_call>\n", "\n</tool_call>"), True
     call, style = ("<function={name}>\n", "</function>"), markup.QWEN_XML
     ends_reasoning = True
-    signs = ("<tool_call>", "<function="), ("<seed:",)
+    signs = Signs("<tool_call>", "<function=", without=("<seed:",))
 
 
 class MiMoParser(Qwen3CoderParser):
     style = replace(markup.QWEN_XML, padded=False)
-    signs = (), ()
+    signs = Signs()
 
 
 class SeedOssParser(MiMoParser):
     section = "<seed:tool_call>\n", "\n</seed:tool_call>"
-    signs = ("<seed:tool_call>",), ()
+    signs = Signs("<seed:tool_call>")
 
 
 class GlmParser(DelimitedParser):
     call, style = ("<tool_call>{name}\n", "</tool_call>"), markup.GLM_XML
     ends_reasoning = True
-    signs = ("<tool_call>", "<arg_key>"), ("<tool_sep",)
+    signs = Signs("<tool_call>", "<arg_key>", without=("<tool_sep",))
 
 
 def _hunyuan(suffix: str) -> type[ToolParser]:
@@ -45,7 +45,7 @@ def _hunyuan(suffix: str) -> type[ToolParser]:
             f"<arg_key{suffix}>{{name}}</arg_key{suffix}>\n<arg_value{suffix}>",
             f"</arg_value{suffix}>",
         )
-        signs = ("<tool_sep", "<arg_key"), ()
+        signs = Signs("<tool_sep", "<arg_key")
 
         @classmethod
         def for_tokenizer(cls, tokenizer: Any) -> type[ToolParser]:
@@ -61,7 +61,7 @@ class MiniMaxM2Parser(DelimitedParser):
     section = "<minimax:tool_call>\n", "\n</minimax:tool_call>"
     call, style = ('<invoke name="{name}">\n', "</invoke>"), markup.MINIMAX_XML
     ends_reasoning = True
-    signs = ("<minimax:tool_call>",), ()
+    signs = Signs("<minimax:tool_call>")
 
 
 class DeepseekV32Parser(DelimitedParser):
@@ -69,19 +69,19 @@ class DeepseekV32Parser(DelimitedParser):
     call = f'<{DSML}invoke name="{{name}}">\n', f"</{DSML}invoke>"
     style = markup.XML_STYLES["deepseek_xml"]
     ends_reasoning = True
-    signs = (DSML, "function_calls>"), ()
+    signs = Signs(DSML, "function_calls>")
 
 
 class DeepseekV4Parser(DeepseekV32Parser):
     section = f"<{DSML}tool_calls>\n", f"\n</{DSML}tool_calls>"
-    signs = (DSML, "tool_calls>"), ("function_calls>",)
+    signs = Signs(DSML, "tool_calls>", without=("function_calls>",))
 
 
 class DeepseekV41Parser(DeepseekV32Parser):
     section = f"<{DSML} calls>\n", f"\n</{DSML} calls>"
     call = f'<{DSML} invoke name="{{name}}">\n', f"</{DSML} invoke>"
     style = markup.XML_STYLES["deepseek_v4_1_xml"]
-    signs = (DSML, " calls>"), ()
+    signs = Signs(DSML, " calls>")
 
 
 _M3 = "]<]minimax[>["
@@ -92,7 +92,7 @@ class MiniMaxM3Parser(DelimitedParser):
 
     section = f"{_M3}<tool_call>\n", f"\n{_M3}</tool_call>"
     call = f'{_M3}<invoke name="{{name}}">', f"{_M3}</invoke>"
-    signs = (_M3,), ()
+    signs = Signs(_M3)
 
     @classmethod
     def reply_format(cls, shape: ReplyShape) -> None:

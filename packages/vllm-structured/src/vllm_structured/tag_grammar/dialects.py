@@ -76,7 +76,8 @@ class _WithPythonConstants(Dialect, ABC):
         return f"({super().constant(value)}{also})"
 
     def typed(self, kind: str, parts: list[Schema], depth: int) -> str:
-        if values := {"boolean": [True, False], "null": [None]}.get(kind):
+        if kind in ("boolean", "null"):
+            values = (True, False) if kind == "boolean" else (None,)
             return self.lark.terminal(either(map(self.constant, values)))
         return super().typed(kind, parts, depth)
 

@@ -56,7 +56,7 @@ class ContentReader:
         """Each tool's result in it is a message of its own."""
         role = checks.choice(f"{field}.role", message.get("role"), ("user", "assistant", "system"))
         earlier: list[Message] = []
-        own, thoughts = Message(role=role, field=field), []
+        own, thoughts = Message(role=role, field=field), list[str]()
         for path, block in _blocks(f"{field}.content", message.get("content")):
             match role, (kind := block.get("type")):
                 case "user", "tool_result" | "mcp_tool_result":

@@ -188,10 +188,10 @@ class ResponseReply(BlockReply):
 
     def _reasoning_tokens(self) -> int:
         """Those up to the closing tag's last, or all if it never came."""
-        spellings = self.requests[0].token_bytes
-        if self.blocks[0].kind != "reasoning" or spellings is None:
+        spellings, tags = self.requests[0].token_bytes, self._reasoning_parser
+        if self.blocks[0].kind != "reasoning" or spellings is None or tags is None:
             return 0
-        pieces, end = [spellings[x] for x in self.token_ids], self._reasoning_parser.end.encode()
+        pieces, end = [spellings[x] for x in self.token_ids], tags.end.encode()
         if (at := b"".join(pieces).find(end)) < 0:
             return len(pieces)
         return bisect_left(list(itertools.accumulate(map(len, pieces))), at + len(end)) + 1

@@ -74,9 +74,8 @@ class ResponsesRequest(ConversationRequest):
         system = Message(role="system", parts=instructions, field="instructions")
         choice = toolbox.read_choice(self.tool_choice, self.parallel_tool_calls is not False)
         tools, choice = toolbox.resolve(choice)
-        effort = optional_text(
-            *reader.updates.get("reasoning", ("reasoning", self.reasoning)), "effort"
-        )
+        field, reasoning = reader.updates.get("reasoning", ("reasoning", self.reasoning or {}))
+        effort = optional_text(field, reasoning, "effort")
         field, text = reader.updates.get("text", ("text", self.text or {}))
         format = output_format(f"{field}.format", text.get("format"), _FORMATS)
         conversation = Conversation(
