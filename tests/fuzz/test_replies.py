@@ -2,10 +2,12 @@
 
 import itertools
 import json
+import re
 
 import pytest
 
 from support import fuzzing
+from support.call_formats import WRITERS
 from support.replies import read, tool
 from vllm.frontend.stops import StopScanner
 from vllm.parsers import Parsers
@@ -25,6 +27,8 @@ GOOD = {
     "mistral": f'a [TOOL_CALLS][{CALL}, {CALL}] b [TOOL_CALLS]f[CALL_ID]x[ARGS]{{"a": 1}} c',
     "pythonic": """[f(a=[1, 'b\\n'], c={"d": (None, -2.5)}), f()] a""",
 }
+_CALLS = [("f", {"a": "b\nc", "d": {"e": [1, "g"]}}), ("f", {})]
+GOOD = {name: f"{write(_CALLS)} a" for name, write in WRITERS.items()} | GOOD
 
 
 def plan(name, choice="auto"):
@@ -44,9 +48,10 @@ def in_order(plan, pieces):
 @pytest.mark.parametrize("name", GOOD)
 def test_any_text_reads_alike_however_it_is_cut(runs, name):
     plans = [*[plan(name)] * 4, plan(name, "required"), plan(name, tool("f"))]
+    marks = SOUP + re.findall("<[^<]*", GOOD[name])
     for rng in runs(400):
-        soup = fuzzing.text(rng, SOUP, 12)
-        text = rng.choice([soup, *(fuzzing.damaged_text(rng, GOOD[name], SOUP) for _ in range(3))])
+        soup = fuzzing.text(rng, marks, 12)
+        text = rng.choice([soup, *(fuzzing.damaged_text(rng, GOOD[name], marks) for _ in range(3))])
         chosen, pieces = rng.choice(plans), fuzzing.cut(rng, text)
         message = read(chosen, text)
         assert read(chosen, pieces) == message, text
@@ -57,7 +62,7 @@ def test_any_text_reads_alike_however_it_is_cut(runs, name):
 def test_each_built_in_parser_is_fuzzed():
     found = map(TOOL_PARSERS.load, TOOL_PARSERS.names())
     built_in = {parser for parser in found if parser.__module__.startswith("vllm_structured.")}
-    assert built_in == set(map(TOOL_PARSERS.load, GOOD))
+    assert built_in == set(map(TOOL_PARSERS.load, [*GOOD, "hf"]))  # That is Transformers' reader.
 
 
 def test_a_python_value_reads_as_python_writes_it(runs):

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 
 import pytest
 
@@ -35,20 +34,6 @@ def test_calls_read_back(name):
             "tool_calls",
         )
         assert read(plan, list(text)) == message
-
-
-@pytest.mark.parametrize("name", WRITERS)
-def test_damage_changes_a_stream_and_a_whole_reply_alike(name):
-    rng, plan, whole = random.Random(0), plan_for(name), WRITERS[name](CALLS)
-    marks = [*re.findall(r"<[^<]*|\[\w+\]", whole), *"\"'{}[]<>,:= \n"]
-    for _ in range(150):
-        text = rng.choice(["", " ", "Sure. "]) + whole
-        for _ in range(rng.randint(1, 3)):
-            at = rng.randrange(len(text) + 1)
-            text = text[:at] + rng.choice(marks) + text[at + rng.choice([0, 0, 1, 9, 999]) :]
-        size = rng.randint(2, 9)
-        pieces = [text[at : at + size] for at in range(0, len(text), size)]
-        assert read(plan, pieces) == read(plan, list(text)) == read(plan, text), text
 
 
 @pytest.mark.parametrize("name", WRITERS)

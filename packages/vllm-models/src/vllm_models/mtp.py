@@ -50,7 +50,7 @@ class Mtp(HeadDrafter):
                 f"{type(target).__name__} has no layer for multi-token prediction that is "
                 "implemented. Use another method, such as ngram."
             )
-        self.tapped = [target.model.norm]
+        self.tapped, target.model.narrows = [target.model.norm], False
         return load_model(MtpHead(target), self.config, self.platform, ops)
 
     def read_taps(self, streams: Tensor) -> Tensor:

@@ -137,15 +137,18 @@ class DecoderLayer(nn.Module):
 
 
 class Decoder(nn.Module):
+    narrows = True  # Whether its last layer drops the tokens whose logits nobody wants.
+
     def __init__(self, embedding: Embedding, layers: Iterable[nn.Module], norm: RMSNorm) -> None:
         super().__init__()
         self.embed_tokens, self.layers, self.norm = embedding, nn.ModuleList(layers), norm
 
     def forward(self, batch: Batch) -> Tensor:
         x, residual = batch.embed(self.embed_tokens), None
-        narrowing = 0 if self.norm.residual_taps else len(self.layers)  # A tap wants every token.
         for number, layer in enumerate(self.layers, 1):
-            x, residual = layer(x, residual, batch, last=number == narrowing)
+            x, residual = layer(
+                x, residual, batch, last=number == len(self.layers) and self.narrows
+            )
         return self.norm(x, residual)[0]
 
 
