@@ -106,6 +106,7 @@ def test_adapters_are_replayed_and_the_same_in_any_batch(monkeypatch):
         assert calls_from_python(monkeypatch, llm, requests[0]) == 3  # With the head's delta.
 
 
+@pytest.mark.thorough
 def test_a_real_model_gives_the_same_answer_in_any_batch():
     check_same_answer(SMOL, "bfloat16", *random_prompts(40), tokens=12)
 

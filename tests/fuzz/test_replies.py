@@ -28,6 +28,7 @@ GOOD = {
     "pythonic": """[f(a=[1, 'b\\n'], c={"d": (None, -2.5)}), f()] a""",
 }
 _CALLS = [("f", {"a": "b\nc", "d": {"e": [1, "g"]}}), ("f", {})]
+QUICK = [*GOOD, "qwen3_coder", "openai"]
 GOOD = {name: f"{write(_CALLS)} a" for name, write in WRITERS.items()} | GOOD
 
 
@@ -45,7 +46,9 @@ def in_order(plan, pieces):
     return "".join(marked)
 
 
-@pytest.mark.parametrize("name", GOOD)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.thorough] * (x not in QUICK)) for x in GOOD]
+)
 def test_any_text_reads_alike_however_it_is_cut(runs, name):
     plans = [*[plan(name)] * 4, plan(name, "required"), plan(name, tool("f"))]
     marks = SOUP + re.findall("<[^<]*", GOOD[name])

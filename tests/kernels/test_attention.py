@@ -15,6 +15,7 @@ from support.gpu import (
     HOPPER,
     REAL,
     assert_rows_close,
+    costly,
     gpu_platform,
     needs_gpu,
     needs_hopper,
@@ -48,6 +49,12 @@ def check(spec, padded, offset=0, backend=TritonAttention, limit=None):
 
 class TestTriton(AttentionSuite):
     backend, dtypes, steps = "triton", DTYPES if REAL else [torch.float32], STEPS
+
+    def pytest_generate_tests(self, metafunc):
+        if "name" in metafunc.fixturenames:
+            names = [pytest.param(x, marks=costly * (x != "plain")) for x in self.specs]
+            metafunc.parametrize("name", names)
+            metafunc.parametrize("dtype", self.dtypes, ids=str)
 
     @pytest.fixture
     def platform(self):
@@ -169,7 +176,12 @@ def test_hopper_blocks_share_all_pages_evenly():
 
 @pytest.mark.parametrize(
     ("padded", "options"),
-    [(False, {}), (True, {}), (True, {"radius": 70}), (False, {"bias_reach": 40})],
+    [
+        (True, {}),
+        pytest.param(False, {}, marks=costly),
+        pytest.param(True, {"radius": 70}, marks=costly),
+        pytest.param(False, {"bias_reach": 40}, marks=costly),
+    ],
 )
 def test_bidirectional_attention(padded, options):
     spec = replace(_BASE, head_dim=32, rotary_dim=0, dtype=HALVES[0], bidirectional=True, **options)

@@ -3,14 +3,16 @@
 import pytest
 
 from support.checkpoints import checkpoint, random_prompts
-from support.gpu import REAL, Interpreted
+from support.gpu import REAL, Interpreted, costly
 from support.oracle import oracle
 from vllm import LLM, SamplingParams
 from vllm.plugins.kinds import PLATFORMS
 
 
 @pytest.mark.skipif(REAL, reason="tests/gpu does this on the device")
-@pytest.mark.parametrize("family", ["qwen3", "gpt2", "jamba", "deepseek-v3"])
+@pytest.mark.parametrize(
+    "family", ["qwen3", *(pytest.param(x, marks=costly) for x in ("gpt2", "jamba", "deepseek-v3"))]
+)
 def test_matches_transformers(family, monkeypatch):
     monkeypatch.setattr(PLATFORMS, "_claims", dict(PLATFORMS._claims))
     PLATFORMS.register("interpreted", Interpreted)

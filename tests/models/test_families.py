@@ -37,7 +37,8 @@ class TestFamily(ModelSuite):
     def test_replayed(self, case, llm, monkeypatch):
         super().test_replayed(case, llm, monkeypatch)
 
-    @pytest.mark.parametrize("overlap", [True, pytest.param(False, marks=pytest.mark.thorough)])
+    @pytest.mark.thorough
+    @pytest.mark.parametrize("overlap", [True, False])
     def test_chunked_and_under_preemption(self, case, overlap):
         super().test_chunked_and_under_preemption(case, overlap)
 

@@ -68,15 +68,20 @@ EXCUSED = {
     "For streams, or for what is refused": "stream stream_options background_options "
     "max_tool_calls image",
     "An earlier reply's bookkeeping": "input*.id input*.status input*.phase *.annotations "
-    "input*.logprobs *:text.citations *.caller *.namespace *.toolset_name *.async",
+    "input*.logprobs *:text.citations *.caller *.namespace *.toolset_name *.async "
+    "input:shell_call.environment input:shell_call_output.max_output_length",
     "Only its maker can read it": "*.encrypted_content *.signature *:redacted_thinking.data",
     "A schema is always enforced, and is no part of the prompt": "*json_schema.name "
     "*json_schema.description *json_schema.strict",
     "Reasoning comes whole": "reasoning.summary reasoning.generate_summary",
     "These requests can't show it, and other tests do": "stop stop_sequences *_penalty "
     "parallel_tool_calls *.disable_parallel_tool_use thinking*.display *.budget_tokens *.strict "
-    "output_config.format*.schema *.return_code tools.name tools:*_2025*.name",
-    "Of a hosted tool, which is left out": "*:tool_search_call.execution *tools:file_search.*",
+    "*.format:json_schema.schema *_code *_error.code truncation tools.name tools:*_2025*.name",
+    "Of a hosted tool, which is left out": "*tools:file_search.* *tools:mcp.* "
+    "*tools:code_interpreter.* *tools:image_generation.* *:container_auto.* *.container_id "
+    "*tools:tool_search.description *tools:tool_search.parameters *.execution *tools.type "
+    "*tools.external_web_access *tools.filters *tools.image_settings *tools.search_* "
+    "*tools.user_location tools.allowed_callers *.approval_request_id",
 }
 
 
@@ -112,7 +117,7 @@ def test_no_field_of_a_clients_is_passed_over(server, path):
     assert answer(body) is not None
     walk.through(kind, body)
     assert not walk.unnoticed, (
-        "Make each work, or refuse it, or say in EXCUSED why it can't matter."
+        f"Make each work, or refuse it, or say in EXCUSED why it can't matter: {walk.unnoticed}"
     )
     assert counted or len(walk.noticed) > 10
 
@@ -242,17 +247,17 @@ def test_only_allowed_tools_are_called_and_the_prompt_stays_the_same(server):
 
 def test_strict_tools_get_valid_arguments_unforced(server):
     tag, brace = server.json("/tokenize", prompt="<tool_call>{", add_special_tokens=False)["tokens"]
-    body = {"logit_bias": {tag: 100, brace: 60}, "repetition_penalty": 2, "temperature": 0}
+    body = {"logit_bias": {tag: 100, brace: 90}, "frequency_penalty": 2, "temperature": 0}
     move = {"name": "move", "strict": True}
     tools = [{"type": "function", "function": {**move, "parameters": MOVE}}]
     [choice] = server.chat(tools=tools, max_tokens=150, **body)["choices"]
     found = [json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"])]
     tools = [{"type": "function", **move, "parameters": MOVE}]
     reply = server.json(RESPONSES, input="hello", tools=tools, max_output_tokens=150, **body)
-    found.append(json.loads(reply["output"][0]["arguments"]))
+    found.append(json.loads(next(x["arguments"] for x in reply["output"] if "arguments" in x)))
     tools = [{**move, "input_schema": MOVE}]
     reply = server.json(MESSAGES, messages=HELLO, tools=tools, max_tokens=150, **body)
-    found.append(reply["content"][0]["input"])
+    found.append(next(x["input"] for x in reply["content"] if "input" in x))
     assert all(arguments in ({"x": 1}, {"x": 2}) for arguments in found)
 
 

@@ -17,6 +17,7 @@ DEVICE = "cuda" if REAL else "cpu"
 HALVES = [torch.bfloat16, torch.float16] if REAL else [torch.float16]
 DTYPES = [*HALVES, torch.float32]
 
+costly = [] if REAL else [pytest.mark.thorough]  # Marks for what takes the interpreter long.
 needs_gpu = pytest.mark.skipif(not REAL, reason="needs a GPU")
 HOPPER = REAL and torch.cuda.get_device_capability() == (9, 0)
 needs_hopper = pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")

@@ -246,7 +246,8 @@ def test_over_http_with_nothing_allowed_by_default(llm, site, folder):
                 assert reason in server.post(path, body).json()["error"]["message"]
         for path, body in in_other_apis(*map(data_url, images)):
             usage = server.json(path, **body)["usage"]
-            assert usage["input_tokens"] == len(expected.prompt_token_ids)
+            cached = usage.get("cache_read_input_tokens", 0)
+            assert usage["input_tokens"] + cached == len(expected.prompt_token_ids)
         reply = server.chat(
             messages, n=2, temperature=1, top_k=1, ignore_eos=True, return_token_ids=True
         )
