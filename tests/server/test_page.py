@@ -249,7 +249,8 @@ def test_only_scrolling_up_stops_the_scrolling(visit, server):
     grow()
     grow()
     wait_until(page, "log.scrollTop == 100")
-    page.locator("#log").evaluate("log => log.scrollTop = log.scrollHeight")
+    scroll_as_it_grows = "log.scrollTop = log.scrollHeight; log.style.paddingBottom = '200px'"
+    page.locator("#log").evaluate(f"log => {{ {scroll_as_it_grows} }}")
     grow()
     wait_until(page, at_end)
 

@@ -87,7 +87,7 @@ function save() {
 }
 
 // The end stays in view as the log or its window changes size, until the reader scrolls up.
-let [following, lastTop] = [true, 0];
+let [following, lastTop, lastEnd] = [true, 0, 0];
 const resizes = new ResizeObserver(() => {
   noteScroll();
   if (following) $("log").scrollTop = $("log").scrollHeight;
@@ -96,9 +96,11 @@ const resizes = new ResizeObserver(() => {
 
 function noteScroll() {
   const { scrollTop, scrollHeight, clientHeight } = $("log");
-  if (scrollHeight - scrollTop - clientHeight < 4) following = true;
+  const end = scrollHeight - clientHeight;
+  // The log may have grown between a scroll to its end and this event.
+  if (end - scrollTop < 4 || (scrollTop > lastTop && lastEnd - scrollTop < 4)) following = true;
   else if (scrollTop < lastTop) following = false;
-  lastTop = scrollTop;
+  [lastTop, lastEnd] = [scrollTop, end];
 }
 
 function show(...nodes) {
