@@ -27,6 +27,7 @@ def const(text):
     ("format", "pattern"),
     [
         (TRIGGERED, f"({FREE}{CALL})*{FREE}"),
+        (TRIGGERED | {"triggers": ["<a"] * 9}, f"({FREE}{CALL})*{FREE}"),  # One grammar has it all.
         (TRIGGERED | {"at_least_one": True}, f"({CALL}{FREE})+"),
         (TRIGGERED | {"stop_after_first": True}, f"{FREE}({CALL})?"),
         (TRIGGERED | {"excludes": ["11"]}, f"(((?!<a|11).)*{CALL})*((?!<a|11).)*"),

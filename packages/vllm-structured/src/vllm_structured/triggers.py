@@ -13,7 +13,8 @@ import numpy as np
 from vllm.api import TagFormat, TokenConstraint, Vocabulary, allows, fork
 
 MAX_PROBES = 512  # Masks that are worked out to learn how a token may go on past a trigger.
-MAX_TRIGGER_BYTES = 512  # Of them all. A longer list is left to the grammar.
+# Each trigger may take a grammar of its own. Past either limit, one grammar holds the whole text.
+MAX_TRIGGERS, MAX_TRIGGER_BYTES = 8, 512
 
 Start = Callable[[], TokenConstraint]
 
@@ -29,10 +30,10 @@ def spellings(format: Any, key: str) -> list[str]:
 
 def after_trigger(format: TagFormat, trigger: str) -> TagFormat:
     """What may follow `trigger` in a format of `triggered_tags`."""
-    tags = []
+    tags, triggers = [], tuple(spellings(format, "triggers"))
     for tag in format["tags"]:
         begins = spellings(tag, "begin")
-        if not any(x.startswith(tuple(spellings(format, "triggers"))) for x in begins):
+        if not any(x.startswith(triggers) for x in begins):
             raise ValueError(f"its tag that begins {begins!r:.100} has no trigger")
         if rests := [x.removeprefix(trigger) for x in begins if x.startswith(trigger)]:
             tags.append(tag | {"begin": rests})
@@ -48,7 +49,8 @@ def free_triggers(format: TagFormat) -> list[str]:
         return []
     triggers = spellings(format, "triggers")
     short = all(triggers) and len("".join(triggers).encode()) <= MAX_TRIGGER_BYTES
-    return triggers if short and isinstance(format.get("tags"), list) else []
+    few = len(triggers) <= MAX_TRIGGERS
+    return triggers if few and short and isinstance(format.get("tags"), list) else []
 
 
 class TriggerMasks:
@@ -67,7 +69,7 @@ class TriggerMasks:
         begun = {trigger[:n] for trigger in self.starts for n in range(len(trigger))}
         self.whole = re.compile(b"|".join(map(re.escape, self.starts)))
         self.begun = re.compile(b"(?:%b)\\Z" % b"|".join(map(re.escape, begun)))
-        self._probed: dict[tuple[bytes, bytes], tuple[TokenConstraint, np.ndarray] | None] = {}
+        self._probed: dict[tuple[bytes, bytes], tuple[TokenConstraint, np.ndarray]] = {}
         closers = {token for trigger in self.starts for token in spelling.going_past(trigger[-1])}
         self.banned = {}  # After each start of a trigger: the words of the mask that change.
         for text in begun:

@@ -31,6 +31,7 @@ class DelimitedParser(ToolParser):
     one_per_section: ClassVar[bool] = False
     style: ClassVar[str | Parameters] = "json"  # Of the arguments.
     name_prefix: ClassVar[str] = ""
+    is_marked: ClassVar[bool] = True  # Whether a call's opening sets it apart from free text.
     ends_reasoning: ClassVar[bool] = False  # Whether a call may come before reasoning is closed.
     signs: ClassVar[Signs] = Signs()
 
@@ -52,6 +53,8 @@ class DelimitedParser(ToolParser):
             return shape.answer
         triggers, rest = cls._openings()
         if not shape.forced and shape.answer is None:
+            if not cls.is_marked:
+                return None
             more = bool(cls.section[0]) and not cls.one_per_section
             tag = cls._calls(triggers, rest, shape.tools, more)
             return {"type": "triggered_tags", "triggers": list(triggers), "tags": [tag]}

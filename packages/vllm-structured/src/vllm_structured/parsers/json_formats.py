@@ -10,8 +10,6 @@ from vllm.api import (
     Cursor,
     Reading,
     Reply,
-    ReplyShape,
-    TagFormat,
     ToolParser,
     read_arguments,
     read_call,
@@ -68,13 +66,8 @@ class Llama3JsonParser(DelimitedParser):
     """`{"name": "f", "parameters": {...}}` at the reply's start; semicolons join calls."""
 
     markers = ("<|python_tag|>",)
-    call, separator = _object("parameters"), ";\n"
+    call, separator, is_marked = _object("parameters"), ";\n", False
     signs = Signs("<|start_header_id|>", '"parameters": ')
-
-    @classmethod
-    def reply_format(cls, shape: ReplyShape) -> TagFormat | None:
-        """In free text, nothing marks a call."""
-        return super().reply_format(shape) if shape.forced or shape.answer else None
 
     def read(self, text: Cursor, reply: Reply) -> Reading[None]:
         reply.content((yield from text.space()))

@@ -1,6 +1,6 @@
 """Calls written as a Python list. Each is sent when it is whole."""
 
-from vllm.api import Cursor, Reading, Reply, ReplyShape, TagFormat
+from vllm.api import Cursor, Reading, Reply
 from vllm_structured.parsers.delimited import DelimitedParser, Signs
 from vllm_structured.parsers.literals import WORD, read_items, read_keyword, read_symbol
 from vllm_structured.parsers.typed import as_json
@@ -42,16 +42,11 @@ class PythonicParser(_PythonCalls):
     """`[f(city="Oslo", days=3), g()]` at the reply's start."""
 
     markers = ("<|python_start|>", "<|python_end|>", "<|python_tag|>")
-    section = "[", "]"
+    section, is_marked = ("[", "]"), False
 
     @classmethod
     def recognizes(cls, chat_template: str) -> bool:
         return "<|python_start|>" in chat_template or "[func_name1(" in chat_template
-
-    @classmethod
-    def reply_format(cls, shape: ReplyShape) -> TagFormat | None:
-        """In free text, nothing marks a call."""
-        return super().reply_format(shape) if shape.forced or shape.answer else None
 
     def read(self, text: Cursor, reply: Reply) -> Reading[None]:
         opening, closing, tag = self.markers[:3]
