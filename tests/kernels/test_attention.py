@@ -21,7 +21,7 @@ from support.gpu import (
     needs_hopper,
     randn,
 )
-from vllm.api import AttentionBackend, MLASpec, StepShape
+from vllm.api import AttentionBackend, MLASpec, Retention, StepShape
 from vllm.testing import AttentionRun as Run
 from vllm.testing import AttentionSuite, attention, check_attention
 from vllm_kernels_cuda.hopper import mla
@@ -119,6 +119,15 @@ HOPPER_SPECS = {
     "normed": replace(SPECS["normed"], num_heads=14),
     "small": replace(_BASE, num_heads=2, head_dim=64, rotary_dim=0),
     "crowded": replace(SPECS["normed"], num_heads=20, num_kv_heads=1, head_dim=64, rotary_dim=64),
+    "sinks": SPECS["sinks"],
+    "sinks with no window": replace(SPECS["sinks"], retention=Retention(), num_heads=12),
+    "chunked": SPECS["chunked"],
+    "chunks of whole pages": replace(SPECS["chunked"], retention=Retention(128)),
+    "wide": replace(SPECS["wide"], num_heads=12, num_kv_heads=2, rotary_dim=64, qk_norm_eps=1e-6),
+    "wide window": replace(
+        SPECS["wide"], num_heads=2, retention=Retention(1000), qk_norm_eps=1e-6, value_norm=True
+    ),
+    "partial RoPE": replace(_BASE, rotary_dim=96),
 }
 
 
@@ -144,6 +153,8 @@ FP8_SPECS = {
     ),
     "turned": replace(_UNTURNED, rotary_dim=128, qk_norm_eps=1e-6),
 }
+if REAL:
+    FP8_SPECS["sinks"] = replace(_UNTURNED, retention=Retention(100), sinks=True)
 
 
 @pytest.mark.parametrize(
@@ -190,11 +201,11 @@ def test_bidirectional_attention(padded, options):
 
 
 @pytest.mark.parametrize(
-    ("backend", "heads"),
-    [(TritonAttention, 4), *[(HopperAttention, heads) for heads in (4, 14, 40)] * HOPPER],
+    ("backend", "name"),
+    [(TritonAttention, "plain"), *[(HopperAttention, name) for name in HOPPER_SPECS] * HOPPER],
 )
-def test_a_step_that_verifies_draft_tokens(backend, heads):
-    spec = replace(_BASE, dtype=HALVES[0], num_heads=heads)
+def test_a_step_that_verifies_draft_tokens(backend, name):
+    spec = replace(HOPPER_SPECS[name], dtype=HALVES[0])
     # Some requests' tokens lie on both sides of a page's end, and the longest are split.
     requests = [(2, 5), (62, 5), (130, 1), *[(511, 2), (1279, 14), (64, 3)] * REAL]
     starts, counts = np.array(requests, np.int32).T
@@ -202,13 +213,15 @@ def test_a_step_that_verifies_draft_tokens(backend, heads):
     table = 1 + np.arange(21 * len(rows), dtype=np.int32).reshape(-1, 21)
     ours = Run(backend(spec, gpu_platform()), table)
     reference = Run(AttentionBackend(replace(spec, dtype=torch.float32), gpu_platform()), table)
-    angles = randn(21 * 64, 64, scale=3)
-    weights, width = random_weights(spec, torch.cat([angles.cos(), angles.sin()], 1))
+    angles = randn(21 * 64, spec.rotary_dim // 2, scale=3)
+    rope = torch.cat([angles.cos(), angles.sin()], 1) if spec.rotary_dim else None
+    weights, width = random_weights(spec, rope)
+    exact = weights._make(each if each is None else each.float() for each in weights)
     steps = (
         (0 * starts, starts, StepShape(int(starts.sum()), False)),
         (starts, counts, StepShape(32 if REAL else 16, False, True)),
     )
     for step in steps:
         qkv = randn(step[2].tokens, width, dtype=spec.dtype)
-        expected = reference.step(qkv.float(), weights, rows, *step)
+        expected = reference.step(qkv.float(), exact, rows, *step)
         assert_rows_close(ours.step(qkv, weights, rows, *step), expected)

@@ -38,12 +38,18 @@ def assert_built(*kernels):
     assert {each.binary.result()[:4] for each in kernels} == {b"\x7fELF"}
 
 
-@pytest.mark.parametrize("cache_dtype", [None, torch.float8_e4m3fn])
-def test_attention_builds(cache_dtype, platform):
+_WINDOWED = {"retention": Retention(128), "sinks": True, "value_norm": True, "rotary_dim": 64}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [_WINDOWED | {"head_dim": 256}, _WINDOWED | {"cache_dtype": torch.float8_e4m3fn}],
+    ids=["wide", "fp8"],
+)
+def test_attention_builds(options, platform):
     sizes = {"num_heads": 28, "num_kv_heads": 4, "head_dim": 128, "rotary_dim": 128}
     rest = {"scale": 0.1, "qk_norm_eps": 1e-6, "block_size": 64, "max_num_seqs": 4}
-    rest["cache_dtype"] = cache_dtype
-    spec = AttentionSpec(**sizes, **rest, retention=Retention(), dtype=torch.bfloat16)
+    spec = AttentionSpec(**sizes | rest | options, dtype=torch.bfloat16)
     attention = HopperAttention(spec, platform)
     assert_built(
         attention._prefill_kernel, attention._verify_kernel, *attention._decode_kernels.values()

@@ -15,13 +15,25 @@
 #define KEY_DIM DIM
 #endif
 
+#ifndef WINDOW  // The keys that a query sees, or 0 for all. If CHUNKED, it doesn't slide.
+#define WINDOW 0
+#define CHUNKED 0
+#endif
+
 #include "ptx.cuh"
 
 constexpr int PAGE = 64, SLICES = DIM / 64;
 constexpr int QKV_WIDTH = (HEADS + 2 * KV_HEADS) * DIM, GROUP = HEADS / KV_HEADS;
+constexpr float LOG2_E = 1.44269504f;
 constexpr float INITIAL_MAX = -1e30f;  // Finite, so that a row which has seen no key stays clean.
 
 INLINE float minus_infinity() { return __int_as_float(0xFF800000); }
+
+// The earliest key that a query sees. Pages before that key's may have other owners by now.
+INLINE int first_visible(int position) {
+  if (!WINDOW) return 0;
+  return CHUNKED ? position - position % max(WINDOW, 1) : max(position + 1 - WINDOW, 0);
+}
 
 // The rows of zeros before the keys of `page`, when keys stop at `end`.
 INLINE int page_shift(int page, int end) { return min(max((page + 1) * PAGE - end, 0), PAGE); }
@@ -62,9 +74,9 @@ INLINE float row_sum(float x) {
 }
 
 // An online softmax over tiles of KEYS keys, in base 2.
-template <int KEYS>
+template <int KEYS, int COLUMNS = DIM>
 struct Softmax {
-  float out[DIM / 2], scores[KEYS / 2];
+  float out[COLUMNS / 2], scores[KEYS / 2];
   float row_max[2], total[2], rescale[2];  // `total` is this thread's.
   u32 weights[KEYS / 16][4];
 
@@ -72,6 +84,9 @@ struct Softmax {
     UNROLL for (float& x : out) x = 0;
     row_max[0] = row_max[1] = INITIAL_MAX, total[0] = total[1] = 0;
   }
+
+  // Straight after `reset`. A sink is a score whose value is zero.
+  INLINE void add_sink(int row, float sink) { row_max[row] = sink * LOG2_E, total[row] = 0.25f; }
 
   // Starts `scores = queries keys^T`. The queries' tile has QUERY_ROWS rows.
   template <int QUERY_ROWS>
@@ -84,14 +99,16 @@ struct Softmax {
     wgmma_commit();
   }
 
-  // Hides the keys after each row's position, and the zeros of pages that stop short of `end`.
+  // Hides the keys that a row doesn't see, and the zeros of pages that stop short of `end`.
   INLINE void mask(int first_page, int end, int position0, int position1) {
     UNROLL for (int page = 0; page < KEYS / PAGE; page++) {
       int own = threadIdx.x % 4 * 2, shift = page_shift(first_page + page, end);
       int base = (first_page + page) * PAGE - shift + own;
       UNROLL for (int i = 0; i < PAGE / 2; i++) {
-        int column = i / 4 * 8 + i % 2, last = (i / 2 % 2 ? position1 : position0) - base;
-        if (column < shift - own || column > last) scores[page * PAGE / 2 + i] = minus_infinity();
+        int column = i / 4 * 8 + i % 2, position = i / 2 % 2 ? position1 : position0;
+        int first = WINDOW ? max(first_visible(position) - base, shift - own) : shift - own;
+        if (column < first || column > position - base)
+          scores[page * PAGE / 2 + i] = minus_infinity();
       }
     }
   }
@@ -117,7 +134,7 @@ struct Softmax {
   // Once the last matmul of values is done: rescales `out`, and packs the weights for the next.
   template <int ROWS = 2>
   INLINE void rescale_and_pack() {
-    UNROLL for (int i = 0; i < DIM / 2; i++)
+    UNROLL for (int i = 0; i < COLUMNS / 2; i++)
       if (i / 2 % 2 < ROWS) out[i] *= rescale[i / 2 % 2];
     UNROLL for (int i = 0; i < KEYS / 4; i++)
       weights[i / 4][i % 4] = i % 2 < ROWS ? pack_operand(scores[2 * i], scores[2 * i + 1]) : 0;

@@ -73,7 +73,7 @@ def _shared_pages(pages: bytes, heads: int, wave: int, waves: int, least: int) -
 
 class HopperAttention(AttentionBackend):
     capturable = True
-    options = ("cache_dtype",)
+    options = ("cache_dtype", "sinks", "chunked", "value_norm")
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
         super().__init__(spec, platform)
@@ -84,7 +84,10 @@ class HopperAttention(AttentionBackend):
         group, device = spec.num_heads // spec.num_kv_heads, platform.device
         # The kernel for an 8-bit cache declares the room for its queries itself.
         self._decode_bytes = _DECODE_BYTES - (group // 4 * 1024 if spec.cache_dtype else 0)
-        self._prefill_kernel = self._kernel("prefill", 128)
+        keys, columns = (64, 64) if spec.head_dim > 128 else (128, spec.head_dim)
+        self._prefill_kernel = self._kernel("prefill", keys)
+        tiles = (_QUERIES + 4 * keys) * 2 * spec.head_dim  # Then the results, and alignment.
+        self._prefill_bytes = tiles + _QUERIES * (2 * columns + 16) + 1024
         self._decode_kernels = {stores: self._decode_kernel(stores) for stores in (False, True)}
         self._draft_tokens = 1 if spec.cache_dtype else _MAX_QUERIES // group  # To a query tile.
         shape = 2 * self._blocks, self._draft_tokens * group, spec.head_dim + 4
@@ -108,8 +111,9 @@ class HopperAttention(AttentionBackend):
             BLOCKS=self._blocks,
             TOKENS=tokens,
             STORES=int(stores),
-            ROTATED=int(stores and spec.rotary_dim > 0),
-            NORMED=int(stores and spec.qk_norm_eps is not None),
+            ROTARY=stores * spec.rotary_dim,
+            NORMED=int((stores or spec.value_norm) and spec.qk_norm_eps is not None),
+            VALUE_NORM=int(spec.value_norm),
             EPS=f"{spec.qk_norm_eps or 0.0!r}f",
         )
 
@@ -120,25 +124,27 @@ class HopperAttention(AttentionBackend):
         return kernel(
             name,
             spec.dtype,
-            (keys, spec.head_dim),
+            (keys, spec.head_dim, min(spec.head_dim, 128)),
             HEADS=spec.num_heads,
             KV_HEADS=spec.num_kv_heads,
             DIM=spec.head_dim,
+            WINDOW=spec.retention.window or 0,
+            CHUNKED=int(spec.chunked),
+            SINKS=int(spec.sinks),
             SCALE=f"{spec.scale * math.log2(math.e)!r}f",
             **constants,
         )
 
     @classmethod
     def refusal(cls, spec: AttentionSpec, platform: Platform) -> str | None:
-        most = 16 if spec.cache_dtype else _MAX_QUERIES
+        most, dims = (16, (64, 128)) if spec.cache_dtype else (_MAX_QUERIES, (64, 128, 256))
         needs = {
             "compute capability 9.0": isinstance(platform, CudaPlatform) and platform.is_hopper,
             "a 16-bit type": spec.dtype in TYPES,
-            "heads of 64 or 128": spec.head_dim in (64, 128),
-            "RoPE on all of a head or none": spec.rotary_dim in (0, spec.head_dim),
+            f"heads of {' or '.join(map(str, dims))}": spec.head_dim in dims,
+            "RoPE on a multiple of 16 features": spec.rotary_dim % 16 == 0,
             f"at most {most} query heads to a KV head": spec.num_heads <= most * spec.num_kv_heads,
             f"blocks of {_PAGE}": spec.block_size == _PAGE,
-            "a layer with no window": spec.retention.window is None,
         }
         return next((f"it needs {need}" for need, met in needs.items() if not met), None)
 
@@ -156,12 +162,13 @@ class HopperAttention(AttentionBackend):
             token, row, position, count = plan_q_tiles(
                 tokens, rows, starts, counts, self._draft_tokens
             ).T
-            if self._draft_tokens > 1:
-                token, position = token + (count << 16), position + count
         else:
             single = slice(None) if shape.decode_only else counts == 1
             token, row, position = tokens[single], rows[single], starts[single]
-        pages = np.maximum(-(-position // _PAGE), 1, dtype=np.int32)
+        skipped = self.spec.first_visible(position) // _PAGE
+        if shape.verifying and self._draft_tokens > 1:
+            token, position = token + (count << 16), position + count
+        pages = np.maximum(-(-position // _PAGE) - skipped, 1, dtype=np.int32)
         requests = token, row, position, (pages.cumsum() - pages) * heads
         max_requests, max_q_tiles = self._capacity(shape.tokens)
         waves = 1 + len(_LATER_PAGES) if shape.tokens >= 16 else 1  # Even an idle block takes time.
@@ -204,6 +211,7 @@ class HopperAttention(AttentionBackend):
                 weights.q_norm,
                 weights.k_norm,
                 weights.cache_scales,
+                weights.sinks,
                 layout.slots,
                 table,
                 plan.requests,
@@ -218,10 +226,11 @@ class HopperAttention(AttentionBackend):
             self._prefill_kernel.launch(
                 (self.tuning.sms, 1, 1),
                 threads=384,
-                shared=6 * _QUERIES * 2 * spec.head_dim + 3 * 1024,  # Six tiles, and padding.
+                shared=self._prefill_bytes,
                 maps=[tensor_map(qkv, _QUERIES), pages],
                 tensors=[
                     weights.cache_scales,
+                    weights.sinks,
                     table,
                     plan.q_tiles,
                     plan.q_tile_count,

@@ -1,15 +1,22 @@
 // Decode attention on a 16-bit cache. The warpgroup takes each page as a whole.
+//
+// The results of a wide head would take too many registers, so they are folded: each warp has just
+// eight queries, and its other eight rows hold the second halves of their results.
+
+constexpr bool FOLDED = DIM > 128;
+constexpr int WARP_QUERIES = FOLDED ? 8 : 16, LAST_QUERY = TOKENS * HEADS / KV_HEADS - 1;
 
 // A matmul reads 64 rows from each slice of the queries: on into the next slice, then into zeros.
-constexpr int QUERY_ROWS = (TOKENS * HEADS / KV_HEADS + 7) / 8 * 8;
-constexpr int PAGES_AT = (64 + QUERY_ROWS) * 128;
+constexpr int QUERY_ROWS = LAST_QUERY / 8 * (FOLDED ? 16 : 8) + 8;
+constexpr int PAGES_AT = (64 + (FOLDED ? DIM / 64 - 1 : 1) * QUERY_ROWS) * 128;
 
 #include "decode.cuh"
 
 __shared__ __align__(16) Half own[2][DIM];  // The new token's key and value.
 
 // Where 8 features of a query lie in the swizzled tile.
-INLINE char* query_part(char* tile, int row, int part) {
+INLINE char* query_part(char* tile, int q_row, int part) {
+  int row = q_row / WARP_QUERIES * 16 + q_row % WARP_QUERIES;
   return tile + (part / 8 * QUERY_ROWS + row) * ROW_BYTES + (part % 8 ^ row % 8) * 16;
 }
 
@@ -33,10 +40,39 @@ INLINE void prepare(const Arguments& a, const Split& p, char* tile) {
   bar_sync(1, 128);
 }
 
-INLINE int query_row(int row) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * row; }
+INLINE int query_row(int row) {
+  return threadIdx.x / 32 * WARP_QUERIES + threadIdx.x % 32 / 4 + 8 * row;
+}
 
-// The softmax over the new token alone.
-INLINE void start_from_own(Softmax<PAGE>& s, char* tile) {
+struct PageSoftmax : Softmax<PAGE, FOLDED ? DIM / 2 : DIM> {
+  // This thread's two of the 8 features from `8 * part` on.
+  INLINE float* pair(int row, int part) {
+    return out + (FOLDED ? part % (LANES / 2) * 4 + part / (LANES / 2) * 2 : 4 * part + 2 * row);
+  }
+
+  template <class Wait> INLINE void add_values(Wait values) {
+    if (FOLDED) UNROLL for (int i = 0; i < DIM / 8; i++) out[i / 2 * 4 + 2 + i % 2] *= rescale[0];
+    rescale_and_pack<ROWS>();
+    u32 start = values(), lowered[PAGE / 16][4] = {};
+    if (FOLDED)
+      UNROLL for (int i = 0; i < PAGE / 4; i++) {
+        if (i % 2) lowered[i / 4][i % 4] = weights[i / 4][i % 4 - 1];
+        asm volatile("" : "+r"(lowered[i / 4][i % 4]));
+      }
+    issue_pv(start);
+    if (FOLDED) {
+      u64 right = smem_desc(start + TILE_BYTES / 2, PAGE * ROW_BYTES);
+      UNROLL for (int k = 0; k < PAGE / 16; k++)
+        wgmma_trans_b(out, lowered[k], right + k * ROW_BYTES, 1);
+      wgmma_commit();
+    }
+    wgmma_wait<0>();
+    fence_operands(out);
+  }
+};
+
+// The softmax over the new token alone, and any sink.
+INLINE void start_from_own(PageSoftmax& s, char* tile) {
   int pair = threadIdx.x % 4;
   UNROLL for (int row = 0; row < ROWS; row++) {
     float score = 0;
@@ -45,13 +81,18 @@ INLINE void start_from_own(Softmax<PAGE>& s, char* tile) {
       float2 key = unpack(((u32*)own[0])[4 * j + pair]);
       float2 value = unpack(((u32*)own[1])[4 * j + pair]);
       score += query.x * key.x + query.y * key.y;
-      s.out[4 * j + 2 * row] = value.x, s.out[4 * j + 2 * row + 1] = value.y;
+      s.pair(row, j)[0] = value.x, s.pair(row, j)[1] = value.y;
     }
-    s.row_max[row] = row_sum(score) * SCALE, s.total[row] = 0.25f;
+    score = row_sum(score) * SCALE;
+    float top = SINKS ? fmaxf(score, s.row_max[row]) : score;
+    float own_weight = SINKS ? exp2f(score - top) : 1;
+    s.total[row] = 0.25f * (own_weight + (SINKS ? exp2f(s.row_max[row] - top) : 0));
+    s.row_max[row] = top;
+    UNROLL for (int i = 0; i < DIM / 4; i++) s.pair(row, i / 2)[i % 2] *= own_weight;
   }
 }
 
-INLINE void epilogue(const Arguments& a, const Split& p, Softmax<PAGE>& s) {
+INLINE void epilogue(const Arguments& a, const Split& p, PageSoftmax& s) {
   int count = p.last - p.first, pair = threadIdx.x % 4;
   UNROLL for (int row = 0; row < ROWS; row++) {
     float total = row_sum(s.total[row]), scale = total ? 1 / total : 0;  // It may see no key.
@@ -59,7 +100,7 @@ INLINE void epilogue(const Arguments& a, const Split& p, Softmax<PAGE>& s) {
     if (q_row >= p.tokens * GROUP) continue;
     float* part = partial(a, blockIdx.x, p.first == 0, q_row);
     UNROLL for (int j = 0; j < DIM / 8; j++) {
-      float2 x = {s.out[4 * j + 2 * row] * scale, s.out[4 * j + 2 * row + 1] * scale};
+      float2 x = {s.pair(row, j)[0] * scale, s.pair(row, j)[1] * scale};
       if (count == p.pages) ((u32*)result(a, p, q_row))[4 * j + pair] = pack(x.x, x.y);
       else ((float2*)part)[4 * j + pair] = x;
     }
@@ -72,8 +113,16 @@ INLINE void attend(const Arguments& a, char* memory) {
   for (int i = threadIdx.x; i < PAGES_AT / 16; i += 128) ((uint4*)memory)[i] = {};
   for (int i = threadIdx.x; i < gridDim.x; i += 128) starts[i] = a.bounds[i].x;
   bar_sync(1, 128);
-  Softmax<PAGE> s;
+  PageSoftmax s;
   PipelineState pipe;
+  auto arrived = [&] {
+    full[pipe.stage].wait(pipe.parity);
+    return smem_addr(memory) + PAGES_AT + pipe.stage * STAGE_BYTES;
+  };
+  auto release = [&] {
+    if (threadIdx.x % 32 == 0) empty[pipe.stage].arrive();
+    pipe.advance(STAGES);
+  };
   Split p(a);
   bool more = p.read(a);
   if (more) prefetch_constants(a, p);
@@ -81,24 +130,24 @@ INLINE void attend(const Arguments& a, char* memory) {
   for (; more; p.advance(), more = p.read(a)) {
     prepare(a, p, memory);
     s.reset();
+    if (SINKS && p.last == p.pages)
+      UNROLL for (int row = 0; row < ROWS; row++)
+        s.add_sink(row, a.sinks[p.head * GROUP + query_row(row) % GROUP]);
     if (TOKENS == 1 && p.last == p.pages) start_from_own(s, memory);
     int count = __shfl_sync(~0u, p.last - p.first, 0);
-    NO_UNROLL for (int i = 0; i < count; i++, pipe.advance(STAGES)) {
-      u32 keys = smem_addr(memory) + PAGES_AT + pipe.stage * 2 * TILE_BYTES;
-      full[pipe.stage].wait(pipe.parity);
+    NO_UNROLL for (int i = 0; i < count; i++) {
+      u32 keys = arrived();
       s.issue_qk<QUERY_ROWS>(smem_addr(memory), keys);
       wgmma_wait<0>();
       fence_operands(s.scores);
-      int earliest = p.position - (TOKENS > 1 ? p.tokens : 0);  // The first token's position.
-      if ((p.first + i + 1) * PAGE > earliest)
-        s.mask(p.first + i, p.position, earliest + token_of(query_row(0)),
+      if (STAGE_TILES == 1) release();
+      int page = p.skipped + p.first + i, earliest = p.earliest();
+      if ((page + 1) * PAGE > earliest || (WINDOW && page * PAGE < first_visible(p.position)))
+        s.mask(page, p.position, earliest + token_of(query_row(0)),
                earliest + token_of(query_row(1)));
       s.exponentiate<ROWS>();
-      s.rescale_and_pack<ROWS>();
-      s.issue_pv(keys + TILE_BYTES);
-      wgmma_wait<0>();
-      fence_operands(s.out);
-      if (threadIdx.x % 32 == 0) empty[pipe.stage].arrive();
+      s.add_values([&] { return STAGE_TILES == 1 ? arrived() : keys + TILE_BYTES; });
+      release();
     }
     epilogue(a, p, s);
   }

@@ -17,6 +17,7 @@ struct Arguments {
   const float* rope;
   const Half *q_norm, *k_norm;
   const float* scales;  // Of an 8-bit cache's keys and values.
+  const float* sinks;
   const int *slots, *table;
   const int4* requests;  // (token + (tokens << 16), row, position, number of its first page)
   const int2* bounds;  // Each block's first page and its request, and then the end.
@@ -27,18 +28,20 @@ struct Arguments {
 };
 
 constexpr int TILE_BYTES = PAGE * LOADED_SLICES * ROW_BYTES;
-constexpr int STAGES = (SHARED_BYTES - 1024 - PAGES_AT) / (2 * TILE_BYTES);
+constexpr int STAGE_TILES = DIM > 128 ? 1 : 2;  // A page's keys and values, or one of the two.
+constexpr int STAGE_BYTES = STAGE_TILES * TILE_BYTES;
+constexpr int STAGES = (SHARED_BYTES - 1024 - PAGES_AT) / STAGE_BYTES;
 constexpr int Q_ROWS = TOKENS * GROUP;  // The queries that share a KV head.
-constexpr int ROWS = Q_ROWS > 8 ? 2 : 1;  // Of a thread's two, those that may hold a query.
+constexpr int ROWS = Q_ROWS > 8 && DIM <= 128 ? 2 : 1;  // Of a thread's two, those with a query.
 constexpr int PARTIAL = DIM + 4;  // A result, and its log-sum-exp.
 
 __shared__ Barrier full[STAGES], empty[STAGES];
 __shared__ int starts[BLOCKS], merges;
 
-// The pages from `first` to `last` of one KV head of one request.
+// The pages from `first` to `last` of one KV head of one request. Those `skipped` have no number.
 struct Split {
   int number, stop, request;
-  int token, tokens, row, position, pages, head, first, last;
+  int token, tokens, row, position, skipped, pages, head, first, last;
 
   INLINE Split(const Arguments& a) {
     int2 bound = a.bounds[blockIdx.x];
@@ -49,11 +52,13 @@ struct Split {
     int4 record = a.requests[request];
     token = TOKENS > 1 ? record.x & 0xFFFF : record.x, tokens = TOKENS > 1 ? record.x >> 16 : 1;
     row = record.y, position = record.z;
-    pages = max((position + PAGE - 1) / PAGE, 1);
+    skipped = first_visible(earliest()) / PAGE;
+    pages = max((position + PAGE - 1) / PAGE - skipped, 1);
     head = (number - record.w) / pages, first = (number - record.w) % pages;
     last = min(pages, first + stop - number);
     return true;
   }
+  INLINE int earliest() const { return position - (TOKENS > 1 ? tokens : 0); }  // Of its tokens.
   INLINE void advance() { number += last - first, request += head == KV_HEADS - 1; }
 };
 
@@ -63,22 +68,27 @@ INLINE void load(const Arguments& a, u32 tiles) {
   int lane = threadIdx.x % 32;
   PipelineState pipe;
   for (Split p(a); p.read(a); p.advance())
-    NO_UNROLL for (int page = p.first, blocks; page < p.last; page++, pipe.advance(STAGES)) {
+    NO_UNROLL for (int page = p.first, blocks; page < p.last; page++) {
       int place = (page - p.first) % 32;
-      if (!place) blocks = a.table[u64(p.row) * a.table_columns + min(page + lane, p.last - 1)];
+      if (!place)
+        blocks = a.table[u64(p.row) * a.table_columns + p.skipped + min(page + lane, p.last - 1)];
       int plane = (__shfl_sync(~0u, blocks, place) * KV_HEADS + p.head) * 2;
-      if (!elect_one()) continue;
-      empty[pipe.stage].wait(pipe.parity ^ 1);
-      full[pipe.stage].expect_tx(2 * TILE_BYTES);
-      UNROLL for (int kind = 0; kind < 2; kind++)
-        load_page<PAGE>(tiles + (2 * pipe.stage + kind) * TILE_BYTES, a.cache, plane + kind,
-                        page_shift(page, p.position), full[pipe.stage], policy);
+      UNROLL for (int kind = 0; kind < 2; kind += STAGE_TILES, pipe.advance(STAGES)) {
+        if (!elect_one()) continue;
+        empty[pipe.stage].wait(pipe.parity ^ 1);
+        full[pipe.stage].expect_tx(STAGE_BYTES);
+        UNROLL for (int i = 0; i < STAGE_TILES; i++)
+          load_page<PAGE>(tiles + pipe.stage * STAGE_BYTES + i * TILE_BYTES, a.cache,
+                          plane + kind + i, page_shift(p.skipped + page, p.position),
+                          full[pipe.stage], policy);
+      }
     }
 }
 
 constexpr int LANES = DIM / 8;  // That share a head while it is prepared, with 8 features each.
 
-INLINE uint4 normalize_and_rotate(uint4 raw, const Half* norm, const float* angles) {
+// Of a query or a key. If VALUE_NORM, a value gets the norm alone, with no gains.
+INLINE uint4 normalize_and_rotate(uint4 raw, bool is_value, const Half* norm, const float* angles) {
   int part = threadIdx.x % LANES;
   float2 x[] = {unpack(raw.x), unpack(raw.y), unpack(raw.z), unpack(raw.w)};
   if (NORMED) {
@@ -88,17 +98,23 @@ INLINE uint4 normalize_and_rotate(uint4 raw, const Half* norm, const float* angl
     UNROLL for (float2 pair : x) squares += pair.x * pair.x + pair.y * pair.y;
     UNROLL for (int i = 1; i < LANES; i *= 2) squares += __shfl_xor_sync(~0u, squares, i);
     float scale = rsqrtf(squares / DIM + EPS);
-    UNROLL for (int i = 0; i < 4; i++) x[i].x *= scale * gamma[i].x, x[i].y *= scale * gamma[i].y;
-  }
-  if (ROTATED) {
-    const float2* cosines = (const float2*)angles + part % (LANES / 2) * 4;
-    float sign = part < LANES / 2 ? -1 : 1;
     UNROLL for (int i = 0; i < 4; i++) {
-      float2 cos = cosines[i], sin = cosines[DIM / 4 + i];
-      x[i].x = x[i].x * cos.x + __shfl_xor_sync(~0u, x[i].x, LANES / 2) * sign * sin.x;
-      x[i].y = x[i].y * cos.y + __shfl_xor_sync(~0u, x[i].y, LANES / 2) * sign * sin.y;
+      if (VALUE_NORM && is_value) gamma[i] = {1, 1};
+      x[i].x *= scale * gamma[i].x, x[i].y *= scale * gamma[i].y;
     }
   }
+#if ROTARY
+  constexpr int HALF = ROTARY / 16;  // In parts.
+  const float2* cosines = (const float2*)angles + part % HALF * 4;
+  float sign = part < HALF ? -1 : 1;
+  int partner = (part + HALF) % (2 * HALF);
+  UNROLL for (int i = 0; i < 4; i++) {
+    float2 cos = cosines[i], sin = cosines[ROTARY / 4 + i];
+    if ((ROTARY < DIM && part >= 2 * HALF) || (VALUE_NORM && is_value)) cos = {1, 1}, sin = {};
+    x[i].x = x[i].x * cos.x + __shfl_sync(~0u, x[i].x, partner, LANES) * sign * sin.x;
+    x[i].y = x[i].y * cos.y + __shfl_sync(~0u, x[i].y, partner, LANES) * sign * sin.y;
+  }
+#endif
   return {pack(x[0].x, x[0].y), pack(x[1].x, x[1].y), pack(x[2].x, x[2].y), pack(x[3].x, x[3].y)};
 }
 
@@ -110,10 +126,10 @@ template <class Keep> INLINE void read_token(const Arguments& a, const Split& p,
     int row = first + threadIdx.x / LANES, kind = min(row - GROUP, 1);  // A query's is negative.
     int head = kind < 0 ? p.head * GROUP + row : HEADS + kind * KV_HEADS + p.head;
     uint4 x = __ldcg((const uint4*)(a.qkv + u64(p.token) * QKV_WIDTH + head * DIM) + part);
-    if (STORES) {
+    if (STORES || VALUE_NORM) {  // Else the kernel that stored them left them ready.
       const Half* norm = kind < 0 ? a.q_norm : a.k_norm;
-      uint4 rotated = normalize_and_rotate(x, norm, a.rope + u64(p.position) * DIM);
-      if (kind < 1) x = rotated;
+      uint4 ready = normalize_and_rotate(x, kind == 1, norm, a.rope + u64(p.position) * ROTARY);
+      if (kind < 1 ? STORES : VALUE_NORM) x = ready;
     }
     if (row < GROUP + 2) keep(row, part, x);
   }
@@ -185,8 +201,9 @@ INLINE void merge_if_last(const Arguments& a, const Split& p) {
 INLINE void prefetch_constants(const Arguments& a, const Split& p) {
   auto touch = [](const void* line) { asm volatile("prefetch.global.L1 [%0];" :: "l"(line)); };
   if (STORES) touch(a.slots + p.token);
-  if (ROTATED) touch(a.rope + u64(p.position) * DIM + threadIdx.x % DIM);
-  if (NORMED) touch(a.q_norm + threadIdx.x % DIM), touch(a.k_norm + threadIdx.x % DIM);
+  if (ROTARY) touch(a.rope + u64(p.position) * ROTARY + min(2 * threadIdx.x, ROTARY - 1u));
+  if (NORMED) touch(a.q_norm + 2 * threadIdx.x % DIM), touch(a.k_norm + 2 * threadIdx.x % DIM);
+  if (SINKS) touch(a.sinks + p.head * GROUP);
 }
 
 INLINE void attend(const Arguments& a, char* memory);

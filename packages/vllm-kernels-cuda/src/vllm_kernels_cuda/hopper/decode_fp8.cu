@@ -75,7 +75,7 @@ struct WarpSoftmax : Softmax<16> {
     }
   }
 
-  // The first `shift` rows of the page's tiles hold no keys.
+  // The first `shift` rows of the page's tiles hold no keys that the token sees.
   INLINE void fold(u32 tiles, int shift) {
     int lane = threadIdx.x % 32, first_key = threadIdx.x / 32 * 16;
     u32 line = (first_key + lane % 16) * ROW_BYTES + (lane / 16 ^ lane % 8) * 16, words[4];
@@ -134,12 +134,15 @@ INLINE void epilogue(const Arguments& a, const Split& p, const float* partials, 
     score = p.last == p.pages ? score * SCALE : minus_infinity();
 
     const float* own = partials + q_row * PITCH;
-    float row_max = score;
+    bool has_sink = SINKS && p.last == p.pages;
+    float sink = has_sink ? a.sinks[p.head * GROUP + q_row] * LOG2_E : minus_infinity();
+    float row_max = SINKS ? fmaxf(score, sink) : score;
     UNROLL for (int warp = 0; warp < 4; warp++)
       row_max = fmaxf(row_max, own[warp * GROUP * PITCH + DIM]);
     float total = exp2f(score - row_max);
     float4 sum = token_part(GROUP + 1, quarter);
     sum = {sum.x * total, sum.y * total, sum.z * total, sum.w * total};
+    if (SINKS) total += exp2f(sink - row_max);
     UNROLL for (int warp = 0; warp < 4; warp++, own += GROUP * PITCH) {
       float weight = exp2f(own[DIM] - row_max);
       float4 x = ((const float4*)own)[quarter];
@@ -174,8 +177,10 @@ INLINE void attend(const Arguments& a, char* memory) {
     int count = __shfl_sync(~0u, p.last - p.first, 0);
     NO_UNROLL for (int i = 0; i < count; i++, pipe.advance(STAGES)) {
       full[pipe.stage].wait(pipe.parity);
-      s.fold(smem_addr(memory) + PAGES_AT + pipe.stage * 2 * TILE_BYTES,
-             page_shift(p.first + i, p.position));
+      int page = p.skipped + p.first + i;
+      int behind = WINDOW ? max(first_visible(p.position) - page * PAGE, 0) : 0;
+      s.fold(smem_addr(memory) + PAGES_AT + pipe.stage * STAGE_BYTES,
+             page_shift(page, p.position) + behind);
       __syncwarp();
       if (threadIdx.x % 32 == 0) empty[pipe.stage].arrive();
     }

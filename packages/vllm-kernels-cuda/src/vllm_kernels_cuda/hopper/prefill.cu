@@ -5,6 +5,7 @@
 struct Arguments {
   TensorMap qkv, cache;
   const float* scales;  // Of an 8-bit cache's keys and values.
+  const float* sinks;
   const int* table;
   const int4* q_tiles;  // (token, row, position, count)
   const int* q_tile_count;

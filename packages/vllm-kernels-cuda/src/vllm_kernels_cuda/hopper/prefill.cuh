@@ -5,11 +5,13 @@
 // tensor cores, so that one's softmax runs beside the other's matmuls. Three more warps upcast an
 // 8-bit cache's tiles where they land.
 
-constexpr int QUERIES = 128, KEYS = 128, STAGES = 2, WARPS = 8;
+constexpr int QUERIES = 128, KEYS = DIM > 128 ? 64 : 128, PAGES = KEYS / PAGE;
+constexpr int STAGES = 2, WARPS = 8;
 constexpr int KEY_BYTES = KEYS * KEY_DIM * 2, TILE_BYTES = KEYS * DIM * 2;
 constexpr int KEYS_AT = QUERIES * KEY_DIM * 2, VALUES_AT = KEYS_AT + STAGES * KEY_BYTES;
 constexpr int OUT_AT = VALUES_AT + STAGES * TILE_BYTES;
-constexpr int OUT_COLUMNS = KEY_DIM > DIM ? 32 : DIM, OUT_PITCH = OUT_COLUMNS * 2 + 16;
+constexpr int OUT_COLUMNS = KEY_DIM > DIM ? 32 : DIM > 128 ? 64 : DIM;
+constexpr int OUT_PITCH = OUT_COLUMNS * 2 + 16;
 
 struct Job {
   int token, head, start, count;  // A count of 0 ends the block.
@@ -42,26 +44,28 @@ INLINE void load(const Arguments& a, u32 memory) {
     int4 q_tile = source.q_tile;
     int head = source.head, end = q_tile.z + q_tile.w, last_page = (end - 1) / PAGE;
     auto load_tile = [&](int kind, PipelineState& pipe, int page) {
-      int blocks[] = {source.block(a, page), source.block(a, min(page + 1, last_page))};
+      int blocks[PAGES];
+      UNROLL for (int i = 0; i < PAGES; i++) blocks[i] = source.block(a, min(page + i, last_page));
       u32 to = memory + (kind ? VALUES_AT : KEYS_AT) + pipe.stage * (kind ? TILE_BYTES : KEY_BYTES);
       to += (SLICES - LOADED_SLICES) * KEYS * ROW_BYTES;
       empty[kind][pipe.stage].wait(pipe.parity ^ 1);
       Barrier& arrived = arrivals.announce(kind, pipe.stage);
       arrived.expect_tx(LOADED_SLICES * KEYS * ROW_BYTES + (kind ? 0 : KEY_BYTES - TILE_BYTES));
-      UNROLL for (int i = 0; i < 2; i++)
+      UNROLL for (int i = 0; i < PAGES; i++)
         source.load<KEYS>(
             a, kind, blocks[i], page_shift(page + i, end), to + i * PAGE * ROW_BYTES, arrived);
       pipe.advance(STAGES);
     };
-    load_tile(0, keys, 0);
+    int first_page = first_visible(q_tile.z) / PAGE;
+    load_tile(0, keys, first_page);
     job_empty.wait(parity);
     posted = {q_tile.x, head, q_tile.z, q_tile.w};
     job_full.expect_tx(KEYS_AT);
     UNROLL for (int slice = 0; slice < KEY_DIM / 64; slice++)
       tma_load(memory + slice * QUERIES * ROW_BYTES, a.qkv, q_tile.x, head * KEY_DIM + slice * 64,
                job_full, policy);
-    NO_UNROLL for (int page = 0; page <= last_page; page += 2) {  // Keys are used a tile ahead.
-      if (page + 2 <= last_page) load_tile(0, keys, page + 2);
+    NO_UNROLL for (int page = first_page; page <= last_page; page += PAGES) {
+      if (page + PAGES <= last_page) load_tile(0, keys, page + PAGES);  // Keys go a tile ahead.
       load_tile(1, values, page);
     }
   }
@@ -114,7 +118,9 @@ INLINE void attend(const Arguments& a, char* memory, int warp) {
   for (int parity = 0;; parity ^= 1) {
     job_full.wait(parity);
     Job job = posted;
-    int end = __shfl_sync(~0u, job.start + job.count, 0), tiles = (end + KEYS - 1) / KEYS;
+    int end = __shfl_sync(~0u, job.start + job.count, 0);
+    int first_page = WINDOW ? __shfl_sync(~0u, first_visible(job.start) / PAGE, 0) : 0;
+    int tiles = (end - first_page * PAGE + KEYS - 1) / KEYS;
     if (__all_sync(~0u, job.count == 0)) return;
     int position = job.start + warp * 16 + threadIdx.x % 32 / 4;
 #ifdef CACHED
@@ -129,7 +135,9 @@ INLINE void attend(const Arguments& a, char* memory, int warp) {
       fence_operands(s.scores);
       release(empty[0][keys.stage]), keys.advance(STAGES);
       if (tile == tiles - 1) release(job_empty);
-      if ((tile + 1) * KEYS > job.start + 1) s.mask(2 * tile, end, position, position + 8);
+      int page = first_page + tile * PAGES;
+      if (page * PAGE + KEYS > job.start + 1 || (WINDOW && page * PAGE < first_visible(end - 1)))
+        s.mask(page, end, position, position + 8);
       s.exponentiate();
       fence_operands(s.scores);
       // Being a branch, this also keeps the assembler from waiting for the values first.
@@ -149,6 +157,9 @@ INLINE void attend(const Arguments& a, char* memory, int warp) {
     issue_qk();
     bar_arrive(2 - group, 256);
     s.reset();
+#if SINKS
+    UNROLL for (int row = 0; row < 2; row++) s.add_sink(row, a.sinks[job.head]);
+#endif
     wgmma_wait<0>();
     exponentiate(0);
     s.rescale_and_pack();
