@@ -10,6 +10,7 @@ def vllm_kernels(platform: Platform) -> list[type[Op]]:
         return []
     from vllm_kernels_cuda.hopper.cutoff import HopperCutoff
     from vllm_kernels_cuda.hopper.experts import HopperExperts, HopperQuantizedExperts
+    from vllm_kernels_cuda.hopper.experts_fp4 import HopperFP4Experts
     from vllm_kernels_cuda.hopper.linear import HopperActivatedLinear, HopperLinear
     from vllm_kernels_cuda.hopper.norm import HopperNorm
     from vllm_kernels_cuda.hopper.quantized import HopperQuantizedLinear
@@ -18,6 +19,7 @@ def vllm_kernels(platform: Platform) -> list[type[Op]]:
         HopperActivatedLinear,
         HopperCutoff,
         HopperExperts,
+        HopperFP4Experts,
         HopperLinear,
         HopperNorm,
         HopperQuantizedExperts,

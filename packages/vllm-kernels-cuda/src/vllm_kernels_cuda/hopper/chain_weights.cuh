@@ -2,8 +2,6 @@
 // cores, where the token is the first column of the right operand. A lane takes 16 bytes of each of
 // two rows, and the inputs in the same order.
 
-constexpr bool IS_BF16 = TYPE[0] == 'b';
-
 // `d` holds the first column in lanes 0, 4, 8 and so on: d[0] for one unit, and d[2] for the other.
 INLINE void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3},"

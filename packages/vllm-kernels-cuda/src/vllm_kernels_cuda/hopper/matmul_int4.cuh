@@ -5,7 +5,6 @@
 
 constexpr int SPAN = GROUP < 128 ? GROUP : 128;  // Inputs of a step that share a scale.
 constexpr int BATCH = 2 / TILES;  // Chunks that are unpacked while the ones before are multiplied.
-constexpr bool IS_BF16 = TYPE[0] == 'b';
 
 // A field, put in the last bits of this power of two, is added to it.
 constexpr u32 POWER = IS_BF16 ? 0x43004300 : 0x64006400;

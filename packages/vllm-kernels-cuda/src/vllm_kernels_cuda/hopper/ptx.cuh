@@ -15,6 +15,8 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 
 #include "wgmma.cuh"
 
+constexpr bool IS_BF16 = TYPE[0] == 'b';
+
 INLINE u32 pack(float low, float high) {
   u32 pair;
   asm("cvt.rn." TYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -56,9 +58,12 @@ template <bool TRANSPOSED = false> INLINE void ldmatrix(u32 (&words)[4], u32 row
 }
 
 // The reverse of `ldmatrix`.
-INLINE void stmatrix(u32 row, const u32 (&words)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               :: "r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+template <bool TRANSPOSED = false> INLINE void stmatrix(u32 row, const u32 (&words)[4]) {
+#define STMATRIX(how)                                                                    \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" how ".shared.b16 [%0], {%1, %2, %3, %4};" \
+               :: "r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory")
+  if (TRANSPOSED) STMATRIX(".trans");
+  else STMATRIX("");
 }
 
 // In the background, from global memory.
