@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from vllm.api import AttentionSpec, MLASpec, Retention
+from vllm.api import AttentionSpec, MLASpec, Retention, Routing
 from vllm_kernels_cuda.hopper import chain
 from vllm_kernels_cuda.hopper.attention import HopperAttention
 from vllm_kernels_cuda.hopper.gemm import Gemm
@@ -19,6 +19,7 @@ from vllm_kernels_cuda.tuning import tuning_for
 
 SHAPE = Shape(3584, 4608, False)
 _PACKINGS = Packing(8), Packing(8, 128), Packing(4, 32, True)
+_FP4 = {"TOKENS": 32, "GROUP": 16, "ACTIVATION": "silu", "GATED": 1}
 FP8, BLOCKS, INT4 = (SHAPE._replace(packing=each) for each in _PACKINGS)
 
 
@@ -71,7 +72,8 @@ def test_the_other_kernels_build():
         Gemm(**gated, packing=BLOCKS.packing, gathers=True, quantizes=True).kernel(),
         Gemm(**gated, packing=FP8.packing, bias=True).kernel(),
         kernel("cutoff", torch.float16, (), VOCAB=32000),
-        chain._kernel(torch.bfloat16),
+        chain.chain_kernel(torch.bfloat16, Routing(experts=40, top_k=6), fp4=True),
+        kernel("experts_fp4", torch.bfloat16, (32,), **_FP4, SHARED_BYTES=SHARED_BYTES),
     )
 
 

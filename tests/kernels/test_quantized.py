@@ -182,3 +182,33 @@ def test_experts(name, hopper):
         ids[1::5, 1], topk_weights[1::5, 1] = -1, torch.nan
         expected = reference(x.float(), ids, topk_weights, reference.prepare(*stacks))
         assert_close(kernel(x, ids, topk_weights, weights), expected, limit)
+
+
+@needs_hopper
+@pytest.mark.parametrize(
+    ("name", "size", "inner", "form", "dtype"),
+    [
+        ("mxfp4", 2880, 2880, "clamped_swiglu", HALF),
+        ("mxfp4", 64, 192, "silu", torch.float16),
+        ("nvfp4", 1024, 704, "relu2", HALF),
+    ],
+)
+def test_fp4_experts_in_every_tile(name, size, inner, form, dtype):
+    ops, count, gated = binder(hopper=True), 12, form != "relu2"
+    shapes, stacks = ((size, (1 + gated) * inner), (inner, size)), []
+    up, down = (QuantizedLinearOp(*each, form != "silu", dtype, SCHEMES[name]) for each in shapes)
+    for op in up, down:
+        experts = [random_tensors(op) for _ in range(count)]
+        stacks.append({kind: torch.stack([each[kind] for each in experts]) for kind in experts[0]})
+    activation = ActivationOp(form, gated, dtype)
+    reference = ExpertsOp(count, 3, ActivatedLinearOp(exact(up), activation), exact(down), 1)
+    gate_up = ActivatedLinearOp(ops.bind(up), ops.bind(activation))
+    kernel = ops.bind(ExpertsOp(count, 3, gate_up, ops.bind(down), 1))
+    assert type(kernel).__name__ == "HopperFP4Experts"
+    weights, popularity = kernel.prepare(*stacks), torch.linspace(3, -3, count, device=DEVICE)
+    for tokens in 1, 2, 19, 50, 150, 3001:
+        x, topk_weights = randn(tokens, size, dtype=dtype), randn(tokens, 3)
+        ids = (randn(tokens, count) + popularity).topk(3).indices.int()
+        ids[1::5, 1], topk_weights[1::5, 1] = -1, torch.nan
+        expected = reference(x.float(), ids, topk_weights, reference.prepare(*stacks))
+        assert_close(kernel(x, ids, topk_weights, weights), expected, 2 * LIMITS[dtype])

@@ -8,11 +8,15 @@ from vllm_kernels_cuda.platform import CudaPlatform
 def vllm_kernels(platform: Platform) -> list[type[Op]]:
     if not (isinstance(platform, CudaPlatform) and platform.is_hopper):
         return []
+    from vllm_kernels_cuda.hopper.chained import HopperNorm, HopperRoute, HopperSigmoidGate
     from vllm_kernels_cuda.hopper.cutoff import HopperCutoff
     from vllm_kernels_cuda.hopper.experts import HopperExperts, HopperQuantizedExperts
     from vllm_kernels_cuda.hopper.experts_fp4 import HopperFP4Experts
-    from vllm_kernels_cuda.hopper.linear import HopperActivatedLinear, HopperLinear
-    from vllm_kernels_cuda.hopper.norm import HopperNorm
+    from vllm_kernels_cuda.hopper.linear import (
+        HopperActivatedLinear,
+        HopperLinear,
+        HopperScalarLinear,
+    )
     from vllm_kernels_cuda.hopper.quantized import HopperQuantizedLinear
 
     return [
@@ -24,4 +28,7 @@ def vllm_kernels(platform: Platform) -> list[type[Op]]:
         HopperNorm,
         HopperQuantizedExperts,
         HopperQuantizedLinear,
+        HopperRoute,
+        HopperScalarLinear,
+        HopperSigmoidGate,
     ]

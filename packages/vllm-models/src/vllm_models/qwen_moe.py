@@ -29,8 +29,9 @@ class Qwen2MoeBlock(SparseMLP):
         self.shared_expert_scale = SigmoidGate(size, partial=True)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        shared = self.shared_expert_scale(self.shared_expert(x, batch), self.shared_expert_gate(x))
-        return self.experts(x, *self.gate(x, batch), shared)
+        choice, gate = self.gate(x, batch), self.shared_expert_gate(x)
+        shared = self.shared_expert_scale(self.shared_expert(x, batch), gate)
+        return self.experts(x, *choice, shared)
 
 
 def has_experts(config: Any, index: int) -> bool:

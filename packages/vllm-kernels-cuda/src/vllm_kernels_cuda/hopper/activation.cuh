@@ -4,28 +4,20 @@ enum Activation { none, silu, relu, gelu, gelu_tanh, relu2, clamped_swiglu };
 
 constexpr float SWIGLU_LIMIT = 7;
 
-// Those that a kernel may choose as it runs.
 INLINE float activate(float x, int activation) {
   switch (activation) {
     case silu: return x / (1 + expf(-x));
     case relu: return fmaxf(x, 0);
     case gelu: return x * (0.5f + 0.5f * erff(x * 0.70710678f));
     case gelu_tanh: return x / (1 + expf(-1.59576912f * (x + 0.044715f * x * x * x)));
+    case relu2: return x < 0 ? 0 : x * x;
+    case clamped_swiglu: x = x > SWIGLU_LIMIT ? SWIGLU_LIMIT : x; return x / (1 + expf(-1.702f * x));
   }
   return x;
 }
 
-template <int KIND>
-INLINE float activate(float x) {
-  if (KIND == relu2) return x < 0 ? 0 : x * x;
-  if (KIND != clamped_swiglu) return activate(x, KIND);
-  x = x > SWIGLU_LIMIT ? SWIGLU_LIMIT : x;
-  return x / (1 + expf(-1.702f * x));
-}
-
 // What a gated activation multiplies the activated gate by.
-template <int KIND>
-INLINE float multiplier(float up) {
-  if (KIND != clamped_swiglu) return up;
+INLINE float multiplier(float up, int activation) {
+  if (activation != clamped_swiglu) return up;
   return (fabsf(up) > SWIGLU_LIMIT ? copysignf(SWIGLU_LIMIT, up) : up) + 1;
 }

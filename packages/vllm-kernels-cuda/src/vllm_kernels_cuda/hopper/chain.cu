@@ -7,23 +7,43 @@
 // There is no barrier among blocks. A result that the chain needs again is also written to a
 // mailbox that starts out EMPTY, and each block polls until it has all of it. Launches use two
 // mailboxes by turns, and each empties the one that the next will use.
+//
+// If the model has EXPERTS, a launch may also hold one router and the experts that it chooses.
 
 #include "ptx.cuh"
 #include "activation.cuh"
+#include "e2m1.cuh"
 
 struct Vector {
   Half* data;
   long long mail;  // Its place in the mailbox, or -1.
 };
 
+enum Role {
+  DENSE,
+  ROUTER,  // Its outputs are floats.
+  EXPERTS_UP,  // Its outputs are those of each chosen expert, end to end.
+  EXPERTS_DOWN,  // Its inputs are those. It adds up the experts' results, and any `residual`.
+};
+
 // An RMSNorm if there is a `gamma`, its weight, and then a linear layer if there are outputs.
 struct Link {
   Vector x, residual, sum, normed, out;
+  Vector gate, scaled;  // If given, `scaled` is `out` times the sigmoid of this one number.
   const Half *gamma, *bias;
   const u32 *scales, *offsets;  // A word for each slice: FP8's float, or two float16 for 4 bits.
+  const float* row_scales;  // Of FP4, for which a slice has two words of `scales`.
   int inputs, outputs, bits, gated, activation;
   int scale_words, scale_shift;  // In a row of `scales`, which serves 1 << shift of the weights'.
+  int kind, inner;  // Its role, and an expert's inner features.
   float eps;
+
+  INLINE bool is(Role role) const { return EXPERTS ? kind == role : role == DENSE; }
+  INLINE bool has_experts() const { return is(EXPERTS_UP) || is(EXPERTS_DOWN); }
+  INLINE bool is_fp4() const { return FP4 && row_scales; }
+  INLINE int passes() const { return is(EXPERTS_DOWN) ? TOP_K : 1; }  // Over the block's outputs.
+  INLINE int row_inputs() const { return is(EXPERTS_DOWN) ? inner : inputs; }
+  INLINE int up_offset() const { return gated * (is(EXPERTS_UP) ? inner : outputs); }  // In rows.
 };
 
 struct Arguments {
@@ -31,7 +51,10 @@ struct Arguments {
   Link links[MAX_LINKS];
   Half* mailboxes;
   u32* launches;  // Each block counts them.
-  int count, stages, x_bytes, pace;  // `pace` is the clock's cycles for a stage.
+  const float *choice_bias, *logit_bias, *expert_scales;  // The router's, if it has them.
+  int* ids;  // Its results, or null if there is none.
+  float* topk_weights;
+  int count, router_link, stages, x_bytes, pace;  // `pace` is the clock's cycles for a stage.
 };
 
 constexpr int WARPS = 8, WORKERS = 32 * WARPS, MAX_STAGES = 12;
@@ -48,32 +71,17 @@ struct alignas(16) RowRange {
 
 __shared__ Link links[MAX_LINKS];  // They are read sooner here than among the arguments.
 __shared__ RowRange ranges[MAX_LINKS];
+__shared__ u32 launch;
 
-#include "chain_loads.cuh"
 #include "chain_vectors.cuh"
+#include "chain_router.cuh"
+#include "chain_loads.cuh"
 #include "chain_weights.cuh"
-
-// Each thread adds up the warps' sums for two outputs.
-INLINE void epilogue(const Link& link, RowRange range, const float* sums, uint2 bias,
-                     Half* mailbox) {
-  int own = 2 * threadIdx.x, output = range.first + own;
-  if (output >= range.end) return;
-  auto total = [&](int row, u32 added) {
-    const float4* parts = (const float4*)(sums + row * WARPS);
-    float4 a = parts[0], b = parts[1], c = parts[2], d = parts[3];
-    return float2{a.x + a.y + (a.z + a.w) + (b.x + b.y + (b.z + b.w)) + unpack(added).x,
-                  c.x + c.y + (c.z + c.w) + (d.x + d.y + (d.z + d.w)) + unpack(added).y};
-  };
-  int row = own + link.gated * (own / UNIT * UNIT);
-  float2 x = total(row, bias.x), up = link.gated ? total(row + UNIT, bias.y) : float2{1, 1};
-  u32 pair = pack(activate(x.x, link.activation) * up.x, activate(x.y, link.activation) * up.y);
-  put(link.out, mailbox, output / 2, pair);
-}
+#include "chain_epilogue.cuh"
 
 INLINE void work(const Arguments& a, char* memory) {
   uint4* x = (uint4*)(memory + a.stages * STAGE_BYTES);
   float* sums = (float*)((char*)x + a.x_bytes);
-  __shared__ u32 launch;
   if (threadIdx.x == 0) launch = atomicAdd(a.launches + blockIdx.x, 1);
   bar_sync(1, WORKERS);
   pdl_launch_dependents();  // Only now, so that launches take their numbers in order.
@@ -83,21 +91,25 @@ INLINE void work(const Arguments& a, char* memory) {
     const Link& link = links[i];
     RowRange range = ranges[i];
     if (link.gamma) fetch_gamma(link, x);
-    uint2 bias = {};
-    if (int pair = range.first / 2 + threadIdx.x; link.bias && pair < link.outputs / 2)
-      bias = {((u32*)link.bias)[pair], ((u32*)link.bias)[pair + link.gated * link.outputs / 2]};
-
     if (!i) pdl_wait();
     if (link.gamma) read_normalized(link, mailbox, x);
     else read_plain(link, mailbox, x);
-    if (link.bits == 4) add_up_groups(link, x);
+    if (link.bits == 4 && !link.is_fp4()) add_up_groups(link, x);
+    if (link.has_experts()) chosen.wait(0);
+    Epilogue epilogue(link, range);
     bar_sync(1, WORKERS);
 
-    if (link.bits == 16) multiply<16>(a, link, range, memory, pipe, x, sums);
-    else if (link.bits == 8) multiply<8>(a, link, range, memory, pipe, x, sums);
-    else multiply<4>(a, link, range, memory, pipe, x, sums);
+    float* own = sums;
+    NO_UNROLL for (int pass = 0; pass < link.passes(); pass++) {
+      const uint4* inputs = x + pass * range.slices * (ROW_BYTES / link.bits);
+      if (link.bits == 16) multiply<16>(a, link, range, memory, pipe, inputs, own);
+      else if (link.bits == 8) multiply<8>(a, link, range, memory, pipe, inputs, own);
+      else if (link.is_fp4()) multiply<4, true>(a, link, range, memory, pipe, inputs, own);
+      else multiply<4>(a, link, range, memory, pipe, inputs, own);
+    }
     bar_sync(1, WORKERS);
-    epilogue(link, range, sums, bias, mailbox);
+    epilogue.run(link, range, sums, mailbox);
+    if (link.is(ROUTER) && threadIdx.x == 0) scored.arrive();
 
     if (!i && threadIdx.x >= WORKERS - 32) {  // The warp that is the least likely to have outputs.
       uint4* next = (uint4*)(a.mailboxes + (launch + 1) % 2 * MAILBOX);
@@ -109,9 +121,10 @@ INLINE void work(const Arguments& a, char* memory) {
 }
 
 // Its registers leave room on the SM for the attention kernel.
-extern "C" __global__ void __launch_bounds__(WORKERS + 64, 2)
-chain(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __maxnreg__(96) chain(const __grid_constant__ Arguments a) {
   if (threadIdx.x < MAX_STAGES) full[threadIdx.x].init(1), empty[threadIdx.x].init(WARPS);
+  static_assert(sizeof(links) / 8 <= THREADS);
+  if (EXPERTS && threadIdx.x == 32) scored.init(1), chosen.init(1);
   if (threadIdx.x < sizeof(links) / 8)
     ((u64*)links)[threadIdx.x] = ((const u64*)a.links)[threadIdx.x];
   if (int i = threadIdx.x - WORKERS; i >= 0 && i < a.count) {
@@ -120,7 +133,8 @@ chain(const __grid_constant__ Arguments a) {
     if (units) prefetch(a.weights[i]);
     ranges[i] = {int(units * blockIdx.x / gridDim.x) * UNIT,
                  int(units * (blockIdx.x + 1) / gridDim.x) * UNIT,
-                 (2 - link.gated) * UNIT, link.inputs * link.bits / 8 / ROW_BYTES};
+                 (2 - link.gated) * UNIT,
+                 (link.row_inputs() * link.bits / 8 + ROW_BYTES - 1) / ROW_BYTES};
     progress = 0;
   }
   fence_barrier_init();
@@ -128,5 +142,6 @@ chain(const __grid_constant__ Arguments a) {
   int warp = warp_index();
   if (warp < WARPS) work(a, tile_memory());
   else if (warp == WARPS) load(a, smem_addr(tile_memory()));
+  else if (EXPERTS && warp == WARPS + 2) route(a);
   else if (elect_one()) prefetch_ahead(a);
 }

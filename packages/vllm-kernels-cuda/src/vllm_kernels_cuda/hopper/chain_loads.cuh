@@ -9,11 +9,15 @@ __shared__ volatile int progress;
 template <class Visit> INLINE void each_tile(const Arguments& a, Visit visit) {
   NO_UNROLL for (int i = 0; i < a.count; i++) {
     RowRange range = ranges[i];
-    int second = range.stride == UNIT ? links[i].outputs : UNIT;
-    NO_UNROLL for (int row = range.first; row < range.end; row += range.stride) {
-      bool whole = range.stride == UNIT || row + UNIT < range.end;
-      visit(i, row, whole ? row + second : row, range.slices);  // A row twice is one unit.
-    }
+    const Link& link = links[i];
+    int up_offset = link.up_offset();
+    if (link.has_experts()) chosen.wait(0);
+    NO_UNROLL for (int pass = 0; pass < link.passes(); pass++)
+      NO_UNROLL for (int output = range.first; output < range.end; output += range.stride) {
+        int first = stored_row(link, pass, output), second = first + up_offset;
+        if (!up_offset && output + UNIT < range.end) second = stored_row(link, pass, output + UNIT);
+        visit(i, first, second, range.slices);  // A row twice is one unit.
+      }
   }
 }
 
@@ -23,7 +27,7 @@ INLINE void load(const Arguments& a, u32 ring) {
   PipelineState pipe, oldest;
   each_tile(a, [&](int i, int first, int second, int slices) {
     const u32 *scales = links[i].scales, *offsets = links[i].offsets;
-    int words = links[i].scale_words, lines[4];
+    int words = links[i].scale_words, fp4 = links[i].is_fp4(), lines[4];
     UNROLL for (int j = 0; j < 4; j++)
       lines[j] = ((j < 2 ? first : second) + j % 2 * 4 + lane / 8 >> links[i].scale_shift) * words;
     NO_UNROLL for (int slice = 0; slice < slices; slice += WARPS, pipe.advance(a.stages)) {
@@ -34,11 +38,11 @@ INLINE void load(const Arguments& a, u32 ring) {
       u32 stage = ring + pipe.stage * STAGE_BYTES;
       Barrier& landed = full[pipe.stage];
       if (scales) {
-        int word = min(slice + lane % 8, words - 1);
+        int word = min(slice + lane % 8 << fp4, words - 1), next = min(word + fp4, words - 1);
         UNROLL for (int j = 0; j < 4; j++) {
           u32 to = stage + 2 * UNIT_BYTES + (32 * j + lane) * 4;
           cp_async<4>(to, scales + (lines[j] + word));
-          if (offsets) cp_async<4>(to + 512, offsets + (lines[j] + word));
+          if (offsets) cp_async<4>(to + 512, offsets + (lines[j] + next));
         }
         landed.expect_cp_async();
         __syncwarp();

@@ -20,6 +20,18 @@ INLINE void put(Vector vector, Half* mailbox, int chunk, uint4 x) {
   ((uint4*)vector.data)[chunk] = x;
 }
 
+INLINE u32 load_relaxed(const u32* from) {
+  u32 value;
+  asm volatile("ld.relaxed.gpu.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+INLINE u32 get(Vector vector, const Half* mailbox, int pair) {
+  const u32* from = (const u32*)(vector.mail >= 0 ? mailbox + vector.mail : vector.data) + pair;
+  NO_UNROLL for (;;)
+    if (u32 value = load_relaxed(from); vector.mail < 0 || value != EMPTY) return value;
+}
+
 // A worker's next N chunks of a vector, from `first` on. Those past `size` features are zero.
 template <int N> struct Chunks {
   uint4 values[N];
@@ -53,13 +65,25 @@ template <int N> struct Chunks {
 
 INLINE u32& word(uint4& x, int i) { return ((u32*)&x)[i]; }
 
+// FP4's inputs fill whole slices in each pass. Of a step's 16 chunks, a lane takes one pair each.
+INLINE void place_for_fp4(uint4* x, int chunk, uint4 features) {
+  UNROLL for (int i = 0; i < 4; i++)
+    ((u32*)x)[chunk / 16 * 64 + i * 16 + chunk % 16] = word(features, i);
+}
+
 INLINE void read_plain(const Link& link, const Half* mailbox, uint4* x) {
+  u32 filled = link.row_inputs() / 8, padding = -filled % 32;  // In chunks.
+  if (link.is_fp4() && threadIdx.x % 32 < padding)
+    NO_UNROLL for (int pass = threadIdx.x / 32; pass < link.passes(); pass += WARPS)
+      place_for_fp4(x, pass * (filled + padding) + filled + threadIdx.x % 32, {});
   NO_UNROLL for (int first = 0; first < link.inputs / 8; first += 8 * WORKERS) {
     Chunks<8> chunks(link.x, mailbox, first, link.inputs);
     chunks.complete();
     UNROLL for (int i = 0; i < 8; i++)
-      if (int chunk = first + i * WORKERS + threadIdx.x; chunk < link.inputs / 8)
-        x[chunk] = chunks.values[i];
+      if (int chunk = first + i * WORKERS + threadIdx.x; chunk < link.inputs / 8) {
+        if (link.is_fp4()) place_for_fp4(x, chunk + chunk / filled * padding, chunks.values[i]);
+        else x[chunk] = chunks.values[i];
+      }
   }
 }
 

@@ -43,6 +43,17 @@ INLINE void read_inputs(uint4& x, u32 from) {
                : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w) : "r"(from), "r"(threadIdx.x % 32));
 }
 
+INLINE void mma_e2m1(float (&d)[4], uint4 low, uint4 high, const u32 (&scales)[2], uint4* inputs) {
+  UNROLL for (int chunk = 0; chunk < 4; chunk++) {
+    auto pair = [&](int unit, int field) {
+      return decode_e2m1(word(unit ? high : low, chunk), field, e2m1_factors(scales[unit], chunk));
+    };
+    UNROLL for (int i = 0; i < 4; i += 2)
+      mma(d, pair(0, i), pair(1, i), pair(0, i + 1), pair(1, i + 1),
+          word(inputs[chunk], i), word(inputs[chunk], i + 1));
+  }
+}
+
 template <int BITS>
 INLINE void mma_chunks(float (&d)[4], uint4 low, uint4 high, uint4 (&inputs)[16 / BITS]) {
   UNROLL for (int chunk = 0; chunk < 16 / BITS; chunk++) {
@@ -58,10 +69,10 @@ INLINE void mma_chunks(float (&d)[4], uint4 low, uint4 high, uint4 (&inputs)[16 
   }
 }
 
-// Leaves each warp's part of the block's rows in `sums`, [rows, WARPS].
-template <int BITS>
+// Leaves each warp's part of the block's rows in `sums`, [rows, WARPS], which moves on past them.
+template <int BITS, bool E2M1 = false>
 INLINE void multiply(const Arguments& a, const Link& link, RowRange range, char* ring,
-                     PipelineState& pipe, const uint4* x, float* sums) {
+                     PipelineState& pipe, const uint4* x, float*& sums) {
   int warp = warp_index(), lane = threadIdx.x % 32;
   int row = lane / 8 + lane / 4 % 2 * 4;  // So that a quarter of the warp covers all banks.
   bool has_offsets = link.offsets;
@@ -92,6 +103,11 @@ INLINE void multiply(const Arguments& a, const Link& link, RowRange range, char*
       if (lane == 0) empty[pipe.stage].arrive();
       if (!inside) continue;
       UNROLL for (int half = 0; half < 2; half++) {
+        if (E2M1) {
+          auto& factors = half ? offsets : scales;
+          mma_e2m1(d[half], weights[half][0], weights[half][1], factors, inputs[half]);
+          continue;
+        }
         if (BITS < 16) UNROLL for (float& each : d[half]) each = 0;
         mma_chunks<BITS>(d[half], weights[half][0], weights[half][1], inputs[half]);
         UNROLL for (int i = 0; i < 2; i++) {
@@ -106,7 +122,8 @@ INLINE void multiply(const Arguments& a, const Link& link, RowRange range, char*
     }
     if (lane % 4 == 0)
       UNROLL for (int i = 0; i < 2; i++)
-        sums[(i * UNIT + row) * WARPS + warp] = BITS < 16 ? totals[i] : d[0][2 * i] + d[1][2 * i];
+        sums[(i * UNIT + row) * WARPS + warp] =
+            BITS < 16 && !E2M1 ? totals[i] : d[0][2 * i] + d[1][2 * i];
     sums += 2 * UNIT * WARPS;
   }
 }

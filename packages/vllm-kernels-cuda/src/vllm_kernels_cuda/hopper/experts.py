@@ -1,4 +1,4 @@
-"""Experts on so many tokens that each fills tiles of `gemm.cu`. Triton's kernels serve the rest."""
+"""Experts on one token, and on so many that each fills tiles of `gemm.cu`. Triton has the rest."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -7,6 +7,8 @@ from typing import Any, cast
 from torch import Tensor
 
 from vllm.api import ExpertsOp, Platform
+from vllm_kernels_cuda.hopper.chain_links import Matrix
+from vllm_kernels_cuda.hopper.chained import ChainedExperts
 from vllm_kernels_cuda.hopper.gemm import EXPERT_ALIGNMENT, Gemm, Operand
 from vllm_kernels_cuda.hopper.kernel import TYPES
 from vllm_kernels_cuda.hopper.quantized import HopperQuantizedLinear, operand
@@ -95,6 +97,9 @@ class HopperExperts(TritonExperts):
     def setup(self, platform: Platform) -> None:
         super().setup(platform)
         self._gemms = GroupedGemms(self, self.tuning, Packing(), Operand)
+        self._chained = ChainedExperts(
+            self, platform, 16, lambda each: Matrix(each.weight.flatten(0, 1), each.bias)
+        )
 
     def __call__(
         self,
@@ -104,6 +109,8 @@ class HopperExperts(TritonExperts):
         weights: Any,
         addend: Tensor | None = None,
     ) -> Tensor:
+        if (out := self._chained(x, ids, topk_weights, weights, addend)) is not None:
+            return out
         if not self._gemms.suits(len(x)):
             return super().__call__(x, ids, topk_weights, weights, addend)
         operands = ((Operand(stack.flatten(0, 1)), bias) for stack, bias in weights)
@@ -127,6 +134,7 @@ class HopperQuantizedExperts(TritonQuantizedExperts):
         self._gemms = GroupedGemms(
             self, self.tuning, down.packing, lambda x: Operand(*down.inputs(x))
         )
+        self._chained = ChainedExperts(self, platform, 8, down.matrix)
 
     def __call__(
         self,
@@ -137,6 +145,9 @@ class HopperQuantizedExperts(TritonQuantizedExperts):
         addend: Tensor | None = None,
     ) -> Tensor:
         gate_up, down = map(operand, weights)
+        out = self._chained(x, ids, topk_weights, weights, addend) if gate_up and down else None
+        if out is not None:
+            return out
         if not (self._gemms.suits(len(x)) and gate_up and down):
             return super().__call__(x, ids, topk_weights, weights, addend)
         operands = zip((gate_up, down), (each.bias for each in weights), strict=True)

@@ -193,7 +193,7 @@ INLINE void store(const Arguments& a, Tile tile, int warp, Accumulator& d) {
   char* results = shared->results[warp / 4];
   UNROLL for (int half = 0; half < 2 - GATED; half++) {
     auto result = [&](int i) {
-      return activate<ACTIVATION>(sum(half, i)) * (GATED ? multiplier<ACTIVATION>(sum(1, i)) : 1);
+      return activate(sum(half, i), ACTIVATION) * (GATED ? multiplier(sum(1, i), ACTIVATION) : 1);
     };
     bar_sync(2 + warp / 4, 128);  // The last results have been read.
     UNROLL for (int first = 0; first < TOKENS; first += 16) {

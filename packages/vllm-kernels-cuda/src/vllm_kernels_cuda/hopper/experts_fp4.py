@@ -1,10 +1,12 @@
-"""Experts with FP4 weights, on enough tokens that some share an expert."""
+"""Experts with FP4 weights on one token, and on enough that some share an expert."""
 
 from typing import Any, cast
 
 from torch import Tensor
 
 from vllm.api import ActivationOp, Platform
+from vllm_kernels_cuda.hopper.chain_links import Matrix
+from vllm_kernels_cuda.hopper.chained import ChainedExperts
 from vllm_kernels_cuda.hopper.kernel import BLOCK_BYTES, Kernel, kernel, tensor_map
 from vllm_kernels_triton.experts import grouped
 from vllm_kernels_triton.quantized import TritonQuantizedExperts
@@ -14,6 +16,11 @@ from vllm_kernels_triton.quantized.linear import TritonQuantizedLinear, Weights,
 # By the most tokens that the mean expert gets: a tile's pairs. Busy experts get several times that.
 _PAIRS = {5: 16, 14: 32, 40: 64, float("inf"): 128}
 _HALF_ROWS = 128
+
+
+def _matrix(weights: Weights) -> Matrix:
+    packed = weights.packed
+    return Matrix(packed.weight, weights.bias, packed.scales, row_scales=packed.global_scales)
 
 
 class HopperFP4Experts(TritonQuantizedExperts):
@@ -35,6 +42,19 @@ class HopperFP4Experts(TritonQuantizedExperts):
         for pairs in _PAIRS.values():  # They compile in the background.
             for op, activation in self._matmuls:
                 self._kernel(op, activation, pairs)
+        chains = all(op.scheme.group == 32 for op, _ in self._matmuls)
+        self._chained = ChainedExperts(self, platform, 4, _matrix) if chains else None
+
+    def __call__(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        topk_weights: Tensor,
+        weights: Any,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        out = self._chained(x, ids, topk_weights, weights, addend) if self._chained else None
+        return super().__call__(x, ids, topk_weights, weights, addend) if out is None else out
 
     def _each_pair(
         self, x: Tensor, ids: Tensor, weights: Any, tile: tuple[int, int] | None

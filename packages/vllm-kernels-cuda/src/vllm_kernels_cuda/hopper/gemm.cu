@@ -251,8 +251,8 @@ INLINE void quantize_results(const Arguments& a, Tile tile, int warp) {
 INLINE void store(const Arguments& a, Tile tile, int warp, Accumulator& d) {
   int lane = threadIdx.x % 32;
   auto result = [&](int i) {
-    return activate<ACTIVATION>(d[i]) *
-           (GATED ? multiplier<ACTIVATION>(d[(i + HALF_ROWS / 2) % HALF_ROWS]) : 1);
+    return activate(d[i], ACTIVATION) *
+           (GATED ? multiplier(d[(i + HALF_ROWS / 2) % HALF_ROWS], ACTIVATION) : 1);
   };
   UNROLL for (int box = 0; box < COLUMNS / 64; box++) {
     u32 buffer = smem_addr(shared->results[warp][box % 2]), pairs[4][4];

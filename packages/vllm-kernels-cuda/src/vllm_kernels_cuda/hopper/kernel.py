@@ -49,13 +49,14 @@ class Kernel:
     def _function(self) -> Any:
         module = checked(driver.cuModuleLoadData(self.binary.result()))
         function = checked(driver.cuModuleGetFunction(module, self._name.encode()))
-        kinds = driver.CUfunction_attribute
-        own = checked(
-            driver.cuFuncGetAttribute(kinds.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
-        )
-        limit = kinds.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(driver.cuFuncSetAttribute(function, limit, BLOCK_BYTES - own))
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(driver.cuFuncSetAttribute(function, limit, BLOCK_BYTES - _static_bytes(function)))
         return function
+
+    @property
+    def static_bytes(self) -> int:
+        """The shared memory that it declares."""
+        return _static_bytes(self._function)
 
     def load(self) -> None:
         """Wait until it is compiled, and put it on the device."""
@@ -91,6 +92,11 @@ class Kernel:
 kernel = cache(Kernel)
 
 
+def _static_bytes(function: Any) -> int:
+    size = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+    return checked(driver.cuFuncGetAttribute(size, function))
+
+
 def _stream() -> int:
     # With no device named, PyTorch first asks whether there is any, which takes long.
     return torch.cuda.current_stream(torch.cuda.current_device()).cuda_stream
@@ -117,9 +123,12 @@ def _contiguous_map(
 
 
 def sliced_map(matrix: Tensor, box_rows: int, box_slices: int) -> bytes:
-    """A contiguous matrix as [slices of 128 bytes, rows, 128 bytes]."""
+    """A contiguous matrix as [slices of 128 bytes, rows, 128 bytes].
+
+    A ragged last slice runs on into the next row, so then there must be one more past the end.
+    """
     row_bytes = matrix[0].nbytes
-    sizes, box = [64, len(matrix), row_bytes // 128], [64, box_rows, box_slices]
+    sizes, box = [64, len(matrix), -(-row_bytes // 128)], [64, box_rows, box_slices]
     return _encode_map(matrix.data_ptr(), sizes, [row_bytes, 128], box)
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from triton import cdiv
 
 from vllm.api import Platform
-from vllm_kernels_cuda.hopper.chain import Matrix
+from vllm_kernels_cuda.hopper.chain_links import UNIT, Matrix
 from vllm_kernels_cuda.hopper.gemm import Gemm, Operand
 from vllm_kernels_cuda.hopper.matmul import MatmulSpec
 from vllm_kernels_cuda.hopper.table import Tilings
@@ -66,6 +66,30 @@ class HopperLinear(TritonLinear):
         if tiling is None:
             return super().fused(x, weights, activation, gated)
         return self._matmuls.multiply(self._matmul, tiling, x, *weights)
+
+
+class HopperScalarLinear(TritonLinear):
+    """One output, as a shared expert's gate has. All that this adds is to be a link of a chain."""
+
+    priority = 20
+
+    def refusal(self) -> str | None:
+        if self.out_features != 1 or self.bias:
+            return "it takes one output, with no bias"
+        return super().refusal()
+
+    def setup(self, platform: Platform) -> None:
+        super().setup(platform)
+        assert isinstance(platform, CudaPlatform)
+        self._chains = platform.chains
+        self._chained = self._chains.admit(self.in_features, UNIT, "", False, 16, self.dtype)
+
+    def fused(
+        self, x: Tensor, weights: Any, activation: str = "", gated: bool = False
+    ) -> Tensor | None:
+        if self._chained and not activation and self._chains.takes(x):
+            return self._chains.linear(x, Matrix(*weights), "", False)
+        return super().fused(x, weights, activation, gated)
 
 
 class HopperActivatedLinear(TritonActivatedLinear):

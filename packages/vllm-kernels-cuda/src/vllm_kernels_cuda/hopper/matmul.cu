@@ -220,7 +220,7 @@ INLINE void epilogue(const Arguments& a, Work work, const float* sums) {
     float4 x = total(added, own, share), up = {1, 1, 1, 1};
     if (GATED) up = total(added_up, own + COLUMNS, share);
     auto finish = [](float gate, float other) {
-      return activate<ACTIVATION>(gate) * (GATED ? multiplier<ACTIVATION>(other) : 1);
+      return activate(gate, ACTIVATION) * (GATED ? multiplier(other, ACTIVATION) : 1);
     };
     uint2 result = {pack(finish(x.x, up.x), finish(x.y, up.y)),
                     pack(finish(x.z, up.z), finish(x.w, up.w))};

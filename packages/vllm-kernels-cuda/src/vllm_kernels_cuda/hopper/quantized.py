@@ -5,7 +5,7 @@ from bisect import bisect_left
 from torch import Tensor
 
 from vllm.api import ActivationOp, Platform
-from vllm_kernels_cuda.hopper.chain import Matrix
+from vllm_kernels_cuda.hopper.chain_links import Matrix
 from vllm_kernels_cuda.hopper.gemm import BLOCK_FP8_QUANT, Gemm, Operand
 from vllm_kernels_cuda.hopper.matmul import MatmulSpec, Scales
 from vllm_kernels_cuda.hopper.tiling import Packing, Shape, Tiling
@@ -75,18 +75,20 @@ class HopperQuantizedLinear(TritonQuantizedLinear):
         if self.packing.by_block or activation:
             self._gemm(activation).kernel()
 
+    def matrix(self, weights: Weights) -> Matrix:
+        return Matrix(
+            weights.packed.weight,
+            weights.bias,
+            weights.kernel_scales,
+            weights.packed.offsets if self.scheme.offsets else None,
+            scale_shift=7 * self.packing.by_block,
+        )
+
     def multiply(self, x: Tensor, weights: Weights, activation: ActivationOp | None) -> Tensor:
         if not self._takes(weights, activation):
             return super().multiply(x, weights, activation)
         if self._chained and self._chains.takes(x):
-            matrix = Matrix(
-                weights.packed.weight,
-                weights.bias,
-                weights.kernel_scales,
-                weights.packed.offsets if self.scheme.offsets else None,
-                scale_shift=7 * self.packing.by_block,
-            )
-            return self._chains.linear(x, matrix, *activation_args(activation))
+            return self._chains.linear(x, self.matrix(weights), *activation_args(activation))
         tiling, sizes = None, self.packing.sizes
         if 0 < len(x) <= sizes[-1]:
             size = sizes[bisect_left(sizes, len(x))]

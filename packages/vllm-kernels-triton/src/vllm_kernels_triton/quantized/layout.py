@@ -90,7 +90,8 @@ def repack(fmt: WeightFormat, tensors: dict[str, Tensor], inputs: int) -> Packed
         weight = torch.cat([_to_fields(fmt, part, padded) for part in parts])
     elif fmt.element == "e2m1":
         parts = weight.split(max(1, _CHUNK // padded))
-        weight = torch.cat([_to_e2m1(part, padded) for part in parts])
+        rows = [_to_e2m1(part, padded) for part in parts]
+        weight = torch.cat([*rows, rows[0][:1]])[:-1]  # A kernel may read on past a row's end.
         offsets = codebooks = tables = scales = scales.view(torch.int32)
         global_scales = tensors["global_scales"].flatten() * 2**14  # As float16 leaves them short.
     elif weight.dtype == torch.uint8:

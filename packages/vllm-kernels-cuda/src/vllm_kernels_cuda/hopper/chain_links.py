@@ -1,0 +1,136 @@
+"""What one launch of `chain.cu` is to do, and how its kernel is told."""
+
+import struct
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+from torch import Tensor
+from triton import cdiv
+
+from vllm_kernels_cuda.hopper.kernel import GraphNode, sliced_map
+
+MAILBOX = 2**16  # In 16-bit words.
+UNIT = 8  # Rows of the weights that stay together.
+LINK = struct.Struct("19q9if")
+ACTIVATIONS = "", "silu", "relu", "gelu", "gelu_tanh", "relu2", "clamped_swiglu"
+
+
+class Matrix(NamedTuple):
+    """A linear layer's weights, or all experts' end to end, laid out as Triton's kernels want.
+
+    Integers of 4 bits come in groups of 128, and FP4 in groups of 32.
+    """
+
+    weight: Tensor
+    bias: Tensor | None
+    scales: Tensor | None = None  # [rows, groups], or a row for each block of `2 ** scale_shift`.
+    offsets: Tensor | None = None
+    scale_shift: int = 0
+    row_scales: Tensor | None = None  # Of FP4.
+
+
+class Role(IntEnum):
+    DENSE = 0
+    ROUTER = 1
+    EXPERTS_UP = 2
+    EXPERTS_DOWN = 3
+
+
+class Choice(NamedTuple):
+    """A router's constants, and its results."""
+
+    bias: Tensor | None = None
+    logit_bias: Tensor | None = None
+    scales: Tensor | None = None
+    ids: Tensor | None = None
+    topk_weights: Tensor | None = None
+
+
+@dataclass
+class Link:
+    """As the kernel's struct of this name."""
+
+    x: Tensor
+    residual: Tensor | None = None
+    gamma: Tensor | None = None
+    eps: float = 0
+    sum: Tensor | None = None
+    normed: Tensor | None = None
+    matrix: Matrix | None = None
+    activation: str = ""
+    gated: bool = False
+    out: Tensor | None = None
+    gate: Tensor | None = None
+    scaled: Tensor | None = None
+    role: Role = Role.DENSE
+    inner: int = 0
+
+    @property
+    def passes(self) -> int:
+        return self.x.numel() // self.inner if self.role is Role.EXPERTS_DOWN else 1
+
+    @property
+    def rows(self) -> int:
+        """Of the weights, in a pass."""
+        return 0 if self.out is None else self.out.numel() * (1 + self.gated)
+
+    @property
+    def x_bytes(self) -> int:
+        """Of shared memory. FP4's inputs fill whole slices of the weights."""
+        if self.matrix and self.matrix.row_scales is not None:
+            return self.passes * cdiv(self.matrix.weight[0].nbytes, 128) * 512
+        return self.x.nbytes * (1 if self.gamma is None else 2)
+
+    def results(self) -> list[Tensor]:
+        vectors = self.sum, self.normed, self.out, self.scaled
+        return [each for each in vectors if each is not None]
+
+    def weights_map(self) -> bytes:
+        return sliced_map(self.matrix.weight, UNIT, box_slices=8) if self.matrix else bytes(128)
+
+    def packed(self, mail: dict[int, int]) -> bytes:
+        def address(tensor: Tensor | None) -> int:
+            return 0 if tensor is None else tensor.data_ptr()
+
+        vectors = self.x, self.residual, self.sum, self.normed, self.out, self.gate, self.scaled
+        words = [word for each in map(address, vectors) for word in (each, mail.get(each, -1))]
+        inputs, sizes, pointers = self.x.numel(), [0, 16, 0, 0, 0, 0], [0, 0, 0, 0]
+        if self.matrix and self.out is not None:
+            weight, bias, scales, offsets, shift, row_scales = self.matrix
+            is_fp4 = row_scales is not None
+            pointers = [*map(address, (bias, scales, scales if is_fp4 else offsets, row_scales))]
+            sizes = [
+                self.out.numel(),
+                4 if is_fp4 else 8 * weight[0].nbytes * self.passes // inputs,
+                self.gated,
+                ACTIVATIONS.index(self.activation),
+                0 if scales is None else scales.shape[-1] * scales.itemsize // 4,
+                shift,
+            ]
+        sizes += self.role, self.inner
+        return LINK.pack(*words, address(self.gamma), *pointers, inputs, *sizes, self.eps)
+
+
+@dataclass
+class Launch:
+    """It keeps its links' tensors alive, so that none of them takes another's memory."""
+
+    links: list[Link] = field(default_factory=list)
+    mail: dict[int, int] = field(default_factory=dict)  # By a result's address.
+    mailed: int = 0
+    node: GraphNode | None = None
+    choice: Choice = field(default_factory=Choice)
+
+    def connect(self, *inputs: Tensor | None) -> bool:
+        """Have those that start a result of this launch sent by mail. False if one can't be."""
+        for x in (each for each in inputs if each is not None):
+            for result in (each for link in self.links for each in link.results()):
+                if x.untyped_storage().data_ptr() != result.data_ptr():
+                    continue
+                if x.data_ptr() != result.data_ptr() or self.mailed + result.nbytes // 2 > MAILBOX:
+                    return False
+                if x.data_ptr() not in self.mail:
+                    self.mail[x.data_ptr()] = self.mailed
+                    self.mailed += result.nbytes // 2
+        return True
