@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from vllm.api._lazy import export
 
 if TYPE_CHECKING:
+    from vllm.config.formats import ModelFormat as ModelFormat
     from vllm.config.hub import parse_json as parse_json
     from vllm.layers.attention import Attention as Attention
     from vllm.layers.attention import SharedAttention as SharedAttention
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from vllm.sharding.split import Sharding as Sharding
     from vllm.sharding.split import Split as Split
     from vllm.types.adapters import AdapterTargets as AdapterTargets
+    from vllm.weights.files import SafetensorsLoader as SafetensorsLoader
     from vllm.weights.loader import WeightLoader as WeightLoader
     from vllm.weights.packed import PackedWeights as PackedWeights
     from vllm.weights.quantization import QuantizationMethod as QuantizationMethod

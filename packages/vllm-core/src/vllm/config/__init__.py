@@ -53,6 +53,7 @@ class ModelConfig:
     code_revision: str | None = None
     tokenizer: str | None = None  # A hub name or a folder. None with `skip_tokenizer_init`.
     tokenizer_revision: str | None = None
+    tokenizer_mode: str = "auto"
     eos_token_ids: frozenset[int] = frozenset()  # Besides the tokenizer's.
     default_sampling: dict[str, Any] = field(default_factory=dict)  # `SamplingParams` keywords.
     pooling: PoolingConfig | None = None  # If it embeds or classifies, and doesn't generate.

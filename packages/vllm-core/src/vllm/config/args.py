@@ -47,13 +47,19 @@ class EngineArgs(UpstreamArgs):
     trust_remote_code: bool = option(False, "Run code that comes with the model.")
     tokenizer: str | None = option(None, "The tokenizer's hub name or folder, if not the model's.")
     tokenizer_revision: str | None = option(None, "The tokenizer's revision, if not the model's.")
+    tokenizer_mode: str = option(
+        "auto", "The tokenizer's format: auto, hf (Transformers'), or a plugin's."
+    )
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: take and return token ids only.")
     dtype: Any = option("auto", "The dtype of weights and activations.", choices=tuple(DTYPES))
     quantization: str | None = option(
         None, "The quantization method. Default: the checkpoint's.", short="-q"
     )
+    config_format: str = option(
+        "auto", "The config's format: auto, hf (config.json), or a plugin's."
+    )
     load_format: str = option(
-        "auto", "The weights' format: auto, safetensors, pt, gguf, tensorizer, or dummy."
+        "auto", "The weights' format: auto, safetensors, pt, dummy, or a plugin's, such as gguf."
     )
     model_loader_extra_config: dict | None = option(
         None, "Settings for the loader of --load-format."

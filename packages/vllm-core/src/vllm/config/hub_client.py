@@ -11,6 +11,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from tqdm import tqdm
 
+from vllm.config.formats import installed_formats
 from vllm.exceptions import CheckpointError
 
 logger = logging.getLogger(__name__)
@@ -100,7 +101,8 @@ class HubModel:
         return None
 
     def _snapshot(self) -> Path | None:
-        found = map(self._cached, _CONFIGS)
+        others = (kind.config_file for kind in installed_formats().values())
+        found = map(self._cached, (*_CONFIGS, *others))
         return next((Path(path).parent for path in found if isinstance(path, str)), None)
 
     def _cached(self, filename: str) -> Any:

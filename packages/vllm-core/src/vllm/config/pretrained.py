@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm import checks
 from vllm.config.args import EngineArgs
+from vllm.config.formats import detect_format, named_format
 from vllm.config.hub import ModelFiles
 from vllm.exceptions import CheckpointError, PluginError
 from vllm.plugins.kinds import FALLBACK_MODEL, MODELS, ModelRegistry
@@ -18,10 +19,14 @@ HEAD_TASKS = {"ForSequenceClassification": "classify", "ForTokenClassification":
 _ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 
 
-def read_config(files: ModelFiles) -> dict[str, Any]:
-    """The values in config.json, as Transformers would read them."""
+def read_config(files: ModelFiles, config_format: str = "auto") -> dict[str, Any]:
+    """The values in config.json, as Transformers would read them, or another format's in kind."""
+    if kind := named_format("config_format", config_format):
+        return kind(files).read_config()
     values = files.read_json("config.json")
     if values is None:
+        if config_format == "auto" and (found := detect_format(files.names(), "config_file")):
+            return read_config(files, found)
         raise CheckpointError(
             f"{files.name!r} has no config.json. Pass a model saved in the Transformers format."
         )
@@ -48,7 +53,7 @@ def read_config(files: ModelFiles) -> dict[str, Any]:
 
 
 def load_hf_config(args: EngineArgs, files: ModelFiles) -> Any:
-    values = read_config(files)
+    values = read_config(files, args.config_format)
     rope = {"rope_scaling": args.rope_scaling, "rope_theta": args.rope_theta}
     overrides: dict[str, Any] = {key: value for key, value in rope.items() if value is not None}
     if args.hf_overrides is not None and not callable(args.hf_overrides):

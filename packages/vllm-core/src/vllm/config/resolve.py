@@ -23,6 +23,7 @@ from vllm.config import (
 from vllm.config.args import DTYPES, EngineArgs
 from vllm.config.context_length import resolve_max_model_len
 from vllm.config.environment import check_batch_invariance, check_model_source
+from vllm.config.formats import named_format
 from vllm.config.generation import resolve_generation
 from vllm.config.hub import ModelFiles
 from vllm.config.images import image_settings
@@ -96,6 +97,8 @@ def model_free_checks(args: EngineArgs) -> list[Callable[[], object]]:
     ]
     return [
         *(partial(_load, registry, name) for registry, name in plugins if name),
+        partial(named_format, "config_format", args.config_format),
+        partial(named_format, "tokenizer_mode", args.tokenizer_mode),
         lambda: (backend := _attention_backend(args)) and ATTENTION_BACKENDS.load(backend),
         lambda: args.enable_lora and _lora(args),
         partial(check_model_source, args.model),
@@ -108,6 +111,7 @@ def model_free_checks(args: EngineArgs) -> list[Callable[[], object]]:
 
 def resolve_model_config(args: EngineArgs, platform: str | None = None) -> ModelConfig:
     load_format = _installed(WEIGHT_LOADERS, args.load_format)
+    named_format("tokenizer_mode", args.tokenizer_mode)
     files = args.files
     model = files.name
     check_model_source(model)

@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from vllm import checks
 from vllm.config import ModelConfig
+from vllm.config.formats import detect_format, installed_formats, named_format
 from vllm.config.hub import ModelFiles
 from vllm.config.single_file import SingleFile
 from vllm.exceptions import CheckpointError
@@ -34,7 +34,7 @@ def get_tokenizer(
     **kwargs: Any,
 ) -> Any:
     """The tokenizer in a folder or on the hub. Other keywords go to Transformers."""
-    checks.choice("tokenizer_mode", tokenizer_mode or "auto", ("auto", "hf", "slow"))
+    named_format("tokenizer_mode", mode := tokenizer_mode or "auto")
     name = os.fspath(tokenizer_name)
     revision = kwargs.pop("tokenizer_revision", revision)
     options = {"cache_dir": download_dir, "truncation_side": "left", **kwargs}
@@ -45,7 +45,7 @@ def get_tokenizer(
     advice = "Name another with `tokenizer`, or use token ids only, with `skip_tokenizer_init`."
     try:
         with _tiktoken_uncached():
-            tokenizer = _read_whole(files, options)
+            tokenizer = _read(files, mode, options)
         tokenizer.encode("a", verbose=False)  # Some settings are first read here.
     except Exception as error:  # The Rust parser raises plain `Exception`.
         cause = " ".join(str(error).split())
@@ -58,6 +58,19 @@ def get_tokenizer(
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise CheckpointError(f"{name!r} has no tokenizer files. {advice}")
     return tokenizer
+
+
+def _read(files: ModelFiles, mode: str, options: dict[str, Any]) -> Any:
+    by_transformers = options.get("local_files_only") or options.get("subfolder")
+    if mode == "auto" and not by_transformers and not files.find("tokenizer.json"):
+        mode = detect_format(files.names(), "tokenizer_file") or mode
+    if kind := named_format("tokenizer_mode", mode):
+        tokenizer = kind(files).load_tokenizer()
+        tokenizer.truncation_side = options["truncation_side"]
+        return tokenizer
+    for each in installed_formats().values():
+        options = {**each.auto_tokenizer_options, **options}
+    return _read_whole(files, options)
 
 
 def _read_whole(files: ModelFiles, options: dict[str, Any]) -> Any:
@@ -96,6 +109,7 @@ def load_tokenizer(config: ModelConfig) -> Any:
     known = {"config": config.hf_config} if config.tokenizer == config.model else {}
     tokenizer = get_tokenizer(
         config.tokenizer,
+        tokenizer_mode=config.tokenizer_mode,
         trust_remote_code=config.trust_remote_code,
         revision=config.tokenizer_revision,
         download_dir=config.download_dir,

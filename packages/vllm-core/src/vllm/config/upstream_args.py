@@ -10,7 +10,6 @@ from vllm.config.options import ignored, unsupported
 @dataclass(kw_only=True)
 class UpstreamArgs:
     # Refused, unless they ask for nothing.
-    tokenizer_mode: str = unsupported("auto", "tokenizers but Transformers'", "hf", "slow")
     cpu_offload_gb: float = unsupported(0, "weight offloading")
     logprobs_mode: str = unsupported("raw_logprobs", "logprobs but the raw ones")
     image_input_type: str | None = unsupported(None, "input of pixel values or image features")

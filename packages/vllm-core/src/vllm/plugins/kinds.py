@@ -13,6 +13,7 @@ FALLBACK_MODEL = "fallback"  # The entry that runs any decoder from Transformers
 PLATFORMS: Registry[Any] = Registry("platforms", "platform")
 EXECUTORS: Registry[Any] = Registry("executors", "executor")
 WEIGHT_LOADERS: Registry[Any] = Registry("weight_loaders", "load format")
+MODEL_FORMATS: Registry[Any] = Registry("model_formats", "model format")
 ATTENTION_BACKENDS: Registry[Any] = Registry("attention_backends", "attention backend")
 QUANTIZATION_METHODS: Registry[Any] = Registry("quantization_methods", "quantization method")
 PROPOSERS: Registry[Any] = Registry("proposers", "speculative method")

@@ -18,7 +18,9 @@ from torch import Tensor
 
 from vllm import checks
 from vllm.config import ModelConfig
+from vllm.config.formats import detect_format
 from vllm.exceptions import CheckpointError
+from vllm.plugins.kinds import WEIGHT_LOADERS
 from vllm.weights.loader import WeightLoader
 from vllm.weights.slots import Slots
 
@@ -48,7 +50,11 @@ class FileLoader(WeightLoader):
 
     def catalog(self) -> dict[str, Tensor]:
         files = self._map_files().values()
-        return {name: each.to("meta") for file in files for name, each in file.items()}
+        return {self.rename(name): x.to("meta") for file in files for name, x in file.items()}
+
+    def rename(self, name: str) -> str:
+        """A stored tensor's name in Transformers' layout, which is the one that models expect."""
+        return name
 
     def read(self, path: Path, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Some of a mapped file's tensors, about to be copied."""
@@ -64,8 +70,10 @@ class FileLoader(WeightLoader):
 
     def fill(self, slots: Slots) -> None:
         files = self._map_files()
-        shapes = ((name, each.shape) for file in files.values() for name, each in file.items())
-        targets = slots.match(shapes)
+        names = {name: self.rename(name) for file in files.values() for name in file}
+        shapes = ((names[name], x.shape) for file in files.values() for name, x in file.items())
+        matched = slots.match(shapes)
+        targets = {name: matched[new] for name, new in names.items() if new in matched}
 
         def copy(path: Path, batch: dict[str, Tensor]) -> None:
             for name, tensor in self.read(path, batch).items():
@@ -78,19 +86,20 @@ class FileLoader(WeightLoader):
     def find_files(self) -> list[Path]:
         return self._find(self._name) if self._name.endswith(Path(self.filename).suffix) else []
 
-    def find_renamed(self) -> list[Path]:
-        """The one checkpoint that a model has under another name, whole or in shards."""
-        if self._stated:
-            return []
-        model = self.config.files
+    def list_renamed(self) -> dict[str, list[str]]:
+        """The checkpoints that a model has under other names, each with its files."""
         shards: dict[str, list[str]] = {}
-        for name in model.names(self._folder):
+        for name in () if self._stated else self.config.files.names(self._folder):
             whole = _SHARD_NUMBER.sub("", name).removesuffix(_INDEX)
             base = posixpath.basename(whole)
             if fnmatch(base, self.other_names) and not base.startswith(("adapter_", ".")):
                 shards.setdefault(whole, []).append(name)
         # Beside a file such as gptq_model-4bit.safetensors, others hold something else.
-        shards = {name: shards[name] for name in shards if "model" in Path(name).name} or shards
+        return {name: shards[name] for name in shards if "model" in Path(name).name} or shards
+
+    def find_renamed(self) -> list[Path]:
+        """The one checkpoint that a model has under another name, whole or in shards."""
+        model, shards = self.config.files, self.list_renamed()
         if len(shards) > 1:
             raise CheckpointError(
                 f"{model.name!r} has several checkpoints: {', '.join(shards)}. Name one as "
@@ -165,11 +174,13 @@ class AutoLoader(WeightLoader):
     def fill(self, slots: Slots) -> None:
         self._choose().fill(slots)
 
-    def _choose(self) -> FileLoader:
+    def _choose(self) -> WeightLoader:
         loaders = [kind(self.config, self._folder) for kind in (SafetensorsLoader, PickleLoader)]
-        usual = (loader for loader in loaders if loader.find_files())
-        renamed = (loader for loader in loaders if loader.find_renamed())
-        return next(usual, None) or next(renamed, loaders[0])
+        if usual := next((loader for loader in loaders if loader.find_files()), None):
+            return usual
+        if found := detect_format(loaders[0].list_renamed(), "weight_files"):
+            return WEIGHT_LOADERS.load(found)(self.config)
+        return next((loader for loader in loaders if loader.find_renamed()), loaders[0])
 
 
 def _batches(file: dict[str, Tensor], wanted: Container[str]) -> Iterator[dict[str, Tensor]]:

@@ -15,6 +15,8 @@ _ENGINE = (
     "code_revision",
     "tokenizer",
     "tokenizer_revision",
+    "tokenizer_mode",
+    "config_format",
     "load_format",
     "skip_tokenizer_init",
     "dtype",
@@ -53,6 +55,8 @@ class BatchSettings:
         given = vars(args) | vars(options)
         given["dtype"] = DTYPES.get(args.dtype, args.dtype)
         given["revision"] = None if args.revision == "main" else args.revision
+        if args.tokenizer_mode in ("hf", "slow"):
+            given["tokenizer_mode"] = "auto"
         given["chat_template"] = load_chat_template(options.chat_template)
         changed = {name: value for name, value in given.items() if value != defaults.get(name)}
         self._always = {name: _hash(changed[name]) for name in _ENGINE if name in changed}
