@@ -7,10 +7,12 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 from huggingface_hub.utils import _http
+from safetensors.torch import load_file
 
 from support.checkpoints import copy_checkpoint, edit_json
 from support.engines import complete, greedy, start
 from support.hub import Hub
+from support.mistral_files import save_mistral
 from vllm import EngineArgs, __version__
 from vllm.exceptions import CheckpointError
 
@@ -113,6 +115,28 @@ def test_with_no_network_only_a_downloaded_model_starts(hub, monkeypatch):
 def test_weights_under_another_name_are_found_on_the_hub(hub):
     (hub.folder / "model.safetensors").rename(hub.folder / "gptq_model-4bit-128g.safetensors")
     assert len(check_whole()) == 3
+
+
+@pytest.mark.parametrize("way", ["both formats", "named", "only Mistral's"])
+def test_one_format_is_downloaded(hub, way, tmp_path, monkeypatch):
+    usual = {"config.json", "model.safetensors", "tokenizer.json"}
+    mistrals = {"params.json", "consolidated.safetensors", "tekken.json"}
+    params = {"dim": 64, "n_layers": 2, "hidden_dim": 160, "vocab_size": 384, "norm_eps": 1e-6}
+    params |= {"n_heads": 4, "n_kv_heads": 2, "head_dim": 16}
+    save_mistral(hub.folder, load_file(hub.folder / "model.safetensors"), params)
+    for name in (*usual, "tokenizer_config.json") if way == "only Mistral's" else ():
+        (hub.folder / name).unlink()
+    flags = ("config_format", "load_format", "tokenizer_mode") if way == "named" else ()
+
+    def run():
+        with start(NAME, max_model_len=64, **dict.fromkeys(flags, "mistral")) as llm:
+            return complete(llm, "hello", greedy(3)).token_ids
+
+    tokens = run()
+    cached = {path.name for path in tmp_path.glob("cache/*/snapshots/*/*")}
+    assert cached & (usual | mistrals) == (usual if way == "both formats" else mistrals)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert run() == tokens
 
 
 def test_the_log_shows_downloads_and_what_was_started(hub, monkeypatch, caplog):
