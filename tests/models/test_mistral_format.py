@@ -15,7 +15,7 @@ from support.mistral_files import RESERVED, TEMPLATE, save_mistral
 from support.oracle import Oracle
 from support.quantized import SAVED, engine, error, expected, logprobs
 from support.ranks import in_threads
-from support.tokenizers import CHAT_TEMPLATE
+from support.tokenizers import CHAT_TEMPLATE, byte_level_tokenizer
 from vllm import EngineArgs
 from vllm.api import CheckpointError, VLLMValidationError, get_tokenizer
 from vllm.testing.case import TINY, random_model
@@ -298,6 +298,16 @@ def test_text_and_chat(folder, from_windows):
         assert complete(llm, text, ends).finish_reason == "stop"
     assert plain.prompt_token_ids == [1, *tokens]
     assert chat.prompt_token_ids == [1, *ids(ord("\n")), 3, *tokens, 4]
+
+
+@pytest.mark.thorough
+def test_with_transformers_tokenizer_and_as_a_draft_model(saved, folder):
+    """Mistral Large 3 has a tokenizer.json, and no config.json."""
+    own, twin = saved("first release")
+    byte_level_tokenizer().save_pretrained(folder)
+    draft = {"model": str(own), "num_speculative_tokens": 2}
+    check(folder, twin, speculative_config=draft)
+    assert get_tokenizer(folder).get_vocab() == byte_level_tokenizer().get_vocab()
 
 
 @pytest.mark.parametrize("file", ["chat_template.json", "tokenizer_config.json"])

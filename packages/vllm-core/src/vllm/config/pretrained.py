@@ -20,7 +20,7 @@ _ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 
 
 def read_config(files: ModelFiles, config_format: str = "auto") -> dict[str, Any]:
-    """The values in config.json, as Transformers would read them, or another format's in kind."""
+    """The values in config.json, as Transformers would read them, or those of a plugin's format."""
     if kind := named_format("config_format", config_format):
         return kind(files).read_config()
     values = files.read_json("config.json")

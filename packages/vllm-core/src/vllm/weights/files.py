@@ -168,7 +168,7 @@ class AutoLoader(WeightLoader):
         super().__init__(config)
         self._folder = folder
 
-    def catalog(self) -> dict[str, Tensor]:
+    def catalog(self) -> dict[str, Tensor] | None:
         return self._choose().catalog()
 
     def fill(self, slots: Slots) -> None:
