@@ -1,11 +1,12 @@
-"""What a JSON schema costs: output tokens a second with one and without, on equal token counts.
+"""What schemas and tools cost: output tokens a second with and without, on equal token counts.
 
     python benchmarks/structured_output.py --model benchmarks/shapes/llama-3-8b \
         --load-format dummy --tokenizer FOLDER
 
-No schema can be completed within the output's length, so each token needs a real mask. Runs
-alternate, and the median of each kind is reported. The last run's tokens are then replayed with no
-model, which shows the host's time on masks in a step. That hides behind the device's work.
+No schema or call can be completed within the output's length, so each token needs a real mask.
+With tools that need not be called, the text is only watched for a call's start. Runs alternate, and
+the median of each kind is reported. The last run's tokens are then replayed with no model, which
+shows the host's time on masks in a step. That hides behind the device's work.
 """
 
 import json
@@ -20,6 +21,7 @@ from vllm import LLM, EngineArgs, SamplingParams
 from vllm.config.parser import FlexibleArgumentParser
 from vllm.engine.mask_workers import MaskWorkers, Task
 from vllm.frontend.constraints import SpecBuilder
+from vllm.parsers.plan import Parsers
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.structured.compiler import GrammarCompiler
 from vllm_tools.bench import workloads
@@ -44,7 +46,27 @@ SCHEMAS = {
 }
 
 
-def run(llm, args, schema, seed):
+def constraints(tokenizer):
+    """By name. Tools are held as the server holds them."""
+
+    def calls(parser, choice):
+        properties = {"path": {"type": "string", "maxLength": 20}, "rows": SCHEMAS["records"]}
+        parameters = {"type": "object", "properties": properties, "required": list(properties)}
+        functions = ({"name": f"write_{i}", "parameters": parameters} for i in range(16))
+        tools = [{"type": "function", "function": function} for function in functions]
+        plan = Parsers(tokenizer, tool_parser=parser, reasoning_parser="none").plan
+        return plan({"tools": tools, "tool_choice": choice}, "").structured_outputs
+
+    return {
+        "none": None,
+        **{name: StructuredOutputsParams(json=schema) for name, schema in SCHEMAS.items()},
+        "optional call": calls("hermes", "auto"),
+        "JSON call": calls("hermes", "required"),
+        "XML call": calls("qwen3_coder", "required"),
+    }
+
+
+def run(llm, args, constraint, seed):
     """Seconds, and each request's tokens."""
     lengths = (args.input_len,) * 2, (args.output_len,) * 2
     requests = workloads.synthetic(args.requests, *lengths, llm.model_config.vocab_size, seed)
@@ -52,7 +74,7 @@ def run(llm, args, schema, seed):
         temperature=workloads.TEMPERATURE,
         max_tokens=args.output_len,
         ignore_eos=True,
-        structured_outputs=schema and StructuredOutputsParams(json=schema),
+        structured_outputs=constraint,
     )
     start = time.perf_counter()
     outputs = llm.generate([prompt for prompt, _ in requests], params, use_tqdm=False)
@@ -74,10 +96,10 @@ class Replayed(Task):
         return 1
 
 
-def replay(llm, schema, tokens):
+def replay(llm, constraint, tokens):
     """Milliseconds in each step on building masks and taking tokens."""
     config, tokenizer = llm.llm_engine.vllm_config, llm.get_tokenizer()
-    spec = SpecBuilder(config, tokenizer).build(StructuredOutputsParams(json=schema), [])
+    spec = SpecBuilder(config, tokenizer).build(constraint, [])
     compiler = GrammarCompiler(config, tokenizer)
     words = -(-config.model_config.vocab_size // 32)
     tasks = [Replayed(compiler.constraint(spec), each, words) for each in tokens]
@@ -100,19 +122,19 @@ def main():
         parser.add_argument(f"--{flag}", type=int, default=default, help=f"Default: {default}.")
     parser.add_argument("--output-json", metavar="FILE")
     args = EngineArgs.add_cli_args(parser).parse_args()
-    kinds = {"none": None, **SCHEMAS}
-    seconds, tokens, report = {name: [] for name in kinds}, {}, {}
     with LLM(**vars(EngineArgs.from_cli_args(args))) as llm:
+        kinds = constraints(llm.get_tokenizer())
+        seconds, tokens, report = {name: [] for name in kinds}, {}, {}
         for seed, name in enumerate([*kinds] * (1 + args.runs)):
             elapsed, tokens[name] = run(llm, args, kinds[name], seed)
             seconds[name].append(elapsed)
             print(f"{name}: {elapsed:.3f} s", flush=True)
-        for name, schema in kinds.items():
+        for name, constraint in kinds.items():
             rate = args.requests * args.output_len / statistics.median(seconds[name][1:])
             report[name] = result = {"rate": rate, "runs": seconds[name][1:]}
             line = f"{name}: {rate:,.0f} tokens/s"
-            if schema:
-                spent = replay(llm, schema, tokens[name])
+            if constraint:
+                spent = replay(llm, constraint, tokens[name])
                 result["cost"] = 1 - rate / report["none"]["rate"]
                 result["mask_ms"] = {"mean": statistics.fmean(spent), "most": max(spent)}
                 line += f", a cost of {result['cost']:.1%}; masks take "

@@ -11,8 +11,9 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 CONTEXT = 256
 # On logprobs, whose spread is about 1. Rounding now and then flips a router's choice, after which a
-# token may be far off, so models with experts may pass WORST at a few positions.
-TYPICAL, WORST, FLIPPED = 0.05, 0.25, 0.1
+# token may be far off, so models with experts may pass WORST at a few positions. Their typical
+# error is larger too: Transformers' own is up to 0.066 in bfloat16.
+TYPICAL, TYPICAL_WITH_EXPERTS, WORST, FLIPPED = 0.05, 0.075, 0.25, 0.1
 GREEDY = SamplingParams(temperature=0, max_tokens=30, logprobs=3, ignore_eos=True)
 
 
@@ -37,5 +38,6 @@ def test_matches_its_oracle(family):
     assert "Attention: reference" not in kernels and "ExpertsOp: reference" not in kernels
     oracle = Oracle(folder, CONTEXT)
     found = torch.stack([error for output in outputs for error in errors(oracle, output)])
-    assert found.isfinite().all() and found.median() <= TYPICAL
-    assert (found > WORST).float().mean() <= (FLIPPED if "ExpertsOp" in kernels else 0)
+    typical, flipped = (TYPICAL_WITH_EXPERTS, FLIPPED) if "ExpertsOp" in kernels else (TYPICAL, 0)
+    assert found.isfinite().all() and found.median() <= typical
+    assert (found > WORST).float().mean() <= flipped

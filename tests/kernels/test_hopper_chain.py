@@ -11,6 +11,7 @@ from vllm.api import (
     ActivationOp,
     ExpertsOp,
     LinearOp,
+    MultiplyOp,
     NormOp,
     QuantizedLinearOp,
     QuantScheme,
@@ -41,13 +42,15 @@ class Layers:
         self.bind = OpBinder(self.platform, offered_kernels(self.platform)).bind
         self.calls = []
 
-    def linear(self, inputs, rows, bias=False, activation=None):
+    def linear(self, inputs, rows, bias=False, activation=None, uneven=False):
         op = LinearOp(inputs, rows, bias, self.dtype)
         weight = randn(rows, inputs, dtype=self.dtype, scale=inputs**-0.5)
         tensors = {"weight": weight}
         if self.scheme:
             op = QuantizedLinearOp(**vars(op), scheme=self.scheme)
             tensors = self.scheme.quantize(weight * (0.5 + randn(rows, 1).abs()))
+            if uneven:
+                tensors["scales"][rows // 2 :] *= 3
             weight = self.scheme.dequantize(tensors)
         if bias:
             tensors["bias"] = randn(rows, dtype=self.dtype)
@@ -184,7 +187,7 @@ MIXTURES = {  # The routing, the sizes, the activation and the experts' scheme.
     "plain": (Routing(experts=128, top_k=8, normalize=True), 2048, 768, "silu", None),
     "ungated": (Routing(experts=40, top_k=6, sigmoid=True, scale=2.5), 2688, 1856, "relu2", None),
     "many": (Routing(experts=512, top_k=10), 256, 64, "silu", None),
-    "fp8": (Routing(experts=8, top_k=1), 512, 384, "silu", _FP8),
+    "fp8": (Routing(experts=8, top_k=3), 512, 384, "silu", _FP8),
     "fp8 blocks": (Routing(experts=64, top_k=8), 2048, 512, "silu", SCHEMES["fp8 blocks"]),
     "fp4": (Routing(experts=8, top_k=4, normalize=True), 2880, 2880, "clamped_swiglu", _MXFP4),
 }
@@ -213,6 +216,34 @@ def test_a_mixture_of_experts(name, dtype):
         return square(norms[1](experts(hidden, *choice, shared), residual)[0])
 
     assert layers.check(step, x) == 5 + 2 * is_full
+
+
+def test_a_norms_results_are_scaled_in_its_link():
+    layers = Layers(HALVES[0])
+    square, norm, multiply = (
+        layers.linear(512, 512),
+        layers.norm(512),
+        layers.bind(MultiplyOp(512, HALVES[0])),
+    )
+    x, factor = randn(1, 512, dtype=HALVES[0]), randn(1, 1, dtype=HALVES[0])
+
+    def step():
+        hidden, stream = norm(square(x), x)
+        terms = norm(square(hidden), None)[0], stream
+        scaled = [multiply(term, factor) for term in terms]
+        layers.calls += [
+            (y, lambda x=x: x.float() * factor) for x, y in zip(terms, scaled, strict=True)
+        ]
+        return square(norm(*scaled)[0])
+
+    assert layers.check(step, x) == 4
+
+
+def test_rows_with_scales_of_their_own():
+    """As when parts that are narrower than a block are merged."""
+    layers, x = Layers(HALVES[0], SCHEMES["fp8 blocks"]), randn(1, 512, dtype=HALVES[0])
+    wide, narrow = layers.linear(512, 512), layers.linear(512, 64, uneven=True)
+    assert layers.check(lambda: narrow(wide(x)), x) == 2
 
 
 def test_experts_that_are_parted_from_their_router():

@@ -9,6 +9,17 @@ from support import papers
 from vllm import testing
 
 
+def _normalize_by_group(mamba2):
+    """As the model's authors do. Transformers 5.17 takes all groups together, and 5.27 doesn't."""
+    from transformers.models.zamba2.modeling_zamba2 import Zamba2RMSNormGated
+
+    for mixer in (layer.mixer for layer in mamba2.backbone.layers):
+        if not hasattr(old := mixer.norm, "group_size"):
+            size = len(old.weight)
+            mixer.norm = Zamba2RMSNormGated(size, size // mixer.n_groups, old.variance_epsilon)
+            mixer.norm.weight = old.weight
+
+
 class Oracle(testing.Oracle):
     """A checkpoint that has a twin (see `support.twins`) is answered for by that. Attention that
     Transformers lacks comes from `support.papers`.
@@ -17,6 +28,8 @@ class Oracle(testing.Oracle):
     def __init__(self, model, *arguments, **keywords):
         model = twin if (twin := Path(model, "twin")).is_dir() else model
         super().__init__(model, *arguments, **keywords)
+        if self.model.config.model_type == "mamba2":
+            _normalize_by_group(self.model)
         self._paper = papers.attention_of(self.model.config)
         if self._paper:
             self.model.config._attn_implementation, self.pad_to = self._paper, 0

@@ -8,7 +8,12 @@ from vllm_kernels_cuda.platform import CudaPlatform
 def vllm_kernels(platform: Platform) -> list[type[Op]]:
     if not (isinstance(platform, CudaPlatform) and platform.is_hopper):
         return []
-    from vllm_kernels_cuda.hopper.chained import HopperNorm, HopperRoute, HopperSigmoidGate
+    from vllm_kernels_cuda.hopper.chained import (
+        HopperMultiply,
+        HopperNorm,
+        HopperRoute,
+        HopperSigmoidGate,
+    )
     from vllm_kernels_cuda.hopper.cutoff import HopperCutoff
     from vllm_kernels_cuda.hopper.experts import HopperExperts, HopperQuantizedExperts
     from vllm_kernels_cuda.hopper.experts_fp4 import HopperFP4Experts
@@ -25,6 +30,7 @@ def vllm_kernels(platform: Platform) -> list[type[Op]]:
         HopperExperts,
         HopperFP4Experts,
         HopperLinear,
+        HopperMultiply,
         HopperNorm,
         HopperQuantizedExperts,
         HopperQuantizedLinear,

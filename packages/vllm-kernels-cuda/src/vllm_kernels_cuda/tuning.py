@@ -29,6 +29,12 @@ def tuning_for(capability: tuple[int, int], sms: int) -> Tuning:
         pdl=True,
         decode=DecodeTiling(keys=32, warps=1, stages=5, programs_per_sm=6),
         prefill=PrefillTiling(queries=64, keys=64, warps=4, stages=5),
+        wide_heads={
+            1024: (
+                DecodeTiling(keys=32, warps=8, stages=3, programs_per_sm=1, min_split_keys=64),
+                PrefillTiling(queries=64, keys=32, warps=8, stages=3),
+            )
+        },
         mla=MLATiling(rows=32, keys=64, warps=4, stages=2),
         mla_few_heads=MLATiling(rows=16, keys=32, warps=4, stages=5, programs_per_sm=1),
         experts={

@@ -39,6 +39,22 @@ def pdl_wait(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def prefetch(start: tl.tensor, COUNT: tl.constexpr) -> None:
+    """Into the L2 cache, which is always coherent, so it may come before `pdl_wait`.
+
+    It takes NVIDIA's assembly, as PDL does. `COUNT` elements must be a power of two.
+    """
+    line: tl.constexpr = 1024 // start.dtype.element_ty.primitive_bitwidth
+    prefetch_lines(start + tl.arange(0, max(1, COUNT // line)) * line)
+
+
+@triton.jit
+def prefetch_lines(places: tl.tensor) -> None:
+    assembly: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+    tl.inline_asm_elementwise(assembly, "=r,l", [places], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def arrives_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
     """True in the last of `programs` to call it, which then sees the others' stores.
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm.api import SSDOp, SSDWeights, StateLayout
-from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
+from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait, prefetch_lines
 from vllm_kernels_triton.state import NULL, SPAN_WORDS, read_span, request_lanes, softplus
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -67,6 +67,11 @@ def _ssd_steps(
     for number in range(tl.program_id(2), tl.load(span_count), tl.num_programs(2)):
         token, count, slot, source, snapshot, mark = read_span(spans, number)
         if count <= longest:
+            if PDL:
+                first = (source * HEADS + head) * DIM + tl.program_id(0) * ROWS
+                last = (source * HEADS + head + 1) * (DIM * SIZE) - 1
+                lines = first * SIZE + tl.arange(0, ROWS * WIDTH // 32) * 32
+                prefetch_lines(state + tl.minimum(lines, last))
             pdl_wait(PDL)
             begun = held & (rows < tl.where(source == NULL, 0, DIM))
             h = tl.load(cells + source * (HEADS * DIM * SIZE), begun, other=0)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm.api import NULL_BLOCK, ConvolutionOp, ScanOp, ScanWeights, StateLayout
 from vllm_kernels_triton.activation import TritonActivation, activate
-from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
+from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait, prefetch_lines
 
 NULL = tl.constexpr(NULL_BLOCK)
 SPAN_WORDS = tl.constexpr(6)
@@ -67,7 +67,6 @@ def _convolve(
 ) -> None:
     """The grid is channels, requests, tokens. Only a request's first tile reads its old state."""
     pdl_launch_dependents(PDL)
-    pdl_wait(PDL)
     channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = channels < CHANNELS
     kept: tl.constexpr = WIDTH - 1
@@ -75,6 +74,14 @@ def _convolve(
     for number in range(tl.program_id(1), tl.load(span_count), tl.num_programs(1)):
         token, count, slot, source, snapshot, mark = read_span(spans, number)
         own, history = x + token * stride + channels, ends + source * (kept * CHANNELS)
+        if PDL and TOKENS == 1:
+            lines = tl.minimum(
+                tl.program_id(0) * BLOCK + tl.arange(0, BLOCK // 32) * 32, CHANNELS - 1
+            )
+            for tap in tl.static_range(WIDTH):
+                prefetch_lines(weight + tap * CHANNELS + lines)
+                prefetch_lines(state + (source * kept + min(tap, kept - 1)) * CHANNELS + lines)
+        pdl_wait(PDL)
         earliest = tl.where(source == NULL, 0, -kept)
         for tile in range(tl.program_id(2) * TOKENS, count, tl.num_programs(2) * TOKENS):
             times = tile + tl.arange(0, TOKENS)[:, None]
@@ -95,6 +102,7 @@ def _convolve(
             tl.debug_barrier()  # Other threads may still be reading the old state.
             tl.store(ends + (slot * kept + ages) * CHANNELS, last, live)
             tl.store(ends + (snapshot * kept + ages) * CHANNELS, marked, saved)
+    pdl_wait(PDL)
 
 
 class TritonConvolution(TritonOp, ConvolutionOp):

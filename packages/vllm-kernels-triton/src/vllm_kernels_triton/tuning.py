@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -59,6 +59,8 @@ class Tuning:
     pdl: bool = False  # Programmatic dependent launch.
     decode: DecodeTiling = DecodeTiling()
     prefill: PrefillTiling = PrefillTiling()
+    # By a head's bytes. For other wide ones, the two above are scaled down.
+    wide_heads: Mapping[int, tuple[DecodeTiling, PrefillTiling]] = field(default_factory=dict)
     mla: MLATiling = MLATiling()
     mla_few_heads: MLATiling | None = None  # Where they all fit in its rows.
     gemv_elements: int = 8192  # Weights that one program multiplies.
@@ -68,6 +70,17 @@ class Tuning:
     shared_bytes: int = 60 * 1024  # That a quantized matmul's stages may take.
     experts: ExpertTable = field(default_factory=lambda: _EXPERTS)
     direct_expert_load: float = 0.25  # Up to this mean, tokens aren't grouped by expert.
+
+    def attention(self, head_bytes: int) -> tuple[DecodeTiling, PrefillTiling]:
+        shrink, decode, prefill = max(1, head_bytes // 256), self.decode, self.prefill
+        return self.wide_heads.get(head_bytes) or (  # Tiles must fit in shared memory.
+            replace(decode, keys=max(16, decode.keys // shrink)),
+            replace(
+                prefill,
+                keys=max(16, prefill.keys // shrink),
+                queries=max(16, prefill.queries // shrink),
+            ),
+        )
 
     @cached_property
     def launch(self) -> dict[str, bool]:

@@ -91,7 +91,7 @@ class RouterNorm(RMSNorm):
 
 
 class LayerScalar(Layer):
-    """A stored factor, which multiplies in place both terms of a layer's result."""
+    """A stored factor, which multiplies both terms of a layer's result."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -111,7 +111,7 @@ class LayerScalar(Layer):
 
 
 class Product(Layer):
-    """`x *= factors`."""
+    """`x * factors`, which may overwrite `x`."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -182,19 +182,20 @@ class Gemma4Layer(nn.Module):
             own_input = None if own_input is None else batch.narrow(own_input)[0]
         x = self.post_attention_layernorm(self.self_attn.o_proj(x))[0]
         x, stream = self.pre_feedforward_layernorm(x, stream)
-        x, routed = self.mlp(x, batch), None
-        if self.has_experts:
-            x, routed = self.post_feedforward_layernorm_1(x)[0], self._routed(stream, batch)
-        x = self.post_feedforward_layernorm(x, routed)[0]
+        terms = self._mixture(x, stream, batch) if self.has_experts else [self.mlp(x, batch)]
+        x = self.post_feedforward_layernorm(*terms)[0]
         if own_input is not None:
             stream = self.add(x, stream)
             x = self.multiply(self.per_layer_input_gate(stream), own_input)
             x = self.post_per_layer_input_norm(self.per_layer_projection(x))[0]
         return self.layer_scalar(x, stream)
 
-    def _routed(self, stream: Tensor, batch: Batch) -> Tensor:
-        x, scored = self.pre_feedforward_layernorm_2(stream)[0], self.router_norm(stream)[0]
-        return self.post_feedforward_layernorm_2(self.experts(x, *self.router(scored, batch)))[0]
+    def _mixture(self, x: Tensor, stream: Tensor, batch: Batch) -> list[Tensor]:
+        """The router goes first, so that the dense MLP's weights stream in while it chooses."""
+        choice = self.router(self.router_norm(stream)[0], batch)
+        routed, dense = self.pre_feedforward_layernorm_2(stream)[0], self.mlp(x, batch)
+        dense, routed = self.post_feedforward_layernorm_1(dense)[0], self.experts(routed, *choice)
+        return [dense, self.post_feedforward_layernorm_2(routed)[0]]
 
 
 class PerLayerDecoder(Decoder):

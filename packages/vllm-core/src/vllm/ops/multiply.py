@@ -10,7 +10,7 @@ from vllm.ops.base import Op
 
 @dataclass(eq=False)
 class MultiplyOp(Op):
-    """`x *= factors`, or `x *= factors[index]`. Returns `x`.
+    """`x *= factors[index]`, which returns `x`, or `x * factors`, which may overwrite it.
 
     `x` is [tokens, size], and a row of `factors` has `size` values or one. Both have any stride
     between rows. `index` is int32 [tokens].

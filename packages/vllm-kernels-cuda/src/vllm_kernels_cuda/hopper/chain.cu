@@ -26,22 +26,26 @@ enum Role {
   EXPERTS_DOWN,  // Its inputs are those. It adds up the experts' results, and any `residual`.
 };
 
+enum Scaling { UNSCALED, SUM, NORMED, OUT_BY_SIGMOID };
+
 // An RMSNorm if there is a `gamma`, its weight, and then a linear layer if there are outputs.
 struct Link {
   Vector x, residual, sum, normed, out;
-  Vector gate, scaled;  // If given, `scaled` is `out` times the sigmoid of this one number.
+  Vector factor, scaled;  // If given, one number, and the result that `scaling` makes of it.
   const Half *gamma, *bias;
   const u32 *scales, *offsets;  // A word for each slice: FP8's float, or two float16 for 4 bits.
   const float* row_scales;  // Of FP4, for which a slice has two words of `scales`.
   int inputs, outputs, bits, gated, activation;
   int scale_words, scale_shift;  // In a row of `scales`, which serves 1 << shift of the weights'.
   int kind, inner;  // Its role, and an expert's inner features.
+  int scaling, in_flight;  // The second is in stages.
   float eps;
 
   INLINE bool is(Role role) const { return EXPERTS ? kind == role : role == DENSE; }
   INLINE bool has_experts() const { return is(EXPERTS_UP) || is(EXPERTS_DOWN); }
   INLINE bool is_fp4() const { return FP4 && row_scales; }
-  INLINE int passes() const { return is(EXPERTS_DOWN) ? TOP_K : 1; }  // Over the block's outputs.
+  INLINE int places() const { return is(EXPERTS_DOWN) ? TOP_K : 1; }  // Terms of an output.
+  INLINE int passes() const { return (places() + 1) / 2; }  // A stage has a unit for each of two.
   INLINE int row_inputs() const { return is(EXPERTS_DOWN) ? inner : inputs; }
   INLINE int up_offset() const { return gated * (is(EXPERTS_UP) ? inner : outputs); }  // In rows.
 };
@@ -54,7 +58,8 @@ struct Arguments {
   const float *choice_bias, *logit_bias, *expert_scales;  // The router's, if it has them.
   int* ids;  // Its results, or null if there is none.
   float* topk_weights;
-  int count, router_link, stages, x_bytes, pace;  // `pace` is the clock's cycles for a stage.
+  int count, router_link, stages, x_bytes;
+  int pace, max_ahead, max_early;  // The clock's cycles for a stage, and stages to prefetch.
 };
 
 constexpr int WARPS = 8, WORKERS = 32 * WARPS, MAX_STAGES = 12;
@@ -64,7 +69,8 @@ constexpr u32 EMPTY = ~0u;  // A pair of NaNs that no conversion gives.
 
 __shared__ Barrier full[MAX_STAGES], empty[MAX_STAGES];
 
-// The block's outputs of a link, `stride` of them to a stage: a gated unit fills one by itself.
+// The block's outputs of a link, `stride` of them to a stage: a gated unit fills one by itself,
+// as does one of two experts.
 struct alignas(16) RowRange {
   int first, end, stride, slices;
 };
@@ -101,7 +107,7 @@ INLINE void work(const Arguments& a, char* memory) {
 
     float* own = sums;
     NO_UNROLL for (int pass = 0; pass < link.passes(); pass++) {
-      const uint4* inputs = x + pass * range.slices * (ROW_BYTES / link.bits);
+      const uint4* inputs = x + 2 * pass * range.slices * (ROW_BYTES / link.bits);
       if (link.bits == 16) multiply<16>(a, link, range, memory, pipe, inputs, own);
       else if (link.bits == 8) multiply<8>(a, link, range, memory, pipe, inputs, own);
       else if (link.is_fp4()) multiply<4, true>(a, link, range, memory, pipe, inputs, own);
@@ -133,7 +139,7 @@ extern "C" __global__ void __maxnreg__(96) chain(const __grid_constant__ Argumen
     if (units) prefetch(a.weights[i]);
     ranges[i] = {int(units * blockIdx.x / gridDim.x) * UNIT,
                  int(units * (blockIdx.x + 1) / gridDim.x) * UNIT,
-                 (2 - link.gated) * UNIT,
+                 link.gated || link.is(EXPERTS_DOWN) ? UNIT : 2 * UNIT,
                  (link.row_inputs() * link.bits / 8 + ROW_BYTES - 1) / ROW_BYTES};
     progress = 0;
   }

@@ -24,16 +24,17 @@ from vllm_kernels_cuda.hopper.chain_links import (
     Link,
     Matrix,
     Role,
+    Scaling,
 )
 from vllm_kernels_cuda.hopper.kernel import BLOCK_BYTES, Kernel, kernel, last_node
 
 _MAX_INPUTS, _MAX_NORM = 32768, 16384
 _MAX_ROWS = 512  # Of the weights, for a block.
 _MAX_EXPERTS, _MAX_TOP_K = 512, 16
-_MIXTURE_LINKS = 6  # A router, a shared expert with its gate, and the experts.
 _STAGE_BYTES, _MAX_STAGES = 17 * 1024, 12
 # Over half of an SM's shared memory, so that it gets one block, with room for attention beside it.
 _SHARED_BYTES = 113 * 1024 + 256
+_MAX_AHEAD, _MAX_EARLY = 10, 10  # Stages in the L2 cache. More would be evicted.
 _PREFETCH_SHARE = 0.75  # Of the memory's peak speed.
 
 
@@ -115,13 +116,22 @@ class Chains:
         if not (self._routing and self.takes(x) and (launch := self._current())):
             return None
         link = launch.links[-1]
-        if link.out is not x or link.gate is not None or not launch.connect(gate):
+        if link.out is not x or link.scaling or not launch.connect(gate):
             return None
         if gate.data_ptr() not in launch.mail or gate.data_ptr() == x.data_ptr():
             return None
-        link.gate, link.scaled = gate, torch.empty_like(x)
-        self._emit_node(launch)
-        return link.scaled
+        return self._scale(launch, link, x, Scaling.OUT_BY_SIGMOID, gate)
+
+    def scale(self, x: Tensor, factor: Tensor) -> Tensor | None:
+        """As a part of the norm that made `x`, if the chain didn't make the `factor` too."""
+        if not (self.takes(x) and factor.dtype == x.dtype and (launch := self._current())):
+            return None
+        link = next((each for each in launch.links if each.sum is x or each.normed is x), None)
+        if not link or link.scaling or launch.source(factor) is not None:
+            return None
+        return self._scale(
+            launch, link, x, Scaling.SUM if link.sum is x else Scaling.NORMED, factor
+        )
 
     def route(self, x: Tensor, weight: Tensor, choice: Choice) -> None:
         launch, logits = self._current(), x.new_empty(len(weight), dtype=torch.float32)
@@ -183,6 +193,11 @@ class Chains:
         launch.links.append(link)
         return launch
 
+    def _scale(self, launch: Launch, link: Link, x: Tensor, how: Scaling, factor: Tensor) -> Tensor:
+        link.scaling, link.factor, link.scaled = how, factor, torch.empty_like(x)
+        self._emit_node(launch)
+        return link.scaled
+
     def _rows_of_a_block(self, rows: int) -> int:
         return cdiv(rows, 2 * UNIT * self._sms) * 2 * UNIT
 
@@ -190,14 +205,14 @@ class Chains:
         links, (max_links, threads) = launch.links, _sizes(self._routing)
         chain = self._kernel(links[0].x.dtype)
         x_bytes = max(link.x_bytes for link in links)
-        rows = max(link.passes * self._rows_of_a_block(link.rows) for link in links)
+        rows = max(cdiv(link.places, 2) * self._rows_of_a_block(link.rows) for link in links)
         reserved = 1024 + x_bytes + 32 * rows
         shared = _SHARED_BYTES - chain.static_bytes
         if shared - reserved < 4 * _STAGE_BYTES:
             shared = BLOCK_BYTES - chain.static_bytes
         stages = min((shared - reserved) // _STAGE_BYTES, _MAX_STAGES)
         maps = b"".join(link.weights_map() for link in links)
-        packed = b"".join(link.packed(launch.mail) for link in links)
+        packed = b"".join(link.packed(launch.mail, stages) for link in links)
         router = next((i for i, link in enumerate(links) if link.role is Role.ROUTER), 0)
         chain.launch(
             (self._sms, 1, 1),
@@ -205,7 +220,7 @@ class Chains:
             shared=shared,
             maps=[maps.ljust(128 * max_links, b"\0"), packed.ljust(LINK.size * max_links, b"\0")],
             tensors=[self._mailboxes, self._launches, *launch.choice],
-            ints=[len(links), router, stages, x_bytes, self._pace],
+            ints=[len(links), router, stages, x_bytes, self._pace, _MAX_AHEAD, _MAX_EARLY],
             replaces=launch.node,
         )
         launch.node = launch.node or last_node()
@@ -213,7 +228,7 @@ class Chains:
 
 def _sizes(routing: Routing | None) -> tuple[int, int]:
     """The most links, and the threads. A router takes a warp of its own."""
-    return (6 + _MIXTURE_LINKS, 352) if routing else (6, 320)
+    return (13, 352) if routing else (6, 320)
 
 
 @cache

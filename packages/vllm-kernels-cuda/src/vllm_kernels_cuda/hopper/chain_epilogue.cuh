@@ -1,7 +1,7 @@
-// The end of a link of `chain.cu`. A thread adds up the warps' sums for two outputs, in one pass.
+// The end of a link of `chain.cu`. A thread adds up the warps' sums for two outputs, of one expert.
 
 struct Epilogue {
-  int own, pass;  // The first of the two among the block's.
+  int own, place;  // The first of the two among the block's, and the expert among those chosen.
   bool present;
   uint2 bias = {};  // Of the gate, or the only rows, and then of the up projection's.
   float2 row_scales[2] = {{1, 1}, {1, 1}};
@@ -10,10 +10,10 @@ struct Epilogue {
   INLINE Epilogue(const Link& link, RowRange range) {
     bool by_expert = link.is(EXPERTS_DOWN);
     own = 2 * (by_expert ? threadIdx.x / PLACES : threadIdx.x);
-    pass = by_expert ? threadIdx.x % PLACES : 0;
-    present = range.first + own < range.end && pass < link.passes();
+    place = by_expert ? threadIdx.x % PLACES : 0;
+    present = range.first + own < range.end && place < link.places();
     if (!present) return;
-    int row = stored_row(link, pass, range.first + own), up = row + link.up_offset();
+    int row = stored_row(link, place, range.first + own), up = row + link.up_offset();
     if (link.bias) bias = {*(const u32*)(link.bias + row), *(const u32*)(link.bias + up)};
     if (link.is_fp4())
       UNROLL for (int i = 0; i < 2; i++)
@@ -29,15 +29,15 @@ struct Epilogue {
   }
 
   INLINE void run(const Link& link, RowRange range, const float* sums, Half* mailbox) {
-    int pair = (range.first + own) / 2, pass_rows = (range.end - range.first + 15) / 16 * 16;
-    sums += (pass * pass_rows + own + link.gated * (own / UNIT * UNIT)) * WARPS;
+    int pair = (range.first + own) / 2, row = own + (range.stride == UNIT) * (own / UNIT * UNIT);
+    sums += (place / 2 * 2 * (range.end - range.first) + place % 2 * UNIT + row) * WARPS;
     float2 x = present ? total(sums, 0) : float2{};
     if (link.is(EXPERTS_DOWN)) {
-      if (present) x = {x.x * topk_weights[pass], x.y * topk_weights[pass]};
+      if (present) x = {x.x * topk_weights[place], x.y * topk_weights[place]};
       UNROLL for (int i = 1; i < PLACES; i *= 2)
         x = {x.x + __shfl_xor_sync(~0u, x.x, i), x.y + __shfl_xor_sync(~0u, x.y, i)};
     }
-    if (!present || pass) return;
+    if (!present || place) return;
     if (link.is(ROUTER)) {
       put(link.out, mailbox, 2 * pair, __float_as_uint(x.x));
       return put(link.out, mailbox, 2 * pair + 1, __float_as_uint(x.y));
@@ -52,8 +52,8 @@ struct Epilogue {
       x = {x.x * multiplier(up.x, link.activation), x.y * multiplier(up.y, link.activation)};
     }
     put(link.out, mailbox, pair, pack(x.x, x.y));
-    if (EXPERTS && link.gate.data) {
-      float share = 1 / (1 + expf(-unpack(get(link.gate, mailbox, 0)).x));
+    if (EXPERTS && link.scaling == OUT_BY_SIGMOID) {
+      float share = 1 / (1 + expf(-unpack(get(link.factor, mailbox, 0)).x));
       put(link.scaled, mailbox, pair, pack(x.x * share, x.y * share));
     }
   }

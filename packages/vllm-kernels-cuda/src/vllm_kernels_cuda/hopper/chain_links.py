@@ -12,7 +12,8 @@ from vllm_kernels_cuda.hopper.kernel import GraphNode, sliced_map
 
 MAILBOX = 2**16  # In 16-bit words.
 UNIT = 8  # Rows of the weights that stay together.
-LINK = struct.Struct("19q9if")
+LINK = struct.Struct("19q11if")
+_IN_FLIGHT = 2  # In full stages. More would delay the workers' own loads.
 ACTIVATIONS = "", "silu", "relu", "gelu", "gelu_tanh", "relu2", "clamped_swiglu"
 
 
@@ -35,6 +36,15 @@ class Role(IntEnum):
     ROUTER = 1
     EXPERTS_UP = 2
     EXPERTS_DOWN = 3
+
+
+class Scaling(IntEnum):
+    """Which of a link's results its `factor` multiplies."""
+
+    NONE = 0
+    SUM = 1
+    NORMED = 2
+    OUT_BY_SIGMOID = 3
 
 
 class Choice(NamedTuple):
@@ -61,26 +71,35 @@ class Link:
     activation: str = ""
     gated: bool = False
     out: Tensor | None = None
-    gate: Tensor | None = None
+    scaling: Scaling = Scaling.NONE
+    factor: Tensor | None = None
     scaled: Tensor | None = None
     role: Role = Role.DENSE
     inner: int = 0
 
     @property
-    def passes(self) -> int:
+    def places(self) -> int:
+        """The experts whose results it adds up. Each pass over the outputs takes two."""
         return self.x.numel() // self.inner if self.role is Role.EXPERTS_DOWN else 1
 
     @property
     def rows(self) -> int:
         """Of the weights, in a pass."""
-        return 0 if self.out is None else self.out.numel() * (1 + self.gated)
+        units = 2 if self.gated or self.role is Role.EXPERTS_DOWN else 1
+        return 0 if self.out is None else self.out.numel() * units
 
     @property
     def x_bytes(self) -> int:
         """Of shared memory. FP4's inputs fill whole slices of the weights."""
         if self.matrix and self.matrix.row_scales is not None:
-            return self.passes * cdiv(self.matrix.weight[0].nbytes, 128) * 512
+            return self.places * cdiv(self.matrix.weight[0].nbytes, 128) * 512
         return self.x.nbytes * (1 if self.gamma is None else 2)
+
+    @property
+    def in_flight(self) -> int:
+        """Stages. A row's last may be far from full."""
+        row_bytes = self.matrix.weight[0].nbytes if self.matrix else 1024
+        return round(_IN_FLIGHT * 1024 * cdiv(row_bytes, 1024) / row_bytes)
 
     def results(self) -> list[Tensor]:
         vectors = self.sum, self.normed, self.out, self.scaled
@@ -89,11 +108,11 @@ class Link:
     def weights_map(self) -> bytes:
         return sliced_map(self.matrix.weight, UNIT, box_slices=8) if self.matrix else bytes(128)
 
-    def packed(self, mail: dict[int, int]) -> bytes:
+    def packed(self, mail: dict[int, int], stages: int) -> bytes:
         def address(tensor: Tensor | None) -> int:
             return 0 if tensor is None else tensor.data_ptr()
 
-        vectors = self.x, self.residual, self.sum, self.normed, self.out, self.gate, self.scaled
+        vectors = self.x, self.residual, self.sum, self.normed, self.out, self.factor, self.scaled
         words = [word for each in map(address, vectors) for word in (each, mail.get(each, -1))]
         inputs, sizes, pointers = self.x.numel(), [0, 16, 0, 0, 0, 0], [0, 0, 0, 0]
         if self.matrix and self.out is not None:
@@ -102,13 +121,13 @@ class Link:
             pointers = [*map(address, (bias, scales, scales if is_fp4 else offsets, row_scales))]
             sizes = [
                 self.out.numel(),
-                4 if is_fp4 else 8 * weight[0].nbytes * self.passes // inputs,
+                4 if is_fp4 else 8 * weight[0].nbytes * self.places // inputs,
                 self.gated,
                 ACTIVATIONS.index(self.activation),
                 0 if scales is None else scales.shape[-1] * scales.itemsize // 4,
                 shift,
             ]
-        sizes += self.role, self.inner
+        sizes += self.role, self.inner, self.scaling, min(self.in_flight, stages)
         return LINK.pack(*words, address(self.gamma), *pointers, inputs, *sizes, self.eps)
 
 
@@ -122,15 +141,18 @@ class Launch:
     node: GraphNode | None = None
     choice: Choice = field(default_factory=Choice)
 
+    def source(self, x: Tensor) -> Tensor | None:
+        """The result of this launch that `x` is all or a part of."""
+        results = (each for link in self.links for each in link.results())
+        return next((y for y in results if y.data_ptr() == x.untyped_storage().data_ptr()), None)
+
     def connect(self, *inputs: Tensor | None) -> bool:
         """Have those that start a result of this launch sent by mail. False if one can't be."""
-        for x in (each for each in inputs if each is not None):
-            for result in (each for link in self.links for each in link.results()):
-                if x.untyped_storage().data_ptr() != result.data_ptr():
-                    continue
-                if x.data_ptr() != result.data_ptr() or self.mailed + result.nbytes // 2 > MAILBOX:
-                    return False
-                if x.data_ptr() not in self.mail:
-                    self.mail[x.data_ptr()] = self.mailed
-                    self.mailed += result.nbytes // 2
+        for x in inputs:
+            if x is None or x.data_ptr() in self.mail or (result := self.source(x)) is None:
+                continue
+            if x.data_ptr() != result.data_ptr() or self.mailed + result.nbytes // 2 > MAILBOX:
+                return False
+            self.mail[x.data_ptr()] = self.mailed
+            self.mailed += result.nbytes // 2
         return True

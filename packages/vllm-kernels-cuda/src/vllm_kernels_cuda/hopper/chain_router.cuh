@@ -5,8 +5,8 @@ __shared__ int ids[PLACES];
 __shared__ float topk_weights[PLACES];
 
 // Where an output's weights are, among those of all experts.
-INLINE int stored_row(const Link& link, int pass, int output) {
-  if (link.is(EXPERTS_DOWN)) return ids[pass] * link.outputs + output;
+INLINE int stored_row(const Link& link, int place, int output) {
+  if (link.is(EXPERTS_DOWN)) return ids[place] * link.outputs + output;
   if (!link.is(EXPERTS_UP)) return output;
   return ids[u32(output) / link.inner] * link.inner * (1 + link.gated) + u32(output) % link.inner;
 }

@@ -65,7 +65,7 @@ template <int N> struct Chunks {
 
 INLINE u32& word(uint4& x, int i) { return ((u32*)&x)[i]; }
 
-// FP4's inputs fill whole slices in each pass. Of a step's 16 chunks, a lane takes one pair each.
+// FP4's inputs fill whole slices for each expert. Of a step's 16 chunks, a lane takes one pair each.
 INLINE void place_for_fp4(uint4* x, int chunk, uint4 features) {
   UNROLL for (int i = 0; i < 4; i++)
     ((u32*)x)[chunk / 16 * 64 + i * 16 + chunk % 16] = word(features, i);
@@ -74,8 +74,8 @@ INLINE void place_for_fp4(uint4* x, int chunk, uint4 features) {
 INLINE void read_plain(const Link& link, const Half* mailbox, uint4* x) {
   u32 filled = link.row_inputs() / 8, padding = -filled % 32;  // In chunks.
   if (link.is_fp4() && threadIdx.x % 32 < padding)
-    NO_UNROLL for (int pass = threadIdx.x / 32; pass < link.passes(); pass += WARPS)
-      place_for_fp4(x, pass * (filled + padding) + filled + threadIdx.x % 32, {});
+    NO_UNROLL for (int place = threadIdx.x / 32; place < link.places(); place += WARPS)
+      place_for_fp4(x, place * (filled + padding) + filled + threadIdx.x % 32, {});
   NO_UNROLL for (int first = 0; first < link.inputs / 8; first += 8 * WORKERS) {
     Chunks<8> chunks(link.x, mailbox, first, link.inputs);
     chunks.complete();
@@ -97,6 +97,8 @@ INLINE void fetch_gamma(const Link& link, uint4* x) {
 INLINE void read_normalized(const Link& link, Half* mailbox, uint4* x) {
   __shared__ float squares[WARPS];
   float total = 0;
+  bool scales = link.scaling == SUM || link.scaling == NORMED;
+  u32 factor = scales ? __ldcg(link.factor.data) * 0x10001u : 0;
   NO_UNROLL for (int first = 0; first < link.inputs / 8; first += 2 * WORKERS) {
     Chunks<2> sum(link.x, mailbox, first, link.inputs);
     Chunks<2> residual(link.residual, mailbox, first, link.residual.data ? link.inputs : 0);
@@ -125,8 +127,13 @@ INLINE void read_normalized(const Link& link, Half* mailbox, uint4* x) {
       word(normed, j) = pack(value.x * (scale * gamma.x), value.y * (scale * gamma.y));
     }
     x[chunk] = normed;
-    if (chunk / 32 == blockIdx.x)
-      put(link.sum, mailbox, chunk, sum), put(link.normed, mailbox, chunk, normed);
+    if (chunk / 32 != blockIdx.x) continue;
+    put(link.sum, mailbox, chunk, sum), put(link.normed, mailbox, chunk, normed);
+    if (!scales) continue;
+    uint4 scaled = link.scaling == SUM ? sum : normed;
+    UNROLL for (int j = 0; j < 4; j++)
+      asm("mul.rn." TYPE "x2 %0, %0, %1;" : "+r"(word(scaled, j)) : "r"(factor));
+    put(link.scaled, mailbox, chunk, scaled);
   }
 }
 

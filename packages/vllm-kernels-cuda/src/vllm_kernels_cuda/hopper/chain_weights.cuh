@@ -1,8 +1,8 @@
 // The inner loop of `chain.cu`. A warp multiplies one slice of a stage's 16 rows on the tensor
-// cores, where the token is the first column of the right operand. A lane takes 16 bytes of each of
-// two rows, and the inputs in the same order.
+// cores, where each unit's inputs are a column of the right operand. A lane takes 16 bytes of each
+// of two rows, and the inputs in the same order.
 
-// `d` holds the first column in lanes 0, 4, 8 and so on: d[0] for one unit, and d[2] for the other.
+// The results are in lanes 0, 4, 8 and so on: d[0] for one unit, and d[3] for the other.
 INLINE void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3},"
       "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
@@ -37,9 +37,9 @@ INLINE float float16_of(u32 pair, int which) {
   return x;
 }
 
-// Only four lanes hold the first column, so the others leave `x` as it is.
+// Only eight lanes hold those two columns, so the others leave `x` as it is.
 INLINE void read_inputs(uint4& x, u32 from) {
-  asm volatile("{ .reg .pred p; setp.lt.u32 p, %5, 4; @p ld.shared.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+  asm volatile("{ .reg .pred p; setp.lt.u32 p, %5, 8; @p ld.shared.v4.u32 {%0, %1, %2, %3}, [%4]; }"
                : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w) : "r"(from), "r"(threadIdx.x % 32));
 }
 
@@ -76,6 +76,7 @@ INLINE void multiply(const Arguments& a, const Link& link, RowRange range, char*
   int warp = warp_index(), lane = threadIdx.x % 32;
   int row = lane / 8 + lane / 4 % 2 * 4;  // So that a quarter of the warp covers all banks.
   bool has_offsets = link.offsets;
+  if (link.is(EXPERTS_DOWN) && lane >= 4) x += range.slices * (ROW_BYTES / BITS);
   uint4 inputs[2][16 / BITS] = {};
   NO_UNROLL for (int first = range.first; first < range.end; first += range.stride) {
     float totals[2] = {}, d[2][4] = {};
@@ -111,10 +112,10 @@ INLINE void multiply(const Arguments& a, const Link& link, RowRange range, char*
         if (BITS < 16) UNROLL for (float& each : d[half]) each = 0;
         mma_chunks<BITS>(d[half], weights[half][0], weights[half][1], inputs[half]);
         UNROLL for (int i = 0; i < 2; i++) {
-          if (BITS == 8) totals[i] += d[half][2 * i] * __uint_as_float(scales[i]);
+          if (BITS == 8) totals[i] += d[half][3 * i] * __uint_as_float(scales[i]);
           if (BITS == 4) {
             float sum = group_sums[2 * slice + half];
-            totals[i] += (d[half][2 * i] - RAISED * sum) * float16_of(scales[i], half);
+            totals[i] += (d[half][3 * i] - RAISED * sum) * float16_of(scales[i], half);
             totals[i] += sum * float16_of(offsets[i], half);
           }
         }
@@ -123,7 +124,7 @@ INLINE void multiply(const Arguments& a, const Link& link, RowRange range, char*
     if (lane % 4 == 0)
       UNROLL for (int i = 0; i < 2; i++)
         sums[(i * UNIT + row) * WARPS + warp] =
-            BITS < 16 && !E2M1 ? totals[i] : d[0][2 * i] + d[1][2 * i];
+            BITS < 16 && !E2M1 ? totals[i] : d[0][3 * i] + d[1][3 * i];
     sums += 2 * UNIT * WARPS;
   }
 }

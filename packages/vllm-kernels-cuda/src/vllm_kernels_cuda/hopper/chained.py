@@ -12,6 +12,7 @@ from vllm_kernels_cuda.hopper.kernel import TYPES
 from vllm_kernels_cuda.platform import CudaPlatform
 from vllm_kernels_triton.experts import TritonRoute
 from vllm_kernels_triton.gates import TritonSigmoidGate
+from vllm_kernels_triton.multiply import TritonMultiply
 from vllm_kernels_triton.norm import TritonNorm
 
 
@@ -47,6 +48,18 @@ class HopperSigmoidGate(TritonSigmoidGate):
     def __call__(self, x: Tensor, gate: Tensor) -> Tensor:
         chained = self._chains.sigmoid_gate(x, gate) if gate.numel() == 1 else None
         return super().__call__(x, gate) if chained is None else chained
+
+
+class HopperMultiply(TritonMultiply):
+    priority = 20
+
+    def setup(self, platform: Platform) -> None:
+        super().setup(platform)
+        self._chains = cast(CudaPlatform, platform).chains
+
+    def __call__(self, x: Tensor, factors: Tensor, index: Tensor | None = None) -> Tensor:
+        chained = self._chains.scale(x, factors) if index is None and factors.numel() == 1 else None
+        return super().__call__(x, factors, index) if chained is None else chained
 
 
 class HopperRoute(TritonRoute):

@@ -144,10 +144,9 @@ class HopperQuantizedExperts(TritonQuantizedExperts):
         weights: Any,
         addend: Tensor | None = None,
     ) -> Tensor:
-        gate_up, down = map(operand, weights)
-        out = self._chained(x, ids, topk_weights, weights, addend) if gate_up and down else None
-        if out is not None:
+        if (out := self._chained(x, ids, topk_weights, weights, addend)) is not None:
             return out
+        gate_up, down = map(operand, weights)
         if not (self._gemms.suits(len(x)) and gate_up and down):
             return super().__call__(x, ids, topk_weights, weights, addend)
         operands = zip((gate_up, down), (each.bias for each in weights), strict=True)

@@ -23,13 +23,16 @@ struct Arguments {
 constexpr int HALF_ROWS = 128, WARPS = 8, COLUMNS = GATED ? HALF_ROWS : 2 * HALF_ROWS;
 constexpr int STEP = 128, WEIGHT_BYTES = STEP / 2, SLICE_BYTES = TOKENS * ROW_BYTES;
 constexpr int SCALE_WORDS = 32 / GROUP;  // Of a row, in a step.
+// Narrow tiles wait on latencies, so two such blocks share an SM, each with one warp that loads.
+constexpr int PRODUCERS = THREADS - 32 * WARPS, COPIES = 8 * TOKENS / PRODUCERS;
+constexpr bool ALONE = PRODUCERS == 128;
 constexpr int BAND = 16;  // Tiles of pairs that stay in the L2 cache while the weights go by.
 
 struct Stage {
   char x[2][SLICE_BYTES], weights[2][HALF_ROWS * WEIGHT_BYTES];
 };
 
-constexpr int STAGES = (SHARED_BYTES - 1024 - 2 * SLICE_BYTES) / sizeof(Stage);
+constexpr int STAGES = (SHARED_BYTES - 256 - 2 * SLICE_BYTES) / sizeof(Stage);
 
 struct Shared {
   Stage stages[STAGES];
@@ -80,9 +83,9 @@ INLINE void produce(const Arguments& a, int thread, bool first_warp) {
   u64 policy = cache_policy(TOKENS < 128);
   PipelineState pipe;
   for (Tile tile; tile.next(a);) {
-    u32 lines[TOKENS / 16];  // Eight threads copy a pair's inputs. These count in 16 bytes.
-    UNROLL for (int i = 0; i < TOKENS / 16; i++) {
-      int pair = tile.pair(a, thread / 8 + 16 * i);
+    u32 lines[COPIES];  // Eight threads copy a pair's inputs. These count in 16 bytes.
+    UNROLL for (int i = 0; i < COPIES; i++) {
+      int pair = tile.pair(a, (thread + i * PRODUCERS) / 8);
       lines[i] = pair < 0 ? ~0u : u32(pair) / a.sharing * (a.inputs / 8) + thread % 8;
     }
     NO_UNROLL for (int step = 0; step < count_steps(a); step++, pipe.advance(STAGES)) {
@@ -95,12 +98,12 @@ INLINE void produce(const Arguments& a, int thread, bool first_warp) {
           tma_load(smem_addr(stage.weights[half]), a.weights, tile.row(a, half, 0),
                    step * WEIGHT_BYTES / 2, full, policy);
       }
-      u32 to = smem_addr(stage.x) + swizzled(thread / 8, thread % 8);
       NO_UNROLL for (int slice = 2 * step; slice < min(2 * step + 2, a.inputs / 64); slice++)
-        UNROLL for (int i = 0; i < TOKENS / 16; i++)
+        UNROLL for (int i = 0; i < COPIES; i++) {
+          u32 place = swizzled(thread / 8 + i * PRODUCERS / 8, thread % 8);
           if (lines[i] != ~0u)
-            cp_async<16>(to + slice % 2 * SLICE_BYTES + i * 16 * ROW_BYTES,
-                         a.x + (lines[i] + slice * 8));
+            cp_async<16>(smem_addr(stage.x[slice % 2]) + place, a.x + (lines[i] + slice * 8));
+        }
       full.arrive_after_cp_async();
       __syncwarp();
     }
@@ -133,10 +136,16 @@ INLINE void release(int stage) {
   if (threadIdx.x % 32 == 0) shared->empty[stage].arrive();
 }
 
-// The second warpgroup ends a tile a step late, so each multiplies while the other stores.
+// For a warpgroup whose rows all lie past the end.
+INLINE void skip(const Arguments& a, PipelineState& pipe) {
+  NO_UNROLL for (int step = 0; step < count_steps(a); step++, pipe.advance(STAGES))
+    shared->full[pipe.stage].wait(pipe.parity), release(pipe.stage);
+}
+
+// The second warpgroup ends a tile LAG steps late, so each multiplies while the other stores.
 INLINE void mainloop(const Arguments& a, Tile tile, int warp, PipelineState& pipe, Accumulator& d) {
   int steps = count_steps(a), last_stage = 0;
-  bool staggers = TOKENS == 128 && steps > STAGES;
+  bool staggers = LAG && steps > STAGES && tile.column + 64 < a.outputs;
   RowScales scales;
   UNROLL for (int i = 0; i < 4; i++)
     scales.starts[i] = u32(tile.row(a, i / 2, own_row(warp, i))) * (steps * SCALE_WORDS);
@@ -146,7 +155,7 @@ INLINE void mainloop(const Arguments& a, Tile tile, int warp, PipelineState& pip
   NO_UNROLL for (int step = 0; step < steps; step++, pipe.advance(STAGES)) {
     Stage& stage = shared->stages[pipe.stage];
     u64 right = smem_desc(smem_addr(stage.x));
-    if (staggers && warp >= 4 && step == steps - 1) bar_sync(1, 256);
+    if (staggers && warp >= 4 && step == steps - LAG) bar_sync(1, 256);
     shared->full[pipe.stage].wait(pipe.parity);
     uint4 weights[4];  // A word for each chunk of 32 inputs.
     UNROLL for (int i = 0; i < 4; i++)
@@ -178,17 +187,29 @@ INLINE void mainloop(const Arguments& a, Tile tile, int warp, PipelineState& pip
   release(last_stage);
 }
 
-// Through shared memory, which turns rows of features into rows of pairs.
-INLINE void store(const Arguments& a, Tile tile, int warp, Accumulator& d) {
-  int lane = threadIdx.x % 32, thread = threadIdx.x % 128, pairs[TOKENS / 16];
-  float factors[4], biases[4];
-  UNROLL for (int i = 0; i < 4; i++) {
-    int row = tile.row(a, i / 2, own_row(warp, i));
-    factors[i] = a.row_scales[row], biases[i] = a.bias ? unpack(a.bias[row]).x : 0;
+// What a thread needs to store its results.
+struct Constants {
+  float factors[4];
+  Half biases[4];
+  int pairs[TOKENS / 16];
+
+  INLINE void fetch(const Arguments& a, Tile tile, int warp) {
+    UNROLL for (int i = 0; i < 4; i++) {
+      int row = tile.row(a, i / 2, own_row(warp, i));
+      factors[i] = a.row_scales[row], biases[i] = a.bias ? a.bias[row] : 0;
+    }
+    UNROLL for (int i = 0; i < TOKENS / 16; i++)
+      pairs[i] = tile.pair(a, threadIdx.x % 128 / 8 + 16 * i);
   }
-  UNROLL for (int i = 0; i < TOKENS / 16; i++) pairs[i] = tile.pair(a, thread / 8 + 16 * i);
+};
+
+// Through shared memory, which turns rows of features into rows of pairs.
+INLINE void store(const Arguments& a, Tile tile, int warp, Constants& constants, Accumulator& d) {
+  int lane = threadIdx.x % 32, thread = threadIdx.x % 128;
+  auto& pairs = constants.pairs;
   auto sum = [&](int half, int i) {
-    return d[half][i] * factors[2 * half + i / 2 % 2] + biases[2 * half + i / 2 % 2];
+    int row = 2 * half + i / 2 % 2;
+    return d[half][i] * constants.factors[row] + unpack(constants.biases[row]).x;
   };
   char* results = shared->results[warp / 4];
   UNROLL for (int half = 0; half < 2 - GATED; half++) {
@@ -212,26 +233,33 @@ INLINE void store(const Arguments& a, Tile tile, int warp, Accumulator& d) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32 + 128, 1)
+extern "C" __global__ void __launch_bounds__(THREADS, ALONE ? 1 : 2)
 NAME(const __grid_constant__ Arguments a) {
   if (threadIdx.x == 0) prefetch(a.weights);
   if (threadIdx.x < STAGES)
-    shared->full[threadIdx.x].init(1 + 128), shared->empty[threadIdx.x].init(WARPS);
+    shared->full[threadIdx.x].init(1 + PRODUCERS), shared->empty[threadIdx.x].init(WARPS);
   fence_barrier_init();
   __syncthreads();
   pdl_launch_dependents();
   pdl_wait();
   int warp = warp_index();
   if (warp >= WARPS) {
-    setmaxnreg_dec<40>();
-    produce(a, threadIdx.x % 128, warp == WARPS);
+    if (ALONE) setmaxnreg_dec<40>();
+    produce(a, threadIdx.x % PRODUCERS, warp == WARPS);
   } else {
-    setmaxnreg_inc<232>();
+    if (ALONE) setmaxnreg_inc<232>();
     PipelineState pipe;
     for (Tile tile; tile.next(a);) {
+      if (tile.column + warp / 4 * 64 >= a.outputs) {
+        skip(a, pipe);
+        continue;
+      }
       Accumulator d;
+      Constants constants;
+      if (ALONE) constants.fetch(a, tile, warp);  // There are registers to spare.
       mainloop(a, tile, warp, pipe, d);
-      store(a, tile, warp, d);
+      if (!ALONE) constants.fetch(a, tile, warp);
+      store(a, tile, warp, constants, d);
     }
   }
 }

@@ -60,9 +60,6 @@ class HopperQuantizedLinear(TritonQuantizedLinear):
         return weights.kernel_scales is not None and not ragged
 
     def warm_up(self, no_tokens: Tensor, weights: Weights, activation: ActivationOp | None) -> None:
-        if not self._takes(weights, activation):
-            return super().warm_up(no_tokens, weights, activation)
-        self._matmuls.compile(self.matmul(activation))
         self._chained = self.scheme.group in (0, _BLOCK) and self._chains.admit(
             self.in_features,
             self.out_features,
@@ -70,25 +67,29 @@ class HopperQuantizedLinear(TritonQuantizedLinear):
             self.scheme.bits,
             self.dtype,
         )
+        if not self._takes(weights, activation):
+            return super().warm_up(no_tokens, weights, activation)
+        self._matmuls.compile(self.matmul(activation))
         if not self.packing.by_block:
             self.multiply_many(no_tokens.new_zeros(16, self.in_features), weights, activation)
         if self.packing.by_block or activation:
             self._gemm(activation).kernel()
 
     def matrix(self, weights: Weights) -> Matrix:
+        by_block = self.packing.by_block and weights.kernel_scales is not None
         return Matrix(
             weights.packed.weight,
             weights.bias,
-            weights.kernel_scales,
+            weights.kernel_scales if by_block else weights.packed.scales,
             weights.packed.offsets if self.scheme.offsets else None,
-            scale_shift=7 * self.packing.by_block,
+            scale_shift=7 * by_block,
         )
 
     def multiply(self, x: Tensor, weights: Weights, activation: ActivationOp | None) -> Tensor:
-        if not self._takes(weights, activation):
-            return super().multiply(x, weights, activation)
         if self._chained and self._chains.takes(x):
             return self._chains.linear(x, self.matrix(weights), *activation_args(activation))
+        if not self._takes(weights, activation):
+            return super().multiply(x, weights, activation)
         tiling, sizes = None, self.packing.sizes
         if 0 < len(x) <= sizes[-1]:
             size = sizes[bisect_left(sizes, len(x))]

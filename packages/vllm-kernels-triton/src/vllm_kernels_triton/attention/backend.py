@@ -70,15 +70,14 @@ class TritonAttention(AttentionBackend):
         self._alibi_slopes = slopes if spec.alibi_slopes else None
         self._soft_cap = spec.soft_cap / spec.scale
 
-        shrink = max(1, width * spec.dtype.itemsize // 256)  # So that tiles fit in shared memory.
-        self._decode_keys = max(16, tuning.decode.keys // shrink)
-        self._prefill_keys = max(16, tuning.prefill.keys // shrink)
-        self._queries = max(16, tuning.prefill.queries // shrink)
+        self._decoding, self._prefilling = tuning.attention(width * spec.dtype.itemsize)
+        self._decode_keys, self._prefill_keys = self._decoding.keys, self._prefilling.keys
+        self._queries = self._prefilling.queries
         whole_tiles = spec.block_size % self._prefill_keys == 0 and width == spec.head_dim
-        self._tma = tuning.prefill.tma and whole_tiles
+        self._tma = self._prefilling.tma and whole_tiles
 
         self._extra_splits = math.ceil(
-            tuning.sms * tuning.decode.programs_per_sm / spec.num_kv_heads
+            tuning.sms * self._decoding.programs_per_sm / spec.num_kv_heads
         )
         partials, device = 2 * self._extra_splits, platform.device
         self._partial_outs = torch.empty(partials, spec.num_heads, width, device=device)
@@ -113,7 +112,7 @@ class TritonAttention(AttentionBackend):
             self.spec.first_visible(positions),
             positions,
             keys=self._decode_keys,
-            min_keys=self.tuning.decode.min_split_keys,
+            min_keys=self._decoding.min_split_keys,
             extra=self._extra_splits,
         )
         # A CUDA graph's grids are fixed, so they are made for the most that its shape can hold.
@@ -158,7 +157,7 @@ class TritonAttention(AttentionBackend):
         plan: Plan,
         out: Tensor,
     ) -> None:
-        spec, table, tiling = self.spec, plan.layout.device_table, self.tuning.decode
+        spec, table, tiling = self.spec, plan.layout.device_table, self._decoding
         group_width = triton.next_power_of_2(spec.num_heads // spec.num_kv_heads)
         parts = spec.kv_parts(qkv)
         decode[(len(plan.splits) // SPLIT_WORDS.value * spec.num_kv_heads,)](
@@ -196,7 +195,7 @@ class TritonAttention(AttentionBackend):
     def _prefill(
         self, qkv: Tensor, weights: AttentionWeights, cache: Tensor, plan: Plan, out: Tensor
     ) -> None:
-        spec, table, tiling = self.spec, plan.layout.device_table, self.tuning.prefill
+        spec, table, tiling = self.spec, plan.layout.device_table, self._prefilling
         radius = _ANY_DISTANCE if spec.radius is None and spec.bias_reach else spec.radius
         descriptor = None
         if self._tma:

@@ -9,7 +9,7 @@ from vllm_kernels_triton.activation_quant import max_value
 from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait
 from vllm_kernels_triton.tuning import Tuning
 
-_BLOCK_H = 8
+_BLOCK_H, _LEAST_FEATURES = 8, 1024  # For a program.
 
 
 @triton.jit
@@ -170,8 +170,9 @@ def store_step(
     """Write a step's keys and values to the cache. Its queries and keys are prepared in place."""
     parts = spec.kv_parts(qkv)
     kv_heads = spec.num_kv_heads if parts else 0
-    programs = triton.cdiv(spec.num_heads, _BLOCK_H) + triton.cdiv(kv_heads, _BLOCK_H)
     width = max(16, triton.next_power_of_2(spec.head_dim))
+    heads = max(_BLOCK_H, _LEAST_FEATURES // width)
+    programs = triton.cdiv(spec.num_heads, heads) + triton.cdiv(kv_heads, heads)
     rotate_and_store[(len(qkv) * programs,)](
         qkv,
         cache,
@@ -189,7 +190,7 @@ def store_step(
         ROTARY=spec.rotary_dim,
         INTERLEAVED=spec.rotary_interleaved,
         EPS=spec.qk_norm_eps,
-        BLOCK_H=_BLOCK_H,
+        BLOCK_H=heads,
         KV_PARTS=parts,
         VALUE_NORM=spec.value_norm,
         num_warps=max(2, width // 128),

@@ -15,6 +15,7 @@ _DIMS = 16, 32, 64, 128
 _SHORT = 8  # Beside prompts, requests of up to this many tokens go one token at a time.
 _PROMPT_LANES = 8  # Prompts that are walked at once.
 _ROWS = 64  # Of a state, for one program. Hopper's matmuls take no fewer.
+_AHEAD, _PER_THREAD, _MORE = 1, 64, {}
 _AMD_ROWS = 16  # With more, registers spill.
 
 
@@ -63,7 +64,9 @@ class TritonDeltaRule(TritonOp, DeltaRuleOp):
             VALUE_DIM=self.value_dim,
             EPS=self.eps,
             SHORT=_SHORT if prompts else 0,
-            num_warps=warps_for(self.value_dim * self.key_dim, per_thread=64),
+            AHEAD=triton.cdiv(int(_AHEAD * self.tuning.sms), self.value_heads),
+            num_warps=warps_for(self.value_dim * self.key_dim, per_thread=_PER_THREAD),
+            **_MORE,
             **self._sizes,
             **self.tuning.launch,
         )

@@ -5,11 +5,10 @@ import triton.language as tl
 
 from vllm.api import DeltaRuleOp
 from vllm_kernels_triton.activation import activate
-from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait
+from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait, prefetch
 from vllm_kernels_triton.state import NULL, read_span, softplus
 
 _L2_EPS = tl.constexpr(DeltaRuleOp.L2_EPS)
-_LINE = tl.constexpr(32)  # Floats in a cache line.
 
 
 @triton.jit
@@ -17,14 +16,6 @@ def inverse_length(x: tl.tensor) -> tl.tensor:
     """Of each row."""
     x = x.to(tl.float32)
     return tl.rsqrt(tl.sum(x * x, 1) + _L2_EPS)
-
-
-@triton.jit
-def _prefetch(floats: tl.tensor, COUNT: tl.constexpr) -> None:
-    """Into the L2 cache, which is always coherent, so it may come before `pdl_wait`."""
-    lines = floats + tl.arange(0, COUNT // _LINE) * _LINE
-    assembly: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-    tl.inline_asm_elementwise(assembly, "=r,l", [lines], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -48,11 +39,13 @@ def delta_steps(
     VALUE_DIM: tl.constexpr,
     EPS: tl.constexpr,
     SHORT: tl.constexpr,
+    AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The grid is value heads, requests.
 
     If `SHORT` is set, it leaves out the requests that bring more tokens than that, and the norm.
+    A program asks for the state of the one that is `AHEAD` requests later, which has yet to start.
     """
     pdl_launch_dependents(PDL)
     head, count_of_spans = tl.program_id(0), tl.load(span_count)
@@ -62,9 +55,12 @@ def delta_steps(
     queries = qkv + head // (HEADS // KEY_HEADS) * KEY_DIM + columns
     values = qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + rows
     rate, bias, gamma = tl.load(A + head), tl.load(dt_bias + head), tl.load(gains + rows)
-    if PDL and not SHORT:  # noqa: SIM102 - Only the first is a constant.
-        if tl.program_id(1) < count_of_spans:
-            _prefetch(state + read_span(spans, tl.program_id(1))[3] * (HEADS * size), size)
+    if PDL and not SHORT:
+        own = tl.program_id(1)
+        if own < (tl.minimum(count_of_spans, AHEAD) if AHEAD else count_of_spans):
+            prefetch(state + read_span(spans, own)[3] * (HEADS * size), size)
+        if own < (count_of_spans - AHEAD if AHEAD else 0):
+            prefetch(state + read_span(spans, own + AHEAD)[3] * (HEADS * size), size)
     pdl_wait(PDL)
     cells = state + rows * KEY_DIM + columns
     for number in range(tl.program_id(1), count_of_spans, tl.num_programs(1)):
