@@ -19,7 +19,7 @@ from vllm_kernels_cuda.tuning import tuning_for
 
 SHAPE = Shape(3584, 4608, False)
 _PACKINGS = Packing(8), Packing(8, 128), Packing(4, 32, True)
-_FP4 = {"TOKENS": 32, "GROUP": 16, "ACTIVATION": "silu", "GATED": 1, "LAG": 0, "THREADS": 288}
+_FP4 = {"TOKENS": 32, "GROUP": 16, "ACTIVATION": "silu", "GATED": 1}
 FP8, BLOCKS, INT4 = (SHAPE._replace(packing=each) for each in _PACKINGS)
 
 

@@ -212,10 +212,10 @@ def test_a_mixture_of_experts(name, dtype):
         choice, shared = router(hidden), None
         if is_full:
             share = gate(hidden)
-            shared = scale(square(hidden), share)
+            shared = scale(square(square(hidden)), share)
         return square(norms[1](experts(hidden, *choice, shared), residual)[0])
 
-    assert layers.check(step, x) == 5 + 2 * is_full
+    assert layers.check(step, x) == 5 + 3 * is_full
 
 
 def test_a_norms_results_are_scaled_in_its_link():

@@ -31,8 +31,8 @@ def tuning_for(capability: tuple[int, int], sms: int) -> Tuning:
         prefill=PrefillTiling(queries=64, keys=64, warps=4, stages=5),
         wide_heads={
             1024: (
-                DecodeTiling(keys=32, warps=8, stages=3, programs_per_sm=1, min_split_keys=64),
-                PrefillTiling(queries=64, keys=32, warps=8, stages=3),
+                DecodeTiling(keys=32, warps=4, stages=3, programs_per_sm=1, min_split_keys=64),
+                PrefillTiling(queries=64, keys=32, warps=8, stages=2),
             )
         },
         mla=MLATiling(rows=32, keys=64, warps=4, stages=2),

@@ -39,17 +39,8 @@ def pdl_wait(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(start: tl.tensor, COUNT: tl.constexpr) -> None:
-    """Into the L2 cache, which is always coherent, so it may come before `pdl_wait`.
-
-    It takes NVIDIA's assembly, as PDL does. `COUNT` elements must be a power of two.
-    """
-    line: tl.constexpr = 1024 // start.dtype.element_ty.primitive_bitwidth
-    prefetch_lines(start + tl.arange(0, max(1, COUNT // line)) * line)
-
-
-@triton.jit
 def prefetch_lines(places: tl.tensor) -> None:
+    """Into an NVIDIA card's L2 cache. That is coherent, so this may come before `pdl_wait`."""
     assembly: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
     tl.inline_asm_elementwise(assembly, "=r,l", [places], tl.int32, is_pure=False, pack=1)
 

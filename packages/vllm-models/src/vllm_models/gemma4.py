@@ -194,8 +194,8 @@ class Gemma4Layer(nn.Module):
         """The router goes first, so that the dense MLP's weights stream in while it chooses."""
         choice = self.router(self.router_norm(stream)[0], batch)
         routed, dense = self.pre_feedforward_layernorm_2(stream)[0], self.mlp(x, batch)
-        dense, routed = self.post_feedforward_layernorm_1(dense)[0], self.experts(routed, *choice)
-        return [dense, self.post_feedforward_layernorm_2(routed)[0]]
+        routed, dense = self.experts(routed, *choice), self.post_feedforward_layernorm_1(dense)[0]
+        return [self.post_feedforward_layernorm_2(routed)[0], dense]
 
 
 class PerLayerDecoder(Decoder):

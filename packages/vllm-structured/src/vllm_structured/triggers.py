@@ -77,6 +77,8 @@ class TriggerMasks:
             mask = ~vocabulary.mask(astray)
             self.banned[text] = (words := np.flatnonzero(mask != -1)), mask[words]
         self._probed.clear()
+        self.usual = self.anything.copy()  # Where no trigger has begun.
+        self.usual[self.banned[b""][0]] &= self.banned[b""][1]
 
     def _goes_astray(self, text: bytes) -> bool:
         found = self.whole.search(text)
@@ -141,9 +143,12 @@ class AfterTriggers:
                 if not allows(mask, masks.eos[0]):
                     return
                 self._goes_on = mask.copy()
-        mask[:] = masks.anything
-        words, kept = masks.banned[self._begun]
-        mask[words] &= kept
+        if self._begun:
+            mask[:] = masks.anything
+            words, kept = masks.banned[self._begun]
+            mask[words] &= kept
+        else:  # NumPy would let go of the interpreter's lock, which costs more than this copy.
+            mask.data[:] = masks.usual.data
 
     def advance(self, token: int) -> None:
         masks, goes_on, self._goes_on = self._masks, self._goes_on, None

@@ -60,7 +60,10 @@ class MaskWorkers:
         self._reset()
 
     def submit(self, tasks: Iterable[Task], urgent: bool = False) -> None:
-        """`urgent` tasks all get the fast pool, as nothing else goes on until they are done."""
+        """`urgent` tasks all get the fast pool, as nothing else goes on until they are done.
+
+        The last of them is then done soonest if the costliest start first.
+        """
         self._check_fork()
         now = time.perf_counter()
         with self._lock:
@@ -69,7 +72,9 @@ class MaskWorkers:
                 pool = self._fast if urgent or task.overruns < _SLOW_FROM else self._slow
                 # The later of many slow tasks yield for longer, so that none blocks a quick one.
                 turn = now + _COST_WEIGHT * task.cost * (1 + len(pool.queue))
-                heapq.heappush(pool.queue, (turn, next(self._numbers), task))
+                heapq.heappush(
+                    pool.queue, (-task.cost if urgent else turn, next(self._numbers), task)
+                )
             self._start_threads()
 
     def wait(self, tasks: Collection[Task], seconds: float, first: bool = False) -> None:

@@ -232,6 +232,7 @@ class LLM(PoolingMethods):
     ) -> list[LoadedRequest]:
         count = len(prompts)
         requests: list[LoadedRequest] = []
+        last: object = None
         for prompt, params, adapter, rank in zip(
             prompts,
             batch.per_prompt("sampling_params", sampling_params, count),
@@ -239,6 +240,7 @@ class LLM(PoolingMethods):
             batch.per_prompt("priority", priority, count),
             strict=True,
         ):
+            like, last = requests[-1].request if requests and params is last else None, params
             params = self.get_default_sampling_params() if params is None else copy.copy(params)
             if isinstance(params, SamplingParams):
                 params.output_kind = RequestOutputKind.FINAL_ONLY
@@ -256,6 +258,7 @@ class LLM(PoolingMethods):
                     priority=rank,
                     lora_request=adapter,
                     add_special_tokens=add_special_tokens,
+                    like=like,
                 )
             except VLLMValidationError as error:
                 if count > 1:

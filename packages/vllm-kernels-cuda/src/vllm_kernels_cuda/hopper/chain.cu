@@ -38,7 +38,8 @@ struct Link {
   int inputs, outputs, bits, gated, activation;
   int scale_words, scale_shift;  // In a row of `scales`, which serves 1 << shift of the weights'.
   int kind, inner;  // Its role, and an expert's inner features.
-  int scaling, in_flight;  // The second is in stages.
+  int scaling;
+  short in_flight, resident;  // In stages. Whether the link before left `x` in shared memory.
   float eps;
 
   INLINE bool is(Role role) const { return EXPERTS ? kind == role : role == DENSE; }
@@ -58,8 +59,7 @@ struct Arguments {
   const float *choice_bias, *logit_bias, *expert_scales;  // The router's, if it has them.
   int* ids;  // Its results, or null if there is none.
   float* topk_weights;
-  int count, router_link, stages, x_bytes;
-  int pace, max_ahead, max_early;  // The clock's cycles for a stage, and stages to prefetch.
+  int count, router_link, stages, x_bytes, pace;  // `pace` is the clock's cycles for a stage.
 };
 
 constexpr int WARPS = 8, WORKERS = 32 * WARPS, MAX_STAGES = 12;
@@ -99,10 +99,10 @@ INLINE void work(const Arguments& a, char* memory) {
     if (link.gamma) fetch_gamma(link, x);
     if (!i) pdl_wait();
     if (link.gamma) read_normalized(link, mailbox, x);
-    else read_plain(link, mailbox, x);
+    else if (!link.resident) read_plain(link, mailbox, x);
     if (link.bits == 4 && !link.is_fp4()) add_up_groups(link, x);
     if (link.has_experts()) chosen.wait(0);
-    Epilogue epilogue(link, range);
+    Epilogue epilogue(link, range, mailbox);
     bar_sync(1, WORKERS);
 
     float* own = sums;

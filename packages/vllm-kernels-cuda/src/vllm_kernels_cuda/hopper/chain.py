@@ -34,7 +34,6 @@ _MAX_EXPERTS, _MAX_TOP_K = 512, 16
 _STAGE_BYTES, _MAX_STAGES = 17 * 1024, 12
 # Over half of an SM's shared memory, so that it gets one block, with room for attention beside it.
 _SHARED_BYTES = 113 * 1024 + 256
-_MAX_AHEAD, _MAX_EARLY = 10, 10  # Stages in the L2 cache. More would be evicted.
 _PREFETCH_SHARE = 0.75  # Of the memory's peak speed.
 
 
@@ -161,10 +160,10 @@ class Chains:
         if not (launch.connect(x, addend) and self._has_room(launch, 2, inner)):
             return None
         up = Link(x, matrix=matrices[0], out=inner, role=Role.EXPERTS_UP, inner=width)
-        launch.links += [
-            replace(up, activation=activation.name, gated=activation.gated),
-            Link(inner, addend, matrix=matrices[1], out=out, role=Role.EXPERTS_DOWN, inner=width),
-        ]
+        up.activation, up.gated = activation.name, activation.gated
+        down = Link(inner, addend, matrix=matrices[1], out=out, role=Role.EXPERTS_DOWN, inner=width)
+        launch.links.insert(launch.place_for_experts(x), up)
+        launch.links.append(down)
         launch.connect(inner)
         self._emit_node(launch)
         return out
@@ -212,7 +211,7 @@ class Chains:
             shared = BLOCK_BYTES - chain.static_bytes
         stages = min((shared - reserved) // _STAGE_BYTES, _MAX_STAGES)
         maps = b"".join(link.weights_map() for link in links)
-        packed = b"".join(link.packed(launch.mail, stages) for link in links)
+        packed = launch.packed(stages)
         router = next((i for i, link in enumerate(links) if link.role is Role.ROUTER), 0)
         chain.launch(
             (self._sms, 1, 1),
@@ -220,7 +219,7 @@ class Chains:
             shared=shared,
             maps=[maps.ljust(128 * max_links, b"\0"), packed.ljust(LINK.size * max_links, b"\0")],
             tensors=[self._mailboxes, self._launches, *launch.choice],
-            ints=[len(links), router, stages, x_bytes, self._pace, _MAX_AHEAD, _MAX_EARLY],
+            ints=[len(links), router, stages, x_bytes, self._pace],
             replaces=launch.node,
         )
         launch.node = launch.node or last_node()

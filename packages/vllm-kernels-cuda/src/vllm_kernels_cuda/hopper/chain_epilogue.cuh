@@ -5,9 +5,10 @@ struct Epilogue {
   bool present;
   uint2 bias = {};  // Of the gate, or the only rows, and then of the up projection's.
   float2 row_scales[2] = {{1, 1}, {1, 1}};
+  u32 addend = 0, gate = 0;
 
-  // Starts to fetch the constants.
-  INLINE Epilogue(const Link& link, RowRange range) {
+  // Starts to fetch what it will need.
+  INLINE Epilogue(const Link& link, RowRange range, const Half* mailbox) {
     bool by_expert = link.is(EXPERTS_DOWN);
     own = 2 * (by_expert ? threadIdx.x / PLACES : threadIdx.x);
     place = by_expert ? threadIdx.x % PLACES : 0;
@@ -15,6 +16,9 @@ struct Epilogue {
     if (!present) return;
     int row = stored_row(link, place, range.first + own), up = row + link.up_offset();
     if (link.bias) bias = {*(const u32*)(link.bias + row), *(const u32*)(link.bias + up)};
+    if (by_expert && link.residual.data)
+      addend = peek(link.residual, mailbox, (range.first + own) / 2);
+    if (EXPERTS && link.scaling == OUT_BY_SIGMOID) gate = peek(link.factor, mailbox, 0);
     if (link.is_fp4())
       UNROLL for (int i = 0; i < 2; i++)
         row_scales[i] = *(const float2*)(link.row_scales + (i ? up : row));
@@ -43,8 +47,8 @@ struct Epilogue {
       return put(link.out, mailbox, 2 * pair + 1, __float_as_uint(x.y));
     }
     if (link.is(EXPERTS_DOWN) && link.residual.data) {
-      float2 addend = unpack(get(link.residual, mailbox, pair));
-      x = {x.x + addend.x, x.y + addend.y};
+      float2 added = complete(addend, link.residual, mailbox, pair);
+      x = {x.x + added.x, x.y + added.y};
     }
     x = {activate(x.x, link.activation), activate(x.y, link.activation)};
     if (link.gated) {
@@ -53,7 +57,7 @@ struct Epilogue {
     }
     put(link.out, mailbox, pair, pack(x.x, x.y));
     if (EXPERTS && link.scaling == OUT_BY_SIGMOID) {
-      float share = 1 / (1 + expf(-unpack(get(link.factor, mailbox, 0)).x));
+      float share = 1 / (1 + expf(-complete(gate, link.factor, mailbox, 0).x));
       put(link.scaled, mailbox, pair, pack(x.x * share, x.y * share));
     }
   }

@@ -3,6 +3,7 @@
 import struct
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import pairwise
 from typing import NamedTuple
 
 from torch import Tensor
@@ -12,7 +13,7 @@ from vllm_kernels_cuda.hopper.kernel import GraphNode, sliced_map
 
 MAILBOX = 2**16  # In 16-bit words.
 UNIT = 8  # Rows of the weights that stay together.
-LINK = struct.Struct("19q11if")
+LINK = struct.Struct("19q10i2hf")
 _IN_FLIGHT = 2  # In full stages. More would delay the workers' own loads.
 ACTIVATIONS = "", "silu", "relu", "gelu", "gelu_tanh", "relu2", "clamped_swiglu"
 
@@ -78,6 +79,10 @@ class Link:
     inner: int = 0
 
     @property
+    def is_fp4(self) -> bool:
+        return bool(self.matrix and self.matrix.row_scales is not None)
+
+    @property
     def places(self) -> int:
         """The experts whose results it adds up. Each pass over the outputs takes two."""
         return self.x.numel() // self.inner if self.role is Role.EXPERTS_DOWN else 1
@@ -91,7 +96,7 @@ class Link:
     @property
     def x_bytes(self) -> int:
         """Of shared memory. FP4's inputs fill whole slices of the weights."""
-        if self.matrix and self.matrix.row_scales is not None:
+        if self.matrix and self.is_fp4:
             return self.places * cdiv(self.matrix.weight[0].nbytes, 128) * 512
         return self.x.nbytes * (1 if self.gamma is None else 2)
 
@@ -99,16 +104,21 @@ class Link:
     def in_flight(self) -> int:
         """Stages. A row's last may be far from full."""
         row_bytes = self.matrix.weight[0].nbytes if self.matrix else 1024
-        return round(_IN_FLIGHT * 1024 * cdiv(row_bytes, 1024) / row_bytes)
+        return cdiv(_IN_FLIGHT * 1024 * cdiv(row_bytes, 1024), row_bytes)
 
     def results(self) -> list[Tensor]:
         vectors = self.sum, self.normed, self.out, self.scaled
         return [each for each in vectors if each is not None]
 
+    def leaves_input_of(self, later: "Link") -> bool:
+        """In shared memory, where FP4's lies in an order of its own."""
+        held = self.x if self.normed is None else self.normed
+        return later.x is held and not (self.is_fp4 or later.is_fp4)
+
     def weights_map(self) -> bytes:
         return sliced_map(self.matrix.weight, UNIT, box_slices=8) if self.matrix else bytes(128)
 
-    def packed(self, mail: dict[int, int], stages: int) -> bytes:
+    def packed(self, mail: dict[int, int], stages: int, resident: bool) -> bytes:
         def address(tensor: Tensor | None) -> int:
             return 0 if tensor is None else tensor.data_ptr()
 
@@ -117,7 +127,7 @@ class Link:
         inputs, sizes, pointers = self.x.numel(), [0, 16, 0, 0, 0, 0], [0, 0, 0, 0]
         if self.matrix and self.out is not None:
             weight, bias, scales, offsets, shift, row_scales = self.matrix
-            is_fp4 = row_scales is not None
+            is_fp4 = self.is_fp4
             pointers = [*map(address, (bias, scales, scales if is_fp4 else offsets, row_scales))]
             sizes = [
                 self.out.numel(),
@@ -127,7 +137,7 @@ class Link:
                 0 if scales is None else scales.shape[-1] * scales.itemsize // 4,
                 shift,
             ]
-        sizes += self.role, self.inner, self.scaling, min(self.in_flight, stages)
+        sizes += self.role, self.inner, self.scaling, min(self.in_flight, stages), resident
         return LINK.pack(*words, address(self.gamma), *pointers, inputs, *sizes, self.eps)
 
 
@@ -140,6 +150,28 @@ class Launch:
     mailed: int = 0
     node: GraphNode | None = None
     choice: Choice = field(default_factory=Choice)
+
+    def packed(self, stages: int) -> bytes:
+        resident = [False, *(first.leaves_input_of(then) for first, then in pairwise(self.links))]
+        pairs = zip(self.links, resident, strict=True)
+        return b"".join(link.packed(self.mail, stages, flag) for link, flag in pairs)
+
+    def place_for_experts(self, x: Tensor) -> int:
+        """Before the first link that waits for the outputs of one after the router.
+
+        The experts' weights then stream in meanwhile, as between a shared expert's two matmuls.
+        """
+        source, links = self.source(x), self.links
+        needed = (
+            i
+            for i, link in enumerate(links)
+            if link.role is Role.ROUTER or any(each is source for each in link.results())
+        )
+        start = max(needed) + 1
+        waiting = (
+            i for i in range(start, len(links)) if any(y.out is links[i].x for y in links[start:i])
+        )
+        return next(waiting, len(links))
 
     def source(self, x: Tensor) -> Tensor | None:
         """The result of this launch that `x` is all or a part of."""

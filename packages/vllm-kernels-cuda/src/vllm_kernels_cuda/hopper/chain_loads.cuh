@@ -1,29 +1,32 @@
 // The two warps of `chain.cu` that keep the memory busy. Both go through the stages in order.
 
+constexpr int MAX_AHEAD = EXPERTS ? 14 : 10;  // In stages. More would be evicted.
+
 // Twice the stages that the loader has begun, plus one while it waits for room in the ring.
 __shared__ volatile int progress;
 
-// Of link `i`, for as long as `visit` returns true. A row twice is one unit.
-template <class Visit> INLINE bool each_tile(int i, Visit visit) {
-  RowRange range = ranges[i];
-  const Link& link = links[i];
-  int up_offset = link.up_offset();
-  if (link.has_experts()) chosen.wait(0);
-  NO_UNROLL for (int place = 0; place < link.places(); place += 2)
-    NO_UNROLL for (int output = range.first; output < range.end; output += range.stride) {
-      int first = stored_row(link, place, output), second = first + up_offset;
-      if (link.is(EXPERTS_DOWN)) second = stored_row(link, min(place + 1, TOP_K - 1), output);
-      else if (!up_offset && output + UNIT < range.end) second = stored_row(link, 0, output + UNIT);
-      if (!visit(i, first, second, range.slices)) return false;
-    }
-  return true;
+// A row twice is one unit.
+template <class Visit> INLINE void each_tile(const Arguments& a, Visit visit) {
+  NO_UNROLL for (int i = 0; i < a.count; i++) {
+    RowRange range = ranges[i];
+    const Link& link = links[i];
+    int up_offset = link.up_offset();
+    if (link.has_experts()) chosen.wait(0);
+    NO_UNROLL for (int place = 0; place < link.places(); place += 2)
+      NO_UNROLL for (int row = range.first; row < range.end; row += range.stride) {
+        int first = stored_row(link, place, row), second = first + up_offset;
+        if (link.is(EXPERTS_DOWN)) second = stored_row(link, min(place + 1, TOP_K - 1), row);
+        else if (!up_offset && row + UNIT < range.end) second = stored_row(link, 0, row + UNIT);
+        visit(i, first, second, range.slices);
+      }
+  }
 }
 
 INLINE void load(const Arguments& a, u32 ring) {
   int lane = threadIdx.x % 32, begun = 0, arrived = 0;
   u64 policy = cache_policy(true);
   PipelineState pipe, oldest;
-  auto load_tile = [&](int i, int first, int second, int slices) {
+  each_tile(a, [&](int i, int first, int second, int slices) {
     const u32 *scales = links[i].scales, *offsets = links[i].offsets;
     int in_flight = links[i].in_flight;
     int words = links[i].scale_words, fp4 = links[i].is_fp4(), lines[4];
@@ -54,35 +57,16 @@ INLINE void load(const Arguments& a, u32 ring) {
           tma_load(stage + UNIT_BYTES, a.weights[i], slice, second, 0, landed, policy);
       }
     }
-    return true;
-  };
-  NO_UNROLL for (int i = 0; i < a.count; i++) each_tile(i, load_tile);
+  });
 }
 
-// Takes over when the ring is full, and stays ahead of the loader until that catches up. While the
-// experts are yet to be chosen, it starts on the links that follow theirs. One thread calls this.
+// Takes over when the ring is full, and stays ahead of the loader until that catches up. One thread
+// calls this.
 INLINE void prefetch_ahead(const Arguments& a) {
-  int own = 0, early = 0;
+  int own = 0;
   u32 due = clock();
-  auto fetch = [&](int i, int slice, int first, int second) {
-    tma_prefetch(a.weights[i], slice, first, 0);
-    if (first != second) tma_prefetch(a.weights[i], slice, second, 0);
-    due = clock() + (first == second ? a.pace / 2 : a.pace);
-  };
-  auto fetch_early = [&](int i, int first, int second, int slices) {
-    NO_UNROLL for (int slice = 0; slice < slices && early < a.max_early; slice += WARPS, early++) {
-      NO_UNROLL while (int(clock() - due) < 0 && !chosen.has_ended(0)) __nanosleep(40);
-      if (chosen.has_ended(0)) return false;
-      fetch(i, slice, first, second);
-    }
-    return early < a.max_early;
-  };
-  auto fetch_in_turn = [&](int i, int first, int second, int slices) {
-    NO_UNROLL for (int slice = 0; slice < slices; slice += WARPS, own++) {
-      if (EXPERTS && early && !links[i].has_experts()) {
-        early--;
-        continue;
-      }
+  each_tile(a, [&](int i, int first, int second, int slices) {
+    NO_UNROLL for (int slice = 0; slice < slices; slice += WARPS, own++)
       NO_UNROLL for (;; __nanosleep(40)) {
         int seen = progress;
         u32 now = clock();
@@ -90,16 +74,11 @@ INLINE void prefetch_ahead(const Arguments& a) {
           due = now + a.pace;
           break;
         }
-        if (seen == 2 * own || own - seen / 2 >= a.max_ahead || int(now - due) < 0) continue;
-        fetch(i, slice, first, second);
+        if (seen == 2 * own || own - seen / 2 >= MAX_AHEAD || int(now - due) < 0) continue;
+        tma_prefetch(a.weights[i], slice, first, 0);
+        if (first != second) tma_prefetch(a.weights[i], slice, second, 0);
+        due = now + (first == second ? a.pace / 2 : a.pace);
         break;
       }
-    }
-    return true;
-  };
-  NO_UNROLL for (int i = 0; i < a.count; i++) {
-    if (links[i].is(EXPERTS_UP))
-      NO_UNROLL for (int later = i + 2; later < a.count && each_tile(later, fetch_early); later++);
-    each_tile(i, fetch_in_turn);
-  }
+  });
 }

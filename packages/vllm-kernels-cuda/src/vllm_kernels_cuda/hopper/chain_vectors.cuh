@@ -26,10 +26,14 @@ INLINE u32 load_relaxed(const u32* from) {
   return value;
 }
 
-INLINE u32 get(Vector vector, const Half* mailbox, int pair) {
-  const u32* from = (const u32*)(vector.mail >= 0 ? mailbox + vector.mail : vector.data) + pair;
-  NO_UNROLL for (;;)
-    if (u32 value = load_relaxed(from); vector.mail < 0 || value != EMPTY) return value;
+// One pair of a vector's features. If it is mailed, it may still be EMPTY.
+INLINE u32 peek(Vector vector, const Half* mailbox, int pair) {
+  return load_relaxed((const u32*)(vector.mail >= 0 ? mailbox + vector.mail : vector.data) + pair);
+}
+
+INLINE float2 complete(u32 seen, Vector vector, const Half* mailbox, int pair) {
+  NO_UNROLL while (vector.mail >= 0 && seen == EMPTY) seen = peek(vector, mailbox, pair);
+  return unpack(seen);
 }
 
 // A worker's next N chunks of a vector, from `first` on. Those past `size` features are zero.
@@ -100,17 +104,18 @@ INLINE void read_normalized(const Link& link, Half* mailbox, uint4* x) {
   bool scales = link.scaling == SUM || link.scaling == NORMED;
   u32 factor = scales ? __ldcg(link.factor.data) * 0x10001u : 0;
   NO_UNROLL for (int first = 0; first < link.inputs / 8; first += 2 * WORKERS) {
-    Chunks<2> sum(link.x, mailbox, first, link.inputs);
+    Chunks<2> sum(link.x, mailbox, first, link.resident ? 0 : link.inputs);
     Chunks<2> residual(link.residual, mailbox, first, link.residual.data ? link.inputs : 0);
     residual.complete(), sum.complete();
     UNROLL for (int i = 0; i < 2; i++) {
+      int chunk = first + i * WORKERS + threadIdx.x;
+      if (link.resident && chunk < link.inputs / 8) sum.values[i] = x[chunk];
       UNROLL for (int j = 0; j < 4; j++) {
         u32& pair = word(sum.values[i], j);
         asm("add.rn." TYPE "x2 %0, %0, %1;" : "+r"(pair) : "r"(word(residual.values[i], j)));
         total += unpack(pair).x * unpack(pair).x + unpack(pair).y * unpack(pair).y;
       }
-      if (int chunk = first + i * WORKERS + threadIdx.x; chunk < link.inputs / 8)
-        x[chunk] = sum.values[i];
+      if (chunk < link.inputs / 8) x[chunk] = sum.values[i];
     }
   }
   UNROLL for (int j = 1; j < 32; j *= 2) total += __shfl_xor_sync(~0u, total, j);

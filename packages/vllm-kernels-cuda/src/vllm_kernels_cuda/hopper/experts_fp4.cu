@@ -23,9 +23,7 @@ struct Arguments {
 constexpr int HALF_ROWS = 128, WARPS = 8, COLUMNS = GATED ? HALF_ROWS : 2 * HALF_ROWS;
 constexpr int STEP = 128, WEIGHT_BYTES = STEP / 2, SLICE_BYTES = TOKENS * ROW_BYTES;
 constexpr int SCALE_WORDS = 32 / GROUP;  // Of a row, in a step.
-// Narrow tiles wait on latencies, so two such blocks share an SM, each with one warp that loads.
-constexpr int PRODUCERS = THREADS - 32 * WARPS, COPIES = 8 * TOKENS / PRODUCERS;
-constexpr bool ALONE = PRODUCERS == 128;
+constexpr int PRODUCERS = 128, COPIES = 8 * TOKENS / PRODUCERS;
 constexpr int BAND = 16;  // Tiles of pairs that stay in the L2 cache while the weights go by.
 
 struct Stage {
@@ -142,10 +140,8 @@ INLINE void skip(const Arguments& a, PipelineState& pipe) {
     shared->full[pipe.stage].wait(pipe.parity), release(pipe.stage);
 }
 
-// The second warpgroup ends a tile LAG steps late, so each multiplies while the other stores.
 INLINE void mainloop(const Arguments& a, Tile tile, int warp, PipelineState& pipe, Accumulator& d) {
   int steps = count_steps(a), last_stage = 0;
-  bool staggers = LAG && steps > STAGES && tile.column + 64 < a.outputs;
   RowScales scales;
   UNROLL for (int i = 0; i < 4; i++)
     scales.starts[i] = u32(tile.row(a, i / 2, own_row(warp, i))) * (steps * SCALE_WORDS);
@@ -155,7 +151,6 @@ INLINE void mainloop(const Arguments& a, Tile tile, int warp, PipelineState& pip
   NO_UNROLL for (int step = 0; step < steps; step++, pipe.advance(STAGES)) {
     Stage& stage = shared->stages[pipe.stage];
     u64 right = smem_desc(smem_addr(stage.x));
-    if (staggers && warp >= 4 && step == steps - LAG) bar_sync(1, 256);
     shared->full[pipe.stage].wait(pipe.parity);
     uint4 weights[4];  // A word for each chunk of 32 inputs.
     UNROLL for (int i = 0; i < 4; i++)
@@ -181,7 +176,6 @@ INLINE void mainloop(const Arguments& a, Tile tile, int warp, PipelineState& pip
     }
     last_stage = pipe.stage;
   }
-  if (staggers && warp < 4) bar_arrive(1, 256);
   wgmma_wait<0>();
   fence_operands(d[0]), fence_operands(d[1]);
   release(last_stage);
@@ -193,7 +187,7 @@ struct Constants {
   Half biases[4];
   int pairs[TOKENS / 16];
 
-  INLINE void fetch(const Arguments& a, Tile tile, int warp) {
+  INLINE Constants(const Arguments& a, Tile tile, int warp) {
     UNROLL for (int i = 0; i < 4; i++) {
       int row = tile.row(a, i / 2, own_row(warp, i));
       factors[i] = a.row_scales[row], biases[i] = a.bias ? a.bias[row] : 0;
@@ -216,7 +210,7 @@ INLINE void store(const Arguments& a, Tile tile, int warp, Constants& constants,
     auto result = [&](int i) {
       return activate(sum(half, i), ACTIVATION) * (GATED ? multiplier(sum(1, i), ACTIVATION) : 1);
     };
-    bar_sync(2 + warp / 4, 128);  // The last results have been read.
+    bar_sync(1 + warp / 4, 128);  // The last results have been read.
     UNROLL for (int first = 0; first < TOKENS; first += 16) {
       u32 words[4];
       UNROLL for (int i = 0; i < 4; i++)
@@ -224,7 +218,7 @@ INLINE void store(const Arguments& a, Tile tile, int warp, Constants& constants,
       int place = swizzled(first + lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2);
       stmatrix<true>(smem_addr(results) + place, words);
     }
-    bar_sync(2 + warp / 4, 128);
+    bar_sync(1 + warp / 4, 128);
     int column = tile.column + half * HALF_ROWS + warp / 4 * 64 + thread % 8 * 8;
     UNROLL for (int i = 0; i < TOKENS / 16; i++)
       if (pairs[i] >= 0 && column < a.outputs)
@@ -233,7 +227,7 @@ INLINE void store(const Arguments& a, Tile tile, int warp, Constants& constants,
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, ALONE ? 1 : 2)
+extern "C" __global__ void __launch_bounds__(32 * WARPS + PRODUCERS, 1)
 NAME(const __grid_constant__ Arguments a) {
   if (threadIdx.x == 0) prefetch(a.weights);
   if (threadIdx.x < STAGES)
@@ -244,10 +238,10 @@ NAME(const __grid_constant__ Arguments a) {
   pdl_wait();
   int warp = warp_index();
   if (warp >= WARPS) {
-    if (ALONE) setmaxnreg_dec<40>();
+    setmaxnreg_dec<40>();
     produce(a, threadIdx.x % PRODUCERS, warp == WARPS);
   } else {
-    if (ALONE) setmaxnreg_inc<232>();
+    setmaxnreg_inc<232>();
     PipelineState pipe;
     for (Tile tile; tile.next(a);) {
       if (tile.column + warp / 4 * 64 >= a.outputs) {
@@ -255,10 +249,8 @@ NAME(const __grid_constant__ Arguments a) {
         continue;
       }
       Accumulator d;
-      Constants constants;
-      if (ALONE) constants.fetch(a, tile, warp);  // There are registers to spare.
+      Constants constants(a, tile, warp);
       mainloop(a, tile, warp, pipe, d);
-      if (!ALONE) constants.fetch(a, tile, warp);
       store(a, tile, warp, constants, d);
     }
   }

@@ -14,15 +14,8 @@ from vllm_kernels_triton.quantized.layout import STEP
 from vllm_kernels_triton.quantized.linear import TritonQuantizedLinear, Weights, activation_args
 
 # By the most tokens that the mean expert gets: a tile's pairs. Busy experts get several times that.
-_PAIRS = {5: 16, 14: 32, 40: 64, float("inf"): 128}
+_PAIRS = {8: 16, 18: 32, 42: 64, float("inf"): 128}
 _HALF_ROWS = 128
-_LAG = 2
-_NARROW = 32
-
-
-def _block(pairs: int) -> tuple[int, int, int]:
-    """How many share an SM, their threads, and their shared memory."""
-    return (2, 288, 113 * 1024) if pairs <= _NARROW else (1, 384, BLOCK_BYTES)
 
 
 def _matrix(weights: Weights) -> Matrix:
@@ -72,7 +65,7 @@ class HopperFP4Experts(TritonQuantizedExperts):
         x = x if x.data_ptr() % 16 == 0 else x.clone()
         for (op, activation), own in zip(self._matmuls, weights, strict=True):
             out = x.new_empty(ids.numel(), op.out_features // (1 + activation_args(activation)[1]))
-            self._launch(self._kernel(op, activation, tile[1]), tile[1], x, own, *listing, out)
+            self._launch(self._kernel(op, activation, tile[1]), x, own, *listing, out)
             x = out
         return x
 
@@ -88,26 +81,17 @@ class HopperFP4Experts(TritonQuantizedExperts):
             GROUP=op.scheme.group,
             ACTIVATION=name or "none",
             GATED=int(gated),
-            LAG=_LAG * (pairs >= 128),
-            THREADS=_block(pairs)[1],
-            SHARED_BYTES=_block(pairs)[2],
+            SHARED_BYTES=BLOCK_BYTES,
         )
 
     def _launch(
-        self,
-        gemm: Kernel,
-        pairs: int,
-        x: Tensor,
-        weights: Weights,
-        lists: Tensor,
-        counts: Tensor,
-        out: Tensor,
+        self, gemm: Kernel, x: Tensor, weights: Weights, lists: Tensor, counts: Tensor, out: Tensor
     ) -> None:
-        packed, (blocks, threads, shared) = weights.packed, _block(pairs)
+        packed = weights.packed
         gemm.launch(
-            (blocks * self.tuning.sms, 1, 1),
-            threads=threads,
-            shared=shared,
+            (self.tuning.sms, 1, 1),
+            threads=384,
+            shared=BLOCK_BYTES,
             maps=[tensor_map(packed.weight, _HALF_ROWS, STEP // 2)],
             tensors=[x, lists, counts, packed.scales, packed.global_scales, weights.bias, out],
             ints=[lists.shape[1], len(out) // len(x), self.experts, x.shape[1], out.shape[1]],

@@ -141,13 +141,6 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];"
                  :: "r"(smem_addr(this)) : "memory");
   }
-  INLINE bool has_ended(int parity) {
-    u32 ended;
-    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
-                 "selp.u32 %0, 1, 0, p; }"
-                 : "=r"(ended) : "r"(smem_addr(this)), "r"(parity) : "memory");
-    return ended;
-  }
   // A new barrier counts as having ended a phase of parity 1.
   INLINE void wait(int parity) {
     asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"

@@ -15,12 +15,13 @@ _DIMS = 16, 32, 64, 128
 _SHORT = 8  # Beside prompts, requests of up to this many tokens go one token at a time.
 _PROMPT_LANES = 8  # Prompts that are walked at once.
 _ROWS = 64  # Of a state, for one program. Hopper's matmuls take no fewer.
-_AHEAD, _PER_THREAD, _MORE = 1, 64, {}
+_STEP_ROWS, _PER_THREAD = 32, 64  # With many requests, small programs keep the memory busier.
+_FEW_REQUESTS = 8
 _AMD_ROWS = 16  # With more, registers spill.
 
 
 class TritonDeltaRule(TritonOp, DeltaRuleOp):
-    """A step that only decodes, or checks draft tokens, is one launch."""
+    """A step in which a few requests decode, or check draft tokens, is one launch."""
 
     capturable = True
 
@@ -49,7 +50,10 @@ class TritonDeltaRule(TritonOp, DeltaRuleOp):
     ) -> Tensor:
         out = gate.new_empty(gate.shape)
         prompts = not (layout.shape.decode_only or layout.shape.verifying)
-        delta_steps[self.value_heads, request_lanes(layout)](
+        lanes = request_lanes(layout)
+        normed = not prompts and lanes <= _FEW_REQUESTS
+        rows = self.value_dim if normed else min(_STEP_ROWS, self.value_dim)
+        delta_steps[self.value_heads * self.value_dim // rows, lanes](
             qkv,
             gate,
             ba,
@@ -58,22 +62,21 @@ class TritonDeltaRule(TritonOp, DeltaRuleOp):
             layout.device_spans,
             layout.device_count,
             out,
+            longest=_SHORT if prompts else len(qkv),
             QKV_STRIDE=qkv.stride(0),
             GATE_STRIDE=gate.stride(0),
             BA_STRIDE=ba.stride(0),
             VALUE_DIM=self.value_dim,
             EPS=self.eps,
-            SHORT=_SHORT if prompts else 0,
-            AHEAD=triton.cdiv(int(_AHEAD * self.tuning.sms), self.value_heads),
-            num_warps=warps_for(self.value_dim * self.key_dim, per_thread=_PER_THREAD),
-            **_MORE,
+            ROWS=rows,
+            NORMED=normed,
+            num_warps=warps_for(rows * self.key_dim, per_thread=_PER_THREAD),
             **self._sizes,
             **self.tuning.launch,
         )
-        if not prompts:
-            return out
-        self._run_prompts(qkv, ba, weights, state, layout, out)
-        return self._norm(out, gate, weights.gains)
+        if prompts:
+            self._run_prompts(qkv, ba, weights, state, layout, out)
+        return out if normed else self._norm(out, gate, weights.gains)
 
     def _run_prompts(
         self,

@@ -1,11 +1,11 @@
-"""The delta rule, one token after another, with a head's whole state in registers."""
+"""The delta rule, one token after another, with the state in registers."""
 
 import triton
 import triton.language as tl
 
 from vllm.api import DeltaRuleOp
 from vllm_kernels_triton.activation import activate
-from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait, prefetch
+from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait, prefetch_lines
 from vllm_kernels_triton.state import NULL, read_span, softplus
 
 _L2_EPS = tl.constexpr(DeltaRuleOp.L2_EPS)
@@ -18,7 +18,7 @@ def inverse_length(x: tl.tensor) -> tl.tensor:
     return tl.rsqrt(tl.sum(x * x, 1) + _L2_EPS)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["longest"])
 def delta_steps(
     qkv: tl.tensor,
     gate: tl.tensor,
@@ -30,6 +30,7 @@ def delta_steps(
     spans: tl.tensor,
     span_count: tl.tensor,
     out: tl.tensor,
+    longest: tl.int32,
     QKV_STRIDE: tl.constexpr,
     GATE_STRIDE: tl.constexpr,
     BA_STRIDE: tl.constexpr,
@@ -38,34 +39,32 @@ def delta_steps(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     EPS: tl.constexpr,
-    SHORT: tl.constexpr,
-    AHEAD: tl.constexpr,
+    ROWS: tl.constexpr,
+    NORMED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The grid is value heads, requests.
+    """The grid is `ROWS` rows of a head's state, requests. The norm needs all of a head's.
 
-    If `SHORT` is set, it leaves out the requests that bring more tokens than that, and the norm.
-    A program asks for the state of the one that is `AHEAD` requests later, which has yet to start.
+    It leaves out the requests that bring more than `longest` tokens.
     """
     pdl_launch_dependents(PDL)
-    head, count_of_spans = tl.program_id(0), tl.load(span_count)
-    rows, columns = tl.arange(0, VALUE_DIM)[:, None], tl.arange(0, KEY_DIM)[None, :]
+    head, count_of_spans = tl.program_id(0) // (VALUE_DIM // ROWS), tl.load(span_count)
+    first = tl.program_id(0) % (VALUE_DIM // ROWS) * ROWS
+    rows, columns = first + tl.arange(0, ROWS)[:, None], tl.arange(0, KEY_DIM)[None, :]
     size: tl.constexpr = VALUE_DIM * KEY_DIM
     state += head * size
     queries = qkv + head // (HEADS // KEY_HEADS) * KEY_DIM + columns
     values = qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + rows
     rate, bias, gamma = tl.load(A + head), tl.load(dt_bias + head), tl.load(gains + rows)
-    if PDL and not SHORT:
-        own = tl.program_id(1)
-        if own < (tl.minimum(count_of_spans, AHEAD) if AHEAD else count_of_spans):
-            prefetch(state + read_span(spans, own)[3] * (HEADS * size), size)
-        if own < (count_of_spans - AHEAD if AHEAD else 0):
-            prefetch(state + read_span(spans, own + AHEAD)[3] * (HEADS * size), size)
+    if PDL and NORMED:  # noqa: SIM102 - Only the first is a constant.
+        if tl.program_id(1) < count_of_spans:
+            own = state + read_span(spans, tl.program_id(1))[3] * (HEADS * size)
+            prefetch_lines(own + tl.arange(0, size // 32) * 32)
     pdl_wait(PDL)
     cells = state + rows * KEY_DIM + columns
     for number in range(tl.program_id(1), count_of_spans, tl.num_programs(1)):
         token, count, slot, source, snapshot, mark = read_span(spans, number)
-        if SHORT == 0 or count <= SHORT:
+        if count <= longest:
             begun = rows < tl.where(source == NULL, 0, VALUE_DIM)
             h = tl.load(cells + source * (HEADS * size), begun, other=0)
             for part in range(tl.where(snapshot == NULL, 1, 0), 2):
@@ -82,7 +81,7 @@ def delta_steps(
                     h *= tl.exp(rate * softplus(a + bias))
                     h += tl.sigmoid(b) * (v - tl.sum(h * k, 1, keep_dims=True)) * k
                     result = tl.sum(h * q, 1, keep_dims=True)
-                    if SHORT == 0:
+                    if NORMED:
                         result *= tl.rsqrt(tl.sum(result * result) / VALUE_DIM + EPS)
                         result *= gamma * activate(gates.to(tl.float32), "silu")
                     tl.store(out + (time * HEADS + head) * VALUE_DIM + rows, result)

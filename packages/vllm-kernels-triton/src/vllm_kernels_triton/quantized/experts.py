@@ -17,7 +17,7 @@ from vllm_kernels_triton.quantized.matmul import quantized_grouped_gemm
 from vllm_kernels_triton.quantized.tiling import shaped
 
 # By the most tokens that the mean expert gets: a tile's rows and pairs.
-_TILES = {12: (64, 16), 96: (128, 64), float("inf"): (128, 128)}
+_TILES = {12: (128, 16), 96: (128, 64), float("inf"): (128, 128)}
 # The tallest tile reads the activations half as often, which the L2 cache would otherwise limit.
 _FP4_TILES = {10: (64, 16), 24: (128, 32), 96: (128, 64), float("inf"): (256, 128)}
 

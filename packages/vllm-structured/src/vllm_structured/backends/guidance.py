@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from vllm.api import Grammar, GrammarBackend, Vocabulary
-from vllm_structured.backends.matcher import Matcher, MatcherPool
+from vllm_structured.backends.matcher import MAX_SURPLUS, Matcher, MatcherPool
 from vllm_structured.gbnf import is_gbnf
 from vllm_structured.lark import quoted, regex_terminal
 
@@ -42,6 +43,7 @@ class GuidanceBackend(GrammarBackend):
         tokens = TokenizerWrapper(_Tokens(vocabulary))
         self._tokenizer = LLTokenizer(tokens, eos_token=vocabulary.eos_token_ids, slices=SLICES)
         self._limits = LLParserLimits(verbose_errors=False, **LIMITS)
+        self._surplus: deque[object] = deque(maxlen=MAX_SURPLUS)
 
     def translate(self, grammar: Grammar) -> tuple[Grammar, bool]:
         """To Lark. The imports are here since only worker processes need them."""
@@ -76,10 +78,8 @@ class GuidanceBackend(GrammarBackend):
 
     def compile(self, grammar: Grammar) -> Callable[[], Matcher]:
         source = LLMatcher.grammar_from_lark(f"{grammar.text}\n{_OPTIONS}")
-        pool = MatcherPool(
-            partial(LLMatcher, self._tokenizer, source, log_level=0, limits=self._limits)
-        )
-        return partial(Matcher.start, pool)
+        build = partial(LLMatcher, self._tokenizer, source, log_level=0, limits=self._limits)
+        return partial(Matcher.start, MatcherPool(build, self._surplus))
 
 
 class _Tokens:

@@ -22,7 +22,8 @@ import numpy as np
 from llguidance import LLMatcher
 
 MAX_SPARES, SPARE_SECONDS = 256, 1.0  # Limits on the builds that are made ahead, for one grammar.
-MAX_IDLE = 2  # Builds that outlast their sequences when none is waiting.
+MAX_IDLE = 2  # Of a grammar's builds, those that outlast their sequences when none is waiting.
+MAX_SURPLUS = 64  # Beyond those, the latest of all grammars', for the next wave of requests.
 RETIRED_AFTER = 20_000  # Tokens, since a lexer only ever grows.
 
 
@@ -42,8 +43,10 @@ class _Build:
 class MatcherPool:
     """One grammar's builds that no sequence holds. It has no lock, as finalizers use it."""
 
-    def __init__(self, build: Callable[[], LLMatcher]) -> None:
-        self._build = build
+    def __init__(self, build: Callable[[], LLMatcher], surplus: deque[object]) -> None:
+        """All pools share `surplus`, which keeps builds alive for as long as it has room."""
+        self._build, self._keep_alive = build, surplus.append
+        self._surplus: deque[weakref.ref[_Build]] = deque(maxlen=MAX_SURPLUS)
         began = time.thread_time()
         first = build()
         self._max_spares = int(
@@ -57,6 +60,9 @@ class MatcherPool:
 
     def expect(self, lease: _Lease) -> None:
         self._waiting.add(lease)
+        with suppress(IndexError):
+            if len(self._idle) < len(self._waiting) and (build := self._surplus.pop()()):
+                self._idle.append(build)
         if len(self._idle) < len(self._waiting) <= self._max_spares:
             _builders(os.getpid()).submit(self._make_spare)
 
@@ -74,7 +80,9 @@ class MatcherPool:
         self._idle.extend(b for b in held if not b.failed and b.tokens < RETIRED_AFTER)
         with suppress(IndexError):
             while len(self._idle) > len(self._waiting) + MAX_IDLE:
-                self._idle.popleft()
+                if (build := self._idle.popleft()).tokens:
+                    self._keep_alive(build)
+                    self._surplus.append(weakref.ref(build))
 
     def _make_spare(self) -> None:
         if len(self._idle) < len(self._waiting):
