@@ -88,7 +88,7 @@ def step_ms(engine_args, args):
             times.append((time.perf_counter() - start) / args.tokens * 1000)
             engine.abort_request("0")
         if engine_args.speculative_config:
-            assert counts(llm)[0] >= args.num_speculative_tokens * args.tokens * len(times)
+            assert counts(llm)[0] >= args.draft_tokens * args.tokens * len(times)
     return statistics.median(times[1:])
 
 
@@ -97,7 +97,7 @@ def verify(plain, args):
     plain = replace(plain, skip_tokenizer_init=True)
     config = {
         "method": "always",
-        "num_speculative_tokens": args.num_speculative_tokens,
+        "num_speculative_tokens": args.draft_tokens,
         "adaptive": False,
     }
     verifying = step_ms(replace(plain, speculative_config=config), args)
@@ -128,7 +128,7 @@ def race(engines, prompt, params):
 
 def ngram(plain, args):
     """Over all prompts and runs together."""
-    config = {"method": "ngram", "num_speculative_tokens": args.num_speculative_tokens}
+    config = {"method": "ngram", "num_speculative_tokens": args.draft_tokens}
     plain = replace(plain, enable_prefix_caching=False)
     stories = [f"Write a story about {topic}." for topic in TOPICS]
     workloads = {
@@ -163,7 +163,7 @@ def ngram(plain, args):
 def main():
     parser = FlexibleArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["verify", "ngram"])
-    parser.add_argument("--num-speculative-tokens", "--guesses", type=int, default=4)
+    parser.add_argument("--draft-tokens", type=int, default=4)
     parser.add_argument("--context", type=int, default=512, help="The prompt's tokens, for verify.")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--runs", type=int, default=3)
