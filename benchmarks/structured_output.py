@@ -6,7 +6,7 @@
 No schema or call can be completed within the output's length, so each token needs a real mask.
 With tools that need not be called, the text is only watched for a call's start. Runs alternate, and
 the median of each kind is reported. The last run's tokens are then replayed with no model, which
-shows the host's time on masks in a step. That hides behind the device's work.
+shows a server's time on a step's masks: it gives each sequence a thread.
 """
 
 import json

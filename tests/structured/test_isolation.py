@@ -11,8 +11,10 @@ import pytest
 
 from support.constraints import Masks, accepts
 from support.engines import SMOL, greedy
+from vllm import SamplingParams
 from vllm_structured.answer_validator import AnswerValidator
 from vllm_structured.backends import guidance
+from vllm_structured.backends.matcher import Matcher
 
 WORDS = r"^(\S+\s*){1,200}$"
 
@@ -69,3 +71,16 @@ def test_a_forked_child_goes_on_with_its_parents_grammars(llm):
     child.kill()
     assert child.exitcode == 0 and first[0][1] == "stop"
     assert texts(1, json=validated) == first and accepts(llm, "later", regex="later")
+
+
+def test_masks_that_are_computed_together_are_each_sequences_own(llm, monkeypatch):
+    sizes, batcher = [], Matcher.batcher
+    counting = staticmethod(lambda each, words: (sizes.append(len(each)), batcher(each, words)))
+    monkeypatch.setattr(Matcher, "batcher", counting)
+    kinds = {"regex": "[a-f]{3}[0-9]{9}"}, {"json": {"type": "array", "uniqueItems": True}}
+    params = [SamplingParams(seed=i, structured_outputs=kinds[i % 2]) for i in range(12)]
+    together = llm.generate(["a"] * 12, params, use_tqdm=False)
+    assert max(sizes) >= 8
+    for own, output in zip(params, together, strict=True):
+        (alone,) = llm.generate("a", own, use_tqdm=False)
+        assert output.outputs[0].token_ids == alone.outputs[0].token_ids

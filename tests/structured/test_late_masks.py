@@ -297,3 +297,14 @@ def test_a_forked_child_gets_threads_of_its_own(gate):
             os._exit(quick.busy or stuck.busy or "forked" not in str(stuck.error))
     event.set()
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_one_of_a_batch_fails_alone(gate):
+    gate.open = True
+    params = [under(kind, seed=i) for i, kind in enumerate(["quick"] * 8 + ["failing"])]
+    with toy_engine() as llm:
+        *others, failed = llm.generate([[5]] * 9, params, use_tqdm=False)
+        (alone,) = llm.generate([[5]], params[3], use_tqdm=False)
+    assert "planted" in str(failed.error) and len(failed.outputs[0].token_ids) == 3
+    assert [len(each.outputs[0].token_ids) for each in others] == [20] * 8
+    assert others[3].outputs[0].token_ids == alone.outputs[0].token_ids

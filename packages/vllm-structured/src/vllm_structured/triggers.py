@@ -6,7 +6,7 @@ No grammar runs on the free text: its masks are known beforehand, and cost only 
 import copy
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -129,6 +129,14 @@ class AfterTriggers:
         self._tag: TokenConstraint | None = None
         self._goes_on: np.ndarray | None = None  # Once the tag could end: what is still part of it.
         self._begun = b""  # The start of a trigger that the text ends with.
+
+    @property
+    def batcher(self) -> Any:
+        return getattr(self._tag, "batcher", None)
+
+    @property
+    def active(self) -> Any:
+        return cast(Any, self._tag).active
 
     def fill_mask(self, mask: np.ndarray) -> None:
         masks = self._masks

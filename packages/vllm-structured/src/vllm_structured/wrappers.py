@@ -14,7 +14,15 @@ GAP_NEWLINES = 2  # Models set their answer off from their reasoning with this m
 
 
 class _Wrapper:
-    _inner: TokenConstraint
+    _inner: Any
+
+    @property
+    def batcher(self) -> Any:
+        return getattr(self._inner, "batcher", None)
+
+    @property
+    def active(self) -> Any:
+        return self._inner.active
 
     def fork(self) -> Self | None:
         if (inner := fork(self._inner)) is None:
@@ -123,6 +131,10 @@ class AfterReasoning(_Wrapper):
         self._opened = len(masks.opening) if masks.opened else 0  # In tokens.
         self._closed = 0  # In bytes.
         self._gap = 0  # Newlines that may still come between the reasoning and the answer.
+
+    @property
+    def batcher(self) -> Any:
+        return super().batcher if self._answering else None
 
     def fill_mask(self, mask: np.ndarray) -> None:
         masks = self._masks

@@ -27,6 +27,7 @@ class Task(ABC):
     error: Exception | None = None
     cost = SLOW_SECONDS  # Of a mask, the last time. At first, it comes after all known to be quick.
     overruns = 0.0  # A decaying count of its slow masks.
+    members: Collection["Task"] = ()  # Others whose work it does. They are busy while it is.
 
     @abstractmethod
     def run(self) -> int:
@@ -60,21 +61,17 @@ class MaskWorkers:
         self._reset()
 
     def submit(self, tasks: Iterable[Task], urgent: bool = False) -> None:
-        """`urgent` tasks all get the fast pool, as nothing else goes on until they are done.
-
-        The last of them is then done soonest if the costliest start first.
-        """
+        """`urgent` tasks all get the fast pool, as nothing else goes on until they are done."""
         self._check_fork()
         now = time.perf_counter()
         with self._lock:
             for task in tasks:
-                task.busy = True
+                for each in task, *task.members:
+                    each.busy = True
                 pool = self._fast if urgent or task.overruns < _SLOW_FROM else self._slow
                 # The later of many slow tasks yield for longer, so that none blocks a quick one.
                 turn = now + _COST_WEIGHT * task.cost * (1 + len(pool.queue))
-                heapq.heappush(
-                    pool.queue, (-task.cost if urgent else turn, next(self._numbers), task)
-                )
+                heapq.heappush(pool.queue, (turn, next(self._numbers), task))
             self._start_threads()
 
     def wait(self, tasks: Collection[Task], seconds: float, first: bool = False) -> None:
@@ -105,8 +102,9 @@ class MaskWorkers:
         self._reset()
         while self._running:
             task = self._running.pop()
-            task.busy = False
-            task.error = RuntimeError("The process forked during a grammar's mask.")
+            for each in task, *task.members:
+                each.busy = False
+                each.error = RuntimeError("The process forked during a grammar's mask.")
         with self._lock:
             self._start_threads()
 
@@ -157,19 +155,26 @@ class MaskWorkers:
 
     def _finish(self, task: Task) -> None:
         self._running.remove(task)
-        task.busy = False
-        if task in self._awaited:
-            self._awaited.remove(task)
-            if len(self._awaited) <= self._may_remain:
-                self._done.notify()
+        awaited = len(self._awaited)
+        for each in task, *task.members:
+            each.busy = False
+            self._awaited.discard(each)
+        if len(self._awaited) <= self._may_remain < awaited:
+            self._done.notify()
+
+
+def as_exception(error: BaseException) -> Exception:
+    """A panic in a native library is none."""
+    return error if isinstance(error, Exception) else RuntimeError(repr(error))
 
 
 def _run(task: Task) -> None:
     wall, cpu = time.perf_counter(), time.thread_time()
     try:
         masks = task.run()
-    except BaseException as error:  # A panic in a native library is no `Exception`.
-        task.error = error if isinstance(error, Exception) else RuntimeError(repr(error))
+    except BaseException as error:
+        for each in task, *task.members:
+            each.error = as_exception(error)
         return
     # Wall time counts the waits for a core, and on some systems CPU time moves in 10 ms ticks.
     task.cost = min(time.perf_counter() - wall, time.thread_time() - cpu) / masks

@@ -7,12 +7,14 @@ own grammar was to blame, then for a while it joins a step only with its mask in
 
 import math
 import time
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vllm.engine.executor import Executor
-from vllm.engine.mask_workers import SLOW_SECONDS, MaskWorkers, Task
+from vllm.engine.mask_workers import SLOW_SECONDS, MaskWorkers, Task, as_exception
 from vllm.scheduler.plan import StepPlan, StepResult, TokenMasks
 from vllm.scheduler.scheduler import Scheduler
 from vllm.speculation.masks import draft_masks
@@ -22,6 +24,7 @@ from vllm.types.messages import EngineOutput, EngineRequest
 GRACE_SECONDS = 0.002  # How long the device may be left idle for a step's masks.
 IDLE_SECONDS = 0.005  # With nothing to run, the longest wait for a mask before the caller's turn.
 BLAMELESS_SECONDS = 0.0005  # A late mask that cost less than this was held up by something else.
+_MIN_BATCH = 8  # Fewer sequences do as well with a thread each.
 _BLOCKED_SECONDS = 0.0002  # A longer wait for a result shows that the device was still at work.
 
 
@@ -45,10 +48,47 @@ class _MaskTask(Task):
             later, self.draft_errors = draft_masks(self.constraint, self.masks[0], drafts)
             self.masks = np.concatenate([self.masks[:1], later])
             return len(drafts)
+        self.advance()
+        self.fill()
+        return 1
+
+    def advance(self) -> None:
         for token in self.tokens:
             self.constraint.advance(token)
+
+    def fill(self) -> None:
         self.constraint.fill_mask(self.masks[0])
-        return 1
+
+
+class _Batch(Task):
+    """Many sequences' next masks, for a step that waits for them all.
+
+    Handing the interpreter's lock from thread to thread takes longer than most masks do.
+    """
+
+    members: list[_MaskTask]
+
+    def __init__(self, members: list[_MaskTask], words: int) -> None:
+        self.members, self._words = members, words
+
+    def run(self) -> int:
+        self._each(_MaskTask.advance)
+        batches: dict[Any, list[TokenConstraint]] = defaultdict(list)
+        for each in self.members:
+            if each.error is None and (batcher := getattr(each.constraint, "batcher", None)):
+                batches[batcher].append(each.constraint)
+        for batcher, constraints in batches.items():
+            batcher(constraints, self._words)
+        self._each(_MaskTask.fill)
+        return len(self.members)
+
+    def _each(self, work: Callable[[_MaskTask], None]) -> None:
+        for each in self.members:
+            try:
+                if each.error is None and not each.cancelled:
+                    work(each)
+            except BaseException as error:
+                each.error = as_exception(error)
 
 
 class MaskedStep(NamedTuple):
@@ -183,7 +223,10 @@ class Constraints:
                 tokens.setdefault(sequence, []).extend(output.token_ids)
         for sequence, own in tokens.items():
             sequence.tokens = own
-        if unfinished := [sequence for sequence in tokens if not sequence.cancelled]:
+        unfinished = [sequence for sequence in tokens if not sequence.cancelled]
+        if self.wait_for_masks and len(unfinished) >= _MIN_BATCH:
+            self._workers.submit([_Batch(unfinished, self._words)], urgent=True)
+        elif unfinished:
             self._workers.submit(unfinished, urgent=self.wait_for_masks)
 
     def _wait(self, sequences: list[_MaskTask], deadline: float) -> set[int]:

@@ -9,7 +9,9 @@ class TokenConstraint(Protocol):
     """Limits one sequence's next token. An exception fails that sequence alone.
 
     Its methods run on any thread, one at a time. One with a method `fork`, which returns a copy
-    that advances apart from it, can be decoded speculatively.
+    that advances apart from it, can be decoded speculatively. One may have a `batcher`: a function
+    that is given the constraints that have it, and the words of a mask, and computes their next
+    masks ahead, all at once.
     """
 
     def fill_mask(self, mask: np.ndarray) -> None:

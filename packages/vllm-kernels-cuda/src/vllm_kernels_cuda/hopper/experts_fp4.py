@@ -13,7 +13,7 @@ from vllm_kernels_triton.quantized import TritonQuantizedExperts
 from vllm_kernels_triton.quantized.layout import STEP
 from vllm_kernels_triton.quantized.linear import TritonQuantizedLinear, Weights, activation_args
 
-# By the most tokens that the mean expert gets: a tile's pairs. Busy experts get several times that.
+# By the most tokens that the mean expert gets: a tile's pairs. Wider ones are no faster.
 _PAIRS = {8: 16, 18: 32, 42: 64, float("inf"): 128}
 _HALF_ROWS = 128
 

@@ -15,7 +15,7 @@ _DIMS = 16, 32, 64, 128
 _SHORT = 8  # Beside prompts, requests of up to this many tokens go one token at a time.
 _PROMPT_LANES = 8  # Prompts that are walked at once.
 _ROWS = 64  # Of a state, for one program. Hopper's matmuls take no fewer.
-_STEP_ROWS, _PER_THREAD = 16, 64  # With many requests, small programs keep the memory busier.
+_STEP_ROWS = 16  # With many requests, programs of one warp keep the memory busier.
 _FEW_REQUESTS = 8
 _AMD_ROWS = 16  # With more, registers spill.
 
@@ -70,7 +70,7 @@ class TritonDeltaRule(TritonOp, DeltaRuleOp):
             EPS=self.eps,
             ROWS=rows,
             NORMED=normed,
-            num_warps=warps_for(rows * self.key_dim, per_thread=_PER_THREAD),
+            num_warps=warps_for(rows * self.key_dim, per_thread=64),
             **self._sizes,
             **self.tuning.launch,
         )

@@ -12,14 +12,15 @@ import re
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher
+from llguidance import LLExecutor, LLMatcher
 
 MAX_SPARES, SPARE_SECONDS = 256, 1.0  # Limits on the builds that are made ahead, for one grammar.
 MAX_IDLE = 2  # Of a grammar's builds, those that outlast their sequences when none is waiting.
@@ -31,6 +32,11 @@ RETIRED_AFTER = 20_000  # Tokens, since a lexer only ever grows.
 def _builders(process_id: int) -> ThreadPoolExecutor:
     """One for each process, as a fork leaves threads behind."""
     return ThreadPoolExecutor(4, "grammar")
+
+
+@cache
+def _executor(process_id: int) -> LLExecutor:
+    return LLExecutor()
 
 
 @dataclass
@@ -116,12 +122,35 @@ class Matcher:
         self._tokens = tokens
         self._build: _Build | None = None  # The one that `_state` is a copy of.
         self._state: LLMatcher
+        self._mask: np.ndarray | None = None  # The next, if it was computed ahead.
+
+    @property
+    def active(self) -> Matcher:
+        """The matcher that the next mask comes from. What wraps one has this too."""
+        return self
+
+    @staticmethod
+    def batcher(constraints: Sequence[Any], words: int) -> None:
+        """On llguidance's own threads. One that fails is left to `fill_mask`, which says why."""
+        matchers = [each.active for each in constraints]
+        if started := [each for each in matchers if each._build is not None]:
+            masks = np.empty((len(started), words), np.int32)
+            jobs = [(each._current(), row) for row, each in enumerate(started)]
+            _executor(os.getpid()).unsafe_compute_mask_ptr(
+                jobs, masks.ctypes.data, masks[0].nbytes, len(masks)
+            )
+            for each, mask in zip(started, masks, strict=True):
+                each._mask = None if each._state.is_error() else mask
 
     @classmethod
     def start(cls, pool: MatcherPool) -> Matcher:
         return cls(_Lease(pool), [])
 
     def fill_mask(self, mask: np.ndarray) -> None:
+        ahead, self._mask = self._mask, None
+        if ahead is not None:
+            mask.data[:] = ahead.data  # Unlike NumPy, this holds on to the interpreter's lock.
+            return
         while True:
             state = self._current()
             state.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
@@ -136,6 +165,7 @@ class Matcher:
         return forked
 
     def advance(self, token: int) -> None:
+        self._mask = None
         while not self._current().consume_token(token):
             self._recover()
         self._lease.build.tokens += 1
