@@ -163,7 +163,7 @@ def ngram(plain, args):
 def main():
     parser = FlexibleArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["verify", "ngram"])
-    parser.add_argument("--draft-tokens", type=int, default=4)
+    parser.add_argument("--draft-tokens", "--guesses", type=int, default=4)
     parser.add_argument("--context", type=int, default=512, help="The prompt's tokens, for verify.")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--runs", type=int, default=3)
