@@ -224,7 +224,7 @@ ALWAYS_WHOLE = (
     r"kv_a_proj_with_mqa|q_a_proj|shared_expert_gate|embed_positions|wpe|project_(in|out)"
     r"|per_layer_\w*(gate|projection)|latent_proj"  # Narrow, and read whole by what follows.
     r"|lm_head"  # Of Baichuan, which normalizes it.
-    r"|vision_tower|multi_modal_projector|visual"  # Image encoders.
+    r"|vision_(tower|model)|multi_modal_projector|connector|visual"  # Image encoders.
 )
 
 

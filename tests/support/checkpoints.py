@@ -12,7 +12,7 @@ import torch
 
 from support.tokenizers import byte_level_tokenizer
 from support.twins import DISGUISES, disguise
-from support.vision import FIRST_SPECIAL, VISION, save_processor
+from support.vision import FIRST_SPECIAL, TILED, VISION, save_processor
 from vllm.testing import case
 from vllm.testing.case import random_prompts as random_prompts
 
@@ -275,6 +275,7 @@ FAMILIES = {
     ),
     "qwen2-dual-chunk": ("qwen2", _DENSE | {"dual_chunk_attention_config": _CHUNKS}),
     **VISION,
+    **TILED,
 }
 
 RECURRENT = {"qwen3.5", "qwen3.5-moe-with-vision", "qwen3-next"} | {"mamba", "jamba", "baichuan-m1"}
@@ -308,7 +309,7 @@ def random_model(family, **overrides):
             tensor.normal_(0, 0.2, generator=generator)
         if name.endswith("layer_scalar"):
             tensor.uniform_(0.4, 1.4, generator=generator)
-    if family in VISION:  # So that it never writes a placeholder.
+    if family in VISION | TILED:  # So that it never writes a placeholder.
         model.lm_head.weight.data[FIRST_SPECIAL:] = 0
     return model.eval()
 
@@ -325,7 +326,7 @@ def save_checkpoint(folder, family="llama", *, pickled=False, shards=1, **overri
     if pickled:
         _convert_to_pickles(folder)
     byte_level_tokenizer().save_pretrained(folder)
-    if family in VISION:
+    if family in VISION | TILED:
         save_processor(folder, family)
     return str(folder)
 

@@ -49,10 +49,25 @@ VISION = {
         },
     ),
 }
-PLACEHOLDERS = {"llava": [IMAGE], "qwen2.5-vl": [START, IMAGE, END]}
+TILED = {  # A tile is 9 tokens, of 24 pixels square out of its 26.
+    "smolvlm": (
+        "idefics3",
+        {
+            "text_config": {**_TEXT, "model_type": "llama", "pad_token_id": 1},
+            "vision_config": _ENCODER
+            | {"num_hidden_layers": 2, "num_attention_heads": 3, "image_size": 26},
+            "image_token_id": IMAGE,
+            "pad_token_id": 1,
+            "scale_factor": 2,
+            "tie_word_embeddings": False,
+        },
+    )
+}
+PLACEHOLDERS = {"llava": [IMAGE], "smolvlm": [IMAGE], "qwen2.5-vl": [START, IMAGE, END]}
 _PROCESSORS = {
     "llava": {"size": {"shortest_edge": 24}, "crop_size": {"height": 24, "width": 24}},
     "qwen2.5-vl": {"patch_size": 4, "min_pixels": 256, "max_pixels": 4096, "image_std": [0.3] * 3},
+    "smolvlm": {"size": {"longest_edge": 52}, "max_image_size": {"longest_edge": 26}},
 }
 _TEMPLATES = {
     # Like the real ones, the first takes only parts, and the second also strings.
@@ -71,8 +86,9 @@ _TEMPLATES = {
 def save_processor(folder, family):
     tokenizer = byte_level_tokenizer()
     fillers = [f"<unused{i}>" for i in range(len(tokenizer), FIRST_SPECIAL)]
-    tokenizer.add_tokens([*fillers, "<img>", "<image>", "</img>", "<video>"], special_tokens=True)
-    tokenizer.chat_template = _TEMPLATES[family]
+    marks = ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>"] * (family in TILED)
+    tokenizer.add_tokens([*fillers, "<img>", "<image>", "</img>", "<video>", *marks], True)
+    tokenizer.chat_template = _TEMPLATES["llava" if family in TILED else family]
     tokenizer.save_pretrained(folder)
     Path(folder, "preprocessor_config.json").write_text(json.dumps(_PROCESSORS[family]))
 

@@ -73,3 +73,27 @@ def check_images(llm, oracle, prompts, new_tokens=8, tolerance=2e-4, **values):
         assert output.prompt_token_ids == oracle.expand(prompt["prompt_token_ids"], images)
         oracle.show(images).check(output, tolerance)
     return outputs
+
+
+class TiledOracle(Oracle):
+    """It takes text, which Transformers' own processor expands."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        config = self.model.config
+        across = config.vision_config.image_size // config.vision_config.patch_size
+        self.processor = transformers.Idefics3Processor(
+            transformers.Idefics3ImageProcessorPil.from_pretrained(folder),
+            transformers.AutoTokenizer.from_pretrained(folder),
+            image_seq_len=(across // config.scale_factor) ** 2,
+        )
+
+    def show(self, text, images, **options):
+        """Returns the prompt's ids."""
+        inputs = self.processor(text=text, images=[images], return_tensors="pt", **options)
+        self._pixels = inputs["pixel_values"]
+        return inputs["input_ids"][0].tolist()
+
+    @torch.inference_mode()
+    def logits(self, ids):
+        return self.model(torch.tensor([ids]), pixel_values=self._pixels, use_cache=False).logits[0]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from vllm.api import Batch, CheckpointError, ImageProcessor, LayerNorm, Linear, VisionLM
 from vllm_models.llama import Llama, Mistral
 from vllm_models.qwen import Qwen2
-from vllm_models.vision import PatchEmbedding, attend_within
+from vllm_models.vision import ClipLayer, PatchEmbedding
 
 _LANGUAGE_MODELS = {"llama": Llama, "mistral": Mistral, "qwen2": Qwen2}
 
@@ -45,24 +45,6 @@ class CropProcessor(ImageProcessor):
 
     def largest(self, tokens: int) -> tuple[int, int]:
         return self._side, self._side
-
-
-class ClipLayer(nn.Module):
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        size, inner, eps = config.hidden_size, config.intermediate_size, config.layer_norm_eps
-        self.heads = config.num_attention_heads
-        self.layer_norm1, self.layer_norm2 = LayerNorm(size, eps), LayerNorm(size, eps)
-        qkv = Linear(size, dict.fromkeys(("q_proj", "k_proj", "v_proj"), size), bias=True)
-        self.self_attn = nn.ModuleDict({"qkv_proj": qkv, "out_proj": Linear(size, size, bias=True)})
-        up_proj = Linear(size, inner, bias=True, activation=config.hidden_act)
-        self.mlp = nn.ModuleDict({"fc1": up_proj, "fc2": Linear(inner, size, bias=True)})
-
-    def forward(self, x: Tensor, residual: Tensor | None, length: int) -> tuple[Tensor, Tensor]:
-        x, stream = self.layer_norm1(x, residual)
-        x = attend_within(self.self_attn["qkv_proj"](x), self.heads, length)
-        x, stream = self.layer_norm2(self.self_attn["out_proj"](x), stream)
-        return self.mlp["fc2"](self.mlp["fc1"](x)), stream
 
 
 class Clip(nn.Module):

@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from vllm.layers.relative_bias import RelativeBias as RelativeBias
     from vllm.layers.rope import Rope as Rope
     from vllm.layers.ssd import SSDScan as SSDScan
+    from vllm.layers.vision import Expansion as Expansion
     from vllm.layers.vision import ImageProcessor as ImageProcessor
     from vllm.layers.vision import VisionLM as VisionLM
     from vllm.plugins.kinds import ModelRegistry as ModelRegistry

@@ -1,5 +1,6 @@
 """Runs the vision encoder as steps reach images, with an LRU encoder cache."""
 
+import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -18,7 +19,8 @@ from vllm.runner.feature import RunnerFeature, Step
 from vllm.scheduler.plan import Admission
 from vllm.types.messages import Image
 
-_BATCH_TOKENS = 4096  # Images of one size are encoded together, up to this many.
+# Images of one size are encoded together, up to this many tokens and pixels.
+_BATCH_TOKENS, _BATCH_PIXELS = 4096, 4096 * 28**2
 _CACHE_TOKENS = 16384  # Besides what the current step may need.
 
 
@@ -57,10 +59,12 @@ class Images(RunnerFeature):
         """Encodes the largest images. The result is as large as all that may be kept."""
         if not self._allowed:
             return None
-        (width, height), tokens = self._largest, self._processor.tokens(*self._largest)
+        width, height = self._largest
         features = self._run(np.zeros((1, *self._processor.size_for(1, 1), 3), np.uint8))
         kept = features.new_empty(self._capacity + self._step_tokens, features.shape[2])
-        self._run(np.zeros((-(-_BATCH_TOKENS // tokens), height, width, 3), np.uint8))
+        self._run(
+            np.zeros((math.ceil(self._batch_size(width, height)), height, width, 3), np.uint8)
+        )
         return kept
 
     def admit(self, admission: Admission) -> None:
@@ -135,12 +139,16 @@ class Images(RunnerFeature):
             else:
                 by_size[image.width, image.height].append(image)
         for (width, height), same in by_size.items():
-            max_images = max(1, _BATCH_TOKENS // self._processor.tokens(width, height))
+            max_images = max(1, int(self._batch_size(width, height)))
             for group in (same[i : i + max_images] for i in range(0, len(same), max_images)):
                 pixels = np.stack([np.frombuffer(image.pixels, np.uint8) for image in group])
                 results = self._run(pixels.reshape(-1, height, width, 3))
                 for image, features in zip(group, results, strict=True):
                     yield image.content_hash, self._cache_put(image.content_hash, features.clone())
+
+    def _batch_size(self, width: int, height: int) -> float:
+        tokens = self._processor.tokens(width, height)
+        return min(_BATCH_TOKENS / tokens, _BATCH_PIXELS / (width * height))
 
     def _run(self, pixels: np.ndarray) -> Tensor:
         values = self._processor.normalize(self._platform.upload(pixels))

@@ -51,9 +51,9 @@ class Preparer:
         if getattr(model.hf_config, "vision_config", None) is not None:
             from vllm.frontend.images import load_image_reader  # Others are spared Pillow's import.
 
-            images = load_image_reader(config, max_model_len)
+            images = load_image_reader(config, tokenizer, max_model_len)
             if images is not None and tokenizer is not None:
-                self.image_placeholder = images.placeholder(tokenizer)
+                self.image_placeholder = images.placeholder()
         caching = config.cache_config.enable_prefix_caching
         self._prompts = PromptReader(tokenizer, model.vocab_size, max_model_len, images, caching)
         self._images = images

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,13 @@ if TYPE_CHECKING:
 
 # CLIP's, which most encoders since have kept.
 _MEAN, _STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+
+
+class Expansion(NamedTuple):
+    """What an image's placeholder becomes."""
+
+    token_ids: list[int]  # With a run of the processor's `token_id` for each tile, in order.
+    tiles: list[PIL.Image.Image]  # Fitted. Each is encoded, and cached, by itself.
 
 
 class ImageProcessor(ABC):
@@ -64,10 +71,19 @@ class ImageProcessor(ABC):
 
     @abstractmethod
     def size_for(self, width: int, height: int) -> tuple[int, int]:
-        """The size that `fit` gives an image."""
+        """The size that `fit` gives an image, or that `expand` gives one of its tiles."""
 
     def fit(self, image: PIL.Image.Image) -> PIL.Image.Image:
         return image.resize(self.size_for(*image.size), self.settings.get("resample", 3))
+
+    def expand(self, image: PIL.Image.Image, tokenizer: Any) -> Expansion:
+        """Override it for tiles, or for other tokens among an image's. `tokenizer` may be None."""
+        fitted = self.fit(image)
+        return Expansion([self.token_id] * self.tokens(*fitted.size), [fitted])
+
+    def max_tokens(self, max_model_len: int) -> int:
+        """Of an image, with all its tiles. A request's options may not raise it."""
+        return self.tokens(*self.largest(max_model_len))
 
     @abstractmethod
     def tokens(self, width: int, height: int) -> int:

@@ -28,7 +28,7 @@ class ModelSuite:
     # A pattern for the linear layers that its adapters leave alone: by default the head, the
     # routers of experts, the projection that MLA absorbs, and an image encoder.
     lora_excluded: ClassVar[str] = (
-        r"\b(lm_head|embed_out|gate|router|kv_b_proj)$|vision|visual|multi_modal"
+        r"\b(lm_head|embed_out|gate|router|kv_b_proj)$|vision|visual|multi_modal|connector"
     )
     int8_tolerance: ClassVar[float] = 0.1  # On the median error of logprobs.
 

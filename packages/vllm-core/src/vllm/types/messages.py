@@ -44,7 +44,7 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """One of a prompt's images, at the size that the model takes."""
+    """One of a prompt's images, or a tile of one, at the size that the model takes."""
 
     start: int  # Its features stand in for the prompt's tokens from `start` to `end`.
     end: int
@@ -52,6 +52,7 @@ class Image:
     height: int
     pixels: bytes = field(repr=False)  # RGB, row by row.
     content_hash: bytes  # SHA-256. It covers the pixels and the size.
+    number: int = 0  # Among the prompt's images. An image's tiles have the same.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,159 @@
+"""Idefics3 and SmolVLM: SigLIP reads an image's tiles, and then the whole of it, made small."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from vllm.api import (
+    Batch,
+    CheckpointError,
+    Expansion,
+    ImageProcessor,
+    LayerNorm,
+    Linear,
+    VisionLM,
+    VLLMValidationError,
+    checks,
+)
+from vllm_models.llama import Llama
+from vllm_models.vision import ClipLayer, PatchEmbedding
+
+_AROUND, _TILE = "<fake_token_around_image>", "<image>"
+_MAX_EDGE = 4096  # Transformers' processor goes no further.
+
+
+class TileProcessor(ImageProcessor):
+    """Scales an image's long side, and stretches it to whole tiles."""
+
+    options = ("size", "do_image_splitting")
+
+    def __init__(self, config: Any, settings: Mapping[str, Any]) -> None:
+        halves = [0.5] * 3
+        super().__init__(config, {"image_mean": halves, "image_std": halves, **settings})
+        vision, self.token_id = config.vision_config, config.image_token_id
+        self.placeholder_ids, self._side = [self.token_id], vision.image_size
+        self._tokens = (self._side // vision.patch_size // config.scale_factor) ** 2
+        self.require(do_resize=True, max_image_size={"longest_edge": self._side})
+        size = checks.mapping("size", settings.get("size", {"longest_edge": 4 * self._side}))
+        if list(size) != ["longest_edge"]:
+            checks.refuse("size", size, "keyed by longest_edge alone")
+        self._edge = checks.integer("size", size["longest_edge"], 1, _MAX_EDGE)
+        self._splits = checks.boolean(
+            "do_image_splitting", settings.get("do_image_splitting", True)
+        )
+
+    def size_for(self, width: int, height: int) -> tuple[int, int]:
+        return self._side, self._side
+
+    def tokens(self, width: int, height: int) -> int:
+        return self._tokens
+
+    def largest(self, tokens: int) -> tuple[int, int]:
+        return self._side, self._side
+
+    def max_tokens(self, max_model_len: int) -> int:
+        across = -(-self._edge // self._side) if self._splits else 1
+        return self._tokens * (across**2 + (across > 1))
+
+    def expand(self, image: Any, tokenizer: Any) -> Expansion:
+        import PIL.Image
+        from transformers import Idefics3ImageProcessorPil
+
+        if tokenizer is None:
+            message = "This model's images need a tokenizer. Unset skip_tokenizer_init."
+            raise VLLMValidationError(message, parameter="multi_modal_data")
+        cut = Idefics3ImageProcessorPil(
+            size={"longest_edge": self._edge},
+            max_image_size={"longest_edge": self._side},
+            do_image_splitting=self._splits,
+            resample=self.settings.get("resample", PIL.Image.Resampling.LANCZOS),
+            do_rescale=False,
+            do_normalize=False,
+            do_pad=False,
+        )([[image]], return_row_col_info=True)
+        text, ids = _layout(cut["rows"][0][0], cut["cols"][0][0]), []
+        for token in tokenizer.encode(text, add_special_tokens=False):
+            ids += [token] * (self._tokens if token == self.token_id else 1)
+        tiles = [PIL.Image.fromarray(each.transpose(1, 2, 0)) for each in cut["pixel_values"][0]]
+        if ids.count(self.token_id) != len(tiles) * self._tokens:
+            message = f"The tokenizer's {_TILE} isn't the model's token {self.token_id}."
+            raise VLLMValidationError(message, parameter="multi_modal_data")
+        return Expansion(ids, tiles)
+
+
+def _layout(rows: int, columns: int) -> str:
+    """With no rows, there is only the whole image."""
+    lines = [
+        "".join(f"{_AROUND}<row_{row}_col_{column}>{_TILE}" for column in range(1, columns + 1))
+        for row in range(1, rows + 1)
+    ]
+    whole = f"{_AROUND}<global-img>{_TILE}{_AROUND}"
+    return "\n".join([*lines, "", whole]) if lines else whole
+
+
+class Siglip(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        size, self.across = config.hidden_size, config.image_size // config.patch_size
+        self.embeddings: Any = nn.Module()
+        self.embeddings.patch_embedding = PatchEmbedding(size, config.patch_size, bias=True)
+        self.embeddings.position_embedding = nn.Embedding(self.across**2, size)
+        self.encoder: Any = nn.Module()
+        self.encoder.layers = nn.ModuleList(
+            ClipLayer(config) for _ in range(config.num_hidden_layers)
+        )
+        self.post_layernorm = LayerNorm(size, config.layer_norm_eps)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """To [tiles, rows, columns, features]. Pixels beyond the last whole patch are left out."""
+        embed, across = self.embeddings.patch_embedding, self.across
+        side, positions = across * embed.patch, self._positions().to(pixels.device)
+        x = embed(pixels[:, :side, :side]) + self.embeddings.position_embedding(positions)
+        x, residual = x.flatten(0, 1), None
+        for layer in self.encoder.layers:
+            x, residual = layer(x, residual, across**2)
+        return self.post_layernorm(x, residual)[0].unflatten(0, (-1, across, across))
+
+    def _positions(self) -> Tensor:
+        """The model looks them up by fractions of a side, where rounding may slip by one."""
+        step = 1 / self.across
+        fractions = torch.arange(self.across) * torch.tensor(float(self.across)).reciprocal()
+        places = torch.bucketize(fractions, torch.arange(step, 1, step), right=True)
+        return (places[:, None] * self.across + places).flatten()
+
+
+class Idefics3(VisionLM):
+    processor_class = TileProcessor
+    encoder_modules = "vision_model", "connector"
+    renames: ClassVar = {
+        r"^model\.text_model\.": "language_model.model.",
+        r"^lm_head\.": "language_model.lm_head.",
+        r"^model\.connector\.modality_projection\.proj\.": "connector.",
+        r"^model\.": "",
+    }
+    ignored = (r"\.rotary_emb\.",)
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        text, vision, self._merged = config.text_config, config.vision_config, config.scale_factor
+        if text.model_type != "llama":
+            raise CheckpointError(
+                f"Idefics3 needs llama for its text, and config.json has {text.model_type}."
+            )
+        text.tie_word_embeddings = config.tie_word_embeddings or text.tie_word_embeddings
+        self.language_model, self.vision_model = Llama(text), Siglip(vision)
+        self.connector = Linear(vision.hidden_size * self._merged**2, text.hidden_size)
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        """A token is a square of patches."""
+        grid, side = self.vision_model(pixels), self._merged
+        squares = grid.unflatten(2, (-1, side)).unflatten(1, (-1, side)).transpose(2, 3)
+        return self.connector(squares.flatten(3).flatten(0, 2)).unflatten(0, (len(pixels), -1))
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.language_model(batch)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.language_model.logits(hidden)
