@@ -5,6 +5,7 @@ import os
 import queue
 import random
 import threading
+import time
 from collections import defaultdict
 from contextlib import suppress
 from types import SimpleNamespace
@@ -308,3 +309,15 @@ def test_one_of_a_batch_fails_alone(gate):
     assert "planted" in str(failed.error) and len(failed.outputs[0].token_ids) == 3
     assert [len(each.outputs[0].token_ids) for each in others] == [20] * 8
     assert others[3].outputs[0].token_ids == alone.outputs[0].token_ids
+
+
+def test_a_wait_ends_only_once_each_task_has_run(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+    workers, runs, rng = mask_workers.MaskWorkers(), [], random.Random(0)
+    tasks = [Call(lambda i=i: (time.sleep(0), runs.append(i))) for i in range(16)]
+    for _ in range(200):
+        chosen = sorted(rng.sample(range(16), rng.randint(1, 16)))
+        workers.submit([tasks[i] for i in chosen], urgent=True)
+        workers.wait([tasks[i] for i in chosen], math.inf)
+        assert sorted(runs) == chosen and not any(task.busy for task in tasks)
+        runs.clear()
