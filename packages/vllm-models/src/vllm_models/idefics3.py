@@ -18,6 +18,7 @@ from vllm.api import (
     checks,
 )
 from vllm_models.llama import Llama
+from vllm_models.text_half import text_config
 from vllm_models.vision import ClipLayer, PatchEmbedding
 
 _AROUND, _TILE = "<fake_token_around_image>", "<image>"
@@ -137,12 +138,11 @@ class Idefics3(VisionLM):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        text, vision, self._merged = config.text_config, config.vision_config, config.scale_factor
+        text, vision, self._merged = text_config(config), config.vision_config, config.scale_factor
         if text.model_type != "llama":
             raise CheckpointError(
                 f"Idefics3 needs llama for its text, and config.json has {text.model_type}."
             )
-        text.tie_word_embeddings = config.tie_word_embeddings or text.tie_word_embeddings
         self.language_model, self.vision_model = Llama(text), Siglip(vision)
         self.connector = Linear(vision.hidden_size * self._merged**2, text.hidden_size)
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from vllm.api import Batch, CheckpointError, ImageProcessor, LayerNorm, Linear, VisionLM
 from vllm_models.llama import Llama, Mistral
 from vllm_models.qwen import Qwen2
+from vllm_models.text_half import text_config
 from vllm_models.vision import ClipLayer, PatchEmbedding
 
 _LANGUAGE_MODELS = {"llama": Llama, "mistral": Mistral, "qwen2": Qwen2}
@@ -88,13 +89,12 @@ class Llava(VisionLM):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        text, vision = config.text_config, config.vision_config
+        text, vision = text_config(config), config.vision_config
         if text.model_type not in _LANGUAGE_MODELS or vision.model_type != "clip_vision_model":
             raise CheckpointError(
                 f"LLaVA needs clip_vision_model and one of {', '.join(_LANGUAGE_MODELS)}, and "
                 f"config.json has {vision.model_type} and {text.model_type}."
             )
-        text.tie_word_embeddings = config.tie_word_embeddings or text.tie_word_embeddings
         self.language_model = _LANGUAGE_MODELS[text.model_type](text)
         self.vision_tower = Clip(vision)
         chosen, depths = config.vision_feature_layer, range(vision.num_hidden_layers + 1)

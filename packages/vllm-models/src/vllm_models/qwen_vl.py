@@ -25,6 +25,7 @@ from vllm.api import (
     VisionLM,
 )
 from vllm_models.qwen import Qwen2
+from vllm_models.text_half import text_config
 from vllm_models.vision import PatchEmbedding, attend_within
 
 _VISION_EPS, _VISION_THETA = 1e-6, 10000.0
@@ -206,10 +207,7 @@ class QwenVL(Qwen2, VisionLM):
     renames: ClassVar = {r"^model\.language_model\.": "model.", r"^model\.visual\.": "visual."}
 
     def __init__(self, config: Any) -> None:
-        text = config.text_config
-        tied = config.tie_word_embeddings or getattr(text, "tie_word_embeddings", False)
-        text.tie_word_embeddings = tied
-        super().__init__(text)
+        super().__init__(text_config(config))
         self.visual = VisionEncoder(config.vision_config)
 
     def make_attention(self, index: int) -> nn.Module:
