@@ -12,6 +12,9 @@ import pytest
 from support.constraints import Masks, accepts
 from support.engines import SMOL, greedy
 from vllm import SamplingParams
+from vllm.api import Reasoning
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.types.structured_outputs import ChatRules
 from vllm_structured.answer_validator import AnswerValidator
 from vllm_structured.backends import guidance
 from vllm_structured.backends.matcher import Matcher
@@ -84,3 +87,11 @@ def test_masks_that_are_computed_together_are_each_sequences_own(llm, monkeypatc
     for own, output in zip(params, together, strict=True):
         (alone,) = llm.generate("a", own, use_tqdm=False)
         assert output.outputs[0].token_ids == alone.outputs[0].token_ids
+
+
+def test_a_chats_constraint_is_the_same_for_each_prompt_of_a_batch(llm):
+    rules = ChatRules(reasoning=Reasoning("<think>", "</think>", opened=True))
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="a", _chat=rules))
+    prepare = llm.llm_engine.preparer.prepare
+    first = prepare("0", "a", params)
+    assert prepare("1", "b", params, like=first).constraint.reasoning == rules.reasoning

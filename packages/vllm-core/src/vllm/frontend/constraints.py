@@ -46,9 +46,11 @@ class SpecBuilder:
             self_delimiting=whole_reply or grammar.kind in ("json", "choice"),
         )
 
-    def after(self, prompt: Sequence[int], spec: ConstraintSpec) -> ConstraintSpec:
-        """The same constraint, for another prompt."""
-        return replace(spec, reasoning=self._reasoning(prompt))
+    def after(
+        self, params: StructuredOutputsParams, prompt: Sequence[int], spec: ConstraintSpec
+    ) -> ConstraintSpec:
+        """What `build` made of `params`, for another prompt. A chat's has its reasoning given."""
+        return spec if params._chat else replace(spec, reasoning=self._reasoning(prompt))
 
     def schema_text(self, name: str, schema: schemas.Schema) -> str:
         return _compact(self._schema(name, schema))

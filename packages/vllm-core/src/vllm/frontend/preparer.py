@@ -143,10 +143,10 @@ class Preparer:
             add_special_tokens,
             keep_start=params.truncation_side == "right",
         )
-        constraint = None
-        if like is not None and like.constraint is not None:
-            constraint = self._specs.after(ids, like.constraint)
-        elif structure := params.structured_outputs or params.guided_decoding:
+        constraint, structure = None, params.structured_outputs or params.guided_decoding
+        if structure and like is not None and like.constraint is not None:
+            constraint = self._specs.after(structure, ids, like.constraint)
+        elif structure:
             constraint = self._specs.build(structure, ids)
         room = max(self.max_model_len - len(ids), 1)
         max_tokens = min(params.max_tokens or room, room)
