@@ -93,7 +93,7 @@ class RequestOutput:
     pooled: np.ndarray | None = None  # What a `PoolingRequestOutput` is made from.
     encoder_prompt: None = None
     encoder_prompt_token_ids: None = None
-    kv_transfer_params: None = None
+    kv_transfer_params: dict[str, Any] | None = None  # For the engine that is to decode it.
 
 
 @dataclass

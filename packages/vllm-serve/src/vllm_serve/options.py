@@ -151,6 +151,7 @@ class ServerOptions(ServiceOptions):
     ssl_cert_reqs: int | None = _count(
         None, "Clients' certificates: 0 is unchecked, 1 optional, 2 required.", 0, 2
     )
+    enable_ssl_refresh: bool = _switch("Reload the TLS files when they change.")
     allowed_origins: Sequence[str] = _names((), "The origins that CORS allows.")
     allowed_methods: Sequence[str] = _names(("*",), "The methods that CORS allows.")
     allowed_headers: Sequence[str] = _names(("*",), "The headers that CORS allows.")
@@ -184,6 +185,13 @@ class ServerOptions(ServiceOptions):
 
     uvicorn_log_level: str = _flag("info", "The HTTP server's log level.", choices=_LOG_LEVELS)
     disable_uvicorn_access_log: bool = _switch("Write no access log.")
+    disable_access_log_for_endpoints: str | None = _flag(
+        None, "Paths to leave out of the access log, with commas between.", metavar="PATHS"
+    )
+    otlp_traces_endpoint: str | None = _flag(
+        None, "An OpenTelemetry collector, which gets a span for each prompt.", metavar="URL"
+    )
+    headless: bool = _switch("Serve nothing: run this machine's ranks for --node-rank 0.")
     enable_request_id_headers: bool = _switch("Put X-Request-Id on replies.")
     enable_tokenizer_info_endpoint: bool = _switch("Serve /tokenizer_info.")
     disable_fastapi_docs: bool = _switch("Serve neither /docs nor /openapi.json.")
@@ -194,7 +202,7 @@ class ServerOptions(ServiceOptions):
     enable_generate_route: bool = _flag(False, argparse.SUPPRESS, action="store_true")  # demo.py
 
     # Accepted, with one warning.
-    otlp_traces_endpoint: str | None = _flag(None, argparse.SUPPRESS)
+    collect_detailed_traces: Sequence[str] = _flag((), argparse.SUPPRESS, nargs="+")
     api_server_count: int | None = _flag(None, argparse.SUPPRESS, type=int)
     disable_frontend_multiprocessing: bool = _flag(False, argparse.SUPPRESS, action="store_true")
 
@@ -206,6 +214,8 @@ class ServerOptions(ServiceOptions):
             _check_key("--api-key" if self.api_key else "VLLM_API_KEY", key)
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
             checks.refuse("--ssl-certfile", None, "given along with the other --ssl flags")
+        if self.enable_ssl_refresh and not self.ssl_certfile:
+            checks.refuse("--ssl-certfile", None, "given along with --enable-ssl-refresh")
         if self.ssl_ca_certs and self.ssl_cert_reqs is None:
             expected = "set along with --ssl-ca-certs: 2 requires clients' certificates, 0 doesn't"
             checks.refuse("--ssl-cert-reqs", None, expected)
@@ -218,12 +228,17 @@ class ServerOptions(ServiceOptions):
         return [] if key is None else [key.strip()]
 
     @property
+    def unlogged_paths(self) -> frozenset[str]:
+        paths = (self.disable_access_log_for_endpoints or "").split(",")
+        return frozenset(filter(None, map(str.strip, paths)))
+
+    @property
     def listen_host(self) -> str:
         usual = "0.0.0.0" if self.api_keys else "127.0.0.1"
         return self.host or os.environ.get("VLLM_DEFAULT_HOST", "").strip() or usual
 
     def without_effect(self) -> list[str]:
-        names = "otlp_traces_endpoint", "api_server_count", "disable_frontend_multiprocessing"
+        names = "collect_detailed_traces", "api_server_count", "disable_frontend_multiprocessing"
         return [as_flag(name) for name in names if getattr(self, name)]
 
 

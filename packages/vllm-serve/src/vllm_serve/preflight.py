@@ -10,6 +10,7 @@ from vllm.api import (
     load_plugin_file,
 )
 from vllm_serve.adapters import LoadAdapterRequest, parse_modules
+from vllm_serve.metrics.tracing import otlp_protocol
 from vllm_serve.options import ServerOptions, ServiceOptions
 
 
@@ -26,8 +27,21 @@ def lora_modules(engine_args: EngineArgs, options: ServiceOptions) -> list[LoadA
     return modules
 
 
+def check_headless(engine_args: EngineArgs, options: ServerOptions) -> None:
+    if options.headless and not engine_args.node_rank:
+        checks.refuse("--node-rank", 0, "above 0 with --headless, since machine 0 serves")
+
+
+def check_tracing(options: ServerOptions) -> None:
+    if options.otlp_traces_endpoint:
+        otlp_protocol()
+
+
 def check_tls(options: ServerOptions) -> None:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    load_certificates(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), options)
+
+
+def load_certificates(context: ssl.SSLContext, options: ServerOptions) -> None:
     try:
         if options.ssl_certfile:
             flags = "--ssl-certfile and --ssl-keyfile"

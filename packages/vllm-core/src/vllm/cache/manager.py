@@ -1,6 +1,6 @@
 """The KV cache manager: which blocks each sequence holds, and prefix caching."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 
 from vllm.cache.branches import Branches, find_branches
@@ -8,11 +8,13 @@ from vllm.cache.hashes import BlockHashes
 from vllm.cache.pool import BlockPool
 from vllm.cache.spec import NULL_BLOCK, CacheLayout, Retention, StateMove
 from vllm.cache.state import StateSlots
+from vllm.cache.transfer import BlockKey
 
 # For each group, the (row, column, block) entries that a step adds to the block table.
 NewBlocks = list[list[tuple[int, int, int]]]
 # From a sequence's block hashes and a limit, to one group's longest prefix hit, in blocks.
 _HitFinder = Callable[[BlockHashes, int], int]
+_Find = Callable[[bytes], object]  # Whether a group has the block with some hash.
 
 
 class Allocation:
@@ -45,9 +47,11 @@ class CacheManager:
         self.block_size = layout.block_size
         self._prefix_caching = prefix_caching
         self._groups = [(group.retention, BlockPool(group.num_blocks)) for group in layout.groups]
-        self._pools = [pool for _, pool in self._groups]
-        self._hit_finders: list[_HitFinder] = [
-            partial(self._hit_blocks, group) for group in range(len(self._groups))
+        self.pools = [pool for _, pool in self._groups]  # Then that of recurrent state, if any.
+        # Told of a sequence's blocks that are new to a group's prefix cache, by their columns.
+        self.on_cache: Callable[[BlockHashes, int, list[int]], None] | None = None
+        self._hit_finders = [
+            self._finder(group, pool.find) for group, pool in enumerate(self.pools)
         ]
         # Full attention keeps every block, so it shows where a sequence parts from earlier ones.
         pairs = zip(self._groups, self._hit_finders, strict=True)
@@ -57,15 +61,55 @@ class CacheManager:
         self.states = None
         if layout.state_slots:
             self.states = StateSlots(layout.state_slots, layout.block_size)
-            self._pools.append(self.states.pool)
-            self._hit_finders.append(self.states.hit_blocks)
+            self.pools.append(self.states.pool)
+            self._hit_finders.append(self._finder(len(self._groups), self.states.pool.find))
 
     def usage(self) -> float:
-        return max((1 - pool.num_free / pool.num_blocks for pool in self._pools), default=0)
+        return max((1 - pool.num_free / pool.num_blocks for pool in self.pools), default=0)
 
-    def longest_hit(self, hashes: BlockHashes, limit: int) -> int:
+    def caches(self, hashes: BlockHashes) -> bool:
+        return self._prefix_caching or hashes.shared
+
+    def longest_hit(
+        self, hashes: BlockHashes, limit: int, elsewhere: Container[BlockKey] | None = None
+    ) -> int:
         """The longest prefix hit that every group has, in tokens: whole blocks, up to `limit`."""
-        return self._common_hit(self._hit_finders, hashes, limit)
+        if elsewhere is None:
+            return self._common_hit(self._hit_finders, hashes, limit)
+
+        def finder(group: int, pool: BlockPool) -> _HitFinder:
+            return self._finder(group, lambda each: pool.find(each) or (group, each) in elsewhere)
+
+        return self._common_hit([finder(*each) for each in enumerate(self.pools)], hashes, limit)
+
+    def hit_keys(self, hashes: BlockHashes, end: int) -> list[BlockKey]:
+        """What a hit that ends at `end` consists of, earliest first."""
+        last = end // self.block_size - 1
+        columns = [self._window_columns(retention, end) for retention, _ in self._groups]
+        columns += [range(last, last + 1)] if self.states else []
+        return [
+            (group, hashes[column])
+            for column in range(min(each.start for each in columns), last + 1)
+            for group, each in enumerate(columns)
+            if column in each
+        ]
+
+    def worth_keeping(self, allocation: Allocation, length: int) -> Iterator[BlockKey]:
+        """What later hits on a sequence's first `length` tokens are likely to need."""
+        hashes, size = allocation.hashes, self.block_size
+        ends = [each for each in (*allocation.branches, length) if each <= length]
+        windows = [[self._window_columns(x, end) for end in ends] for x, _ in self._groups]
+        for column in range(length // size if self.caches(hashes) else 0):
+            for group, ranges in enumerate(windows):
+                if any(column in each for each in ranges):
+                    yield group, hashes[column]
+            if self.states is not None and self.states.pool.find(hashes[column]):
+                yield len(windows), hashes[column]
+
+    def has_room(self, hashes: BlockHashes, cached: int, length: int, chunk: int) -> bool:
+        """Whether `allocate` would succeed, once `cached` tokens were on the device."""
+        fits = self._hits(hashes, cached, length, chunk) is not None
+        return fits and (self.states is None or self.states.pool.num_free > 1)
 
     def branches(
         self, hashes: BlockHashes, cached: int, length: int, message_ends: Sequence[int]
@@ -88,15 +132,8 @@ class CacheManager:
     ) -> Allocation | None:
         """Take over `cached` tokens, if there is room to reach `length`, `chunk` at a time."""
         size = self.block_size
-        hits = []  # For each group: the first column that it needs, and the blocks from there on.
-        for retention, pool in self._groups:
-            first = retention.first_needed(cached) // size
-            columns = range(first, cached // size)
-            blocks = [pool.find(hashes[column]) or NULL_BLOCK for column in columns]
-            needed = min(retention.max_blocks(length, chunk, size), -(-length // size) - first)
-            if needed - sum(map(pool.in_use, blocks)) > pool.num_free:
-                return None
-            hits.append((first, blocks))
+        if (hits := self._hits(hashes, cached, length, chunk)) is None:
+            return None
         if self.states is not None and not self.states.open(row, hashes, cached, length, branches):
             return None
         allocation = Allocation(row, hashes, len(hits))
@@ -135,7 +172,12 @@ class CacheManager:
         """Put the first `length` tokens in the prefix cache. A planned step counts as computed."""
         if not (self._prefix_caching or allocation.hashes.shared):
             return
-        for column in range(allocation.num_cached_blocks, length // self.block_size):
+        columns = range(allocation.num_cached_blocks, length // self.block_size)
+        if self.on_cache is not None:
+            for group, (_, pool) in enumerate(self._groups):
+                if new := [each for each in columns if not pool.find(allocation.hashes[each])]:
+                    self.on_cache(allocation.hashes, group, new)
+        for column in columns:
             for (_, pool), table in zip(self._groups, allocation.tables, strict=True):
                 pool.cache_block(table[column], allocation.hashes[column])
             allocation.num_cached_blocks = column + 1
@@ -157,12 +199,32 @@ class CacheManager:
     def evict_prefix(self, hashes: BlockHashes, length: int) -> None:
         """Evict a sequence's first `length` tokens from the prefix cache."""
         for column in range(length // self.block_size):
-            for pool in self._pools:
+            for pool in self.pools:
                 pool.evict(hashes[column])
 
     def reset_prefix_cache(self) -> None:
-        for pool in self._pools:
+        for pool in self.pools:
             pool.evict_all()
+
+    def _hits(
+        self, hashes: BlockHashes, cached: int, length: int, chunk: int
+    ) -> list[tuple[int, list[int]]] | None:
+        """Each group's first column and the blocks from there on, or None if there is no room."""
+        size, hits = self.block_size, []
+        for retention, pool in self._groups:
+            first = retention.first_needed(cached) // size
+            columns = range(first, cached // size)
+            blocks = [pool.find(hashes[column]) or NULL_BLOCK for column in columns]
+            needed = min(retention.max_blocks(length, chunk, size), -(-length // size) - first)
+            if needed - sum(map(pool.in_use, blocks)) > pool.num_free:
+                return None
+            hits.append((first, blocks))
+        return hits
+
+    def _finder(self, group: int, find: _Find) -> _HitFinder:
+        if group == len(self._groups):
+            return partial(_last_snapshot, find)
+        return partial(self._hit_blocks, self._groups[group][0], find)
 
     def _common_hit(self, finders: Sequence[_HitFinder], hashes: BlockHashes, limit: int) -> int:
         if not finders or not (self._prefix_caching or hashes.shared):
@@ -196,16 +258,21 @@ class CacheManager:
                 for column in self._window_columns(retention, position):
                     pool.refresh(hashes[column])
 
-    def _hit_blocks(self, group: int, hashes: BlockHashes, limit: int) -> int:
-        retention, pool = self._groups[group]
+    def _hit_blocks(
+        self, retention: Retention, find: _Find, hashes: BlockHashes, limit: int
+    ) -> int:
         size = self.block_size
         best = run_start = 0
         last_start = retention.first_needed(limit * size) // size
         for column in range(limit):
-            if pool.find(hashes[column]) is None:
+            if not find(hashes[column]):
                 run_start = column + 1
                 if run_start > last_start:
                     break
             elif run_start <= retention.first_needed((column + 1) * size) // size:
                 best = column + 1
         return best
+
+
+def _last_snapshot(find: _Find, hashes: BlockHashes, limit: int) -> int:
+    return next((end for end in range(limit, 0, -1) if find(hashes[end - 1])), 0)

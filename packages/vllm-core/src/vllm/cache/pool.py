@@ -1,6 +1,7 @@
 """Reference counts of blocks, and the prefix cache's index of them."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 from vllm.cache.spec import NULL_BLOCK
 
@@ -13,6 +14,7 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
+        self.on_evict: Callable[[bytes], None] | None = None  # Not told of `evict_all`.
         self._first_unused = NULL_BLOCK + 1  # From here on, blocks were never handed out.
         self._free: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Cached but unused, LRU first.
@@ -38,7 +40,9 @@ class BlockPool:
         else:
             crowding = 2 * len(self._unlikely) > len(self._evictable)
             block, _ = (self._unlikely if crowding else self._evictable).popitem(last=False)
-            del self._hash_to_block[self._block_to_hash.pop(block)]
+            del self._hash_to_block[block_hash := self._block_to_hash.pop(block)]
+            if self.on_evict is not None:
+                self.on_evict(block_hash)
         self._ref_counts[block] = 1
         return block
 
@@ -73,6 +77,8 @@ class BlockPool:
     def evict(self, block_hash: bytes) -> None:
         if (block := self._hash_to_block.pop(block_hash, None)) is not None:
             del self._block_to_hash[block]
+            if self.on_evict is not None:
+                self.on_evict(block_hash)
             if not self.in_use(block):
                 self.share(block)
                 self.release(block)

@@ -42,9 +42,6 @@ class StateSlots:
         self._held: list[tuple[int, bool]] = []  # Snapshots that it uses, and whether likely.
         self._copies: dict[bytes, int] = {}
 
-    def hit_blocks(self, hashes: BlockHashes, limit: int) -> int:
-        return next((end for end in range(limit, 0, -1) if self.pool.find(hashes[end - 1])), 0)
-
     def is_coming(self, hashes: BlockHashes, cached: int, limit: int) -> bool:
         """Whether the step being planned takes a snapshot after `cached` tokens, up to `limit`."""
         columns = range(cached // self._block_size, limit // self._block_size)

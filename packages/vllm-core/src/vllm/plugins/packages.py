@@ -8,6 +8,7 @@ from vllm.exceptions import MissingPackageError
 
 # For each kind of plugin, the names that each package claims. Of parsers, only the commonest.
 PROVIDERS: dict[str, dict[str, tuple[str, ...]]] = {
+    "cache_connectors": {"vllm-distributed": ("NixlConnector", "OffloadingConnector")},
     "commands": {
         "vllm-serve": ("serve", "run-batch"),
         "vllm-tools": (
@@ -21,6 +22,7 @@ PROVIDERS: dict[str, dict[str, tuple[str, ...]]] = {
             "plugins.new",
         ),
     },
+    "event_publishers": {"vllm-distributed": ("zmq",)},
     "executors": {"vllm-distributed": ("mp", "ray")},
     "grammar_backends": {"vllm-structured": ("guidance", "llguidance", "lm-format-enforcer")},
     "grammar_compilers": {"vllm-structured": ("default",)},

@@ -46,7 +46,7 @@ class DeviceCache:
         own, draft_layers = _attention_layers(model), _attention_layers(draft) if draft else []
         self._layers = {layer: layer.backend.spec.retention for layer in own}
         self._layers |= dict.fromkeys(draft_layers, Retention())
-        recurrent = [each for each in model.modules() if isinstance(each, Recurrent)]
+        self._recurrent = recurrent = [x for x in model.modules() if isinstance(x, Recurrent)]
         if not self._layers and not recurrent:
             raise PluginError("A model must have a vllm.api.Attention or Recurrent layer.")
         self._recurrent_capturable = all(layer.capturable for layer in recurrent)
@@ -86,6 +86,24 @@ class DeviceCache:
         blocks = {group.retention: group.num_blocks for group in self.layout.groups}
         for layer, retention in self._layers.items():
             layer.cache = layer.backend.allocate(1 + blocks[retention])
+
+    def block_tensors(self) -> tuple[list[list[Tensor]], str]:
+        """As `CacheConnector.attach` takes them."""
+        groups = [
+            [layer.cache for layer, each in self._layers.items() if each == group.retention]
+            for group in self.layout.groups
+        ]
+        if self.layout.state_slots:
+            groups.append([layer.state for layer in self._recurrent])
+        shapes = [[(x.dtype, *x.shape[1:]) for x in tensors] for tensors in groups]
+        # The reference's arrangement of a block is kept by any backend that doesn't allocate.
+        allocators = sorted({type(backend).allocate.__qualname__ for backend in self.backends})
+        counts = [1 + group.num_blocks for group in self.layout.groups]
+        for tensors, count in zip(groups, counts, strict=False):
+            if not all(len(x) == count and x.is_contiguous() for x in tensors):
+                raise PluginError("A cache connector needs each block of a layer in one piece.")
+        as_bytes = [[x.view(len(x), -1).view(torch.uint8) for x in tensors] for tensors in groups]
+        return as_bytes, f"{shapes} {allocators}"
 
     def update(self, new_blocks: NewBlocks) -> None:
         for table, entries in zip(self.tables, new_blocks, strict=True):

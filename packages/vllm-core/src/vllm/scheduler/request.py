@@ -16,20 +16,26 @@ class RequestState:
         "block_hashes",
         "cached_tokens",
         "computed",
+        "exports",
         "held",
         "id",
         "images",
         "is_beam",
         "is_long",
+        "loading",
+        "loads",
         "max_len",
         "may_draft",
         "message_ends",
         "order",
+        "own_hit",
         "pending",
         "prompt_len",
         "prompt_logprobs",
+        "remote_source",
         "retried",
         "rolled_back",
+        "salt",
         "sampling",
         "scheduled_time",
         "streamed",
@@ -60,7 +66,19 @@ class RequestState:
             images=self.images,
             adapter=adapter.identity if adapter else b"",
         )
+        self.salt = request.cache_salt
         self.is_beam = self.block_hashes.shared = request.search is not None
+        self.exports, self.remote_source = (
+            False,
+            None,
+        )  # Whether another engine decodes or prefills.
+        if params := request.kv_transfer_params:
+            self.exports = bool(params.get("do_remote_decode"))
+            self.remote_source = params if params.get("do_remote_prefill") else None
+            self.block_hashes.shared = True
+        self.loading = False  # Whether it is out of the queue, until a connector brings its blocks.
+        self.loads = 0  # Since it last ran.
+        self.own_hit = self.prompt_len  # At most this much of its hit was on the device already.
         self.is_long = False  # Whether it has the RoPE frequencies for past the original length.
         self.allocation: Allocation | None = None  # None while it waits.
         self.computed = 0  # Steps in flight count.

@@ -5,6 +5,7 @@ import math
 import time
 from bisect import insort
 from collections.abc import Collection, Sequence
+from functools import partial
 from operator import attrgetter
 
 from vllm.cache.manager import CacheManager
@@ -13,11 +14,13 @@ from vllm.config import SchedulerConfig
 from vllm.exceptions import NumericalError
 from vllm.scheduler.adapter_queue import AdapterQueue
 from vllm.scheduler.drafts import DraftPlanner
+from vllm.scheduler.events import CacheEvents
 from vllm.scheduler.pacing import Pacer
 from vllm.scheduler.plan import Admission, StepPlan, StepResult
 from vllm.scheduler.policy import POLICIES, WaitingQueue
 from vllm.scheduler.request import RequestState
 from vllm.scheduler.rope import RopeTurns
+from vllm.scheduler.transfers import TransferPlanner
 from vllm.types.adapters import Adapter
 from vllm.types.messages import EngineOutput, EngineRequest, EngineStats
 
@@ -62,7 +65,22 @@ class Scheduler:
         self._retrying: set[int] = set()  # After non-finite logits. Tokens in flight are dropped.
         self._rewound: set[int] = set()  # Their rows have counted a sample that was dropped.
         self._prefix_queries = self._prefix_hits = self._preemptions = 0
-        self._steps = self._computed_tokens = 0
+        self._steps = self._computed_tokens = self._external_hits = 0
+        self.transfers: TransferPlanner | None = None
+        self.events: CacheEvents | None = None
+        self.exported: list[EngineOutput] = []  # First and last outputs, for another to decode.
+
+    def record_events(self) -> None:
+        """Before the first request, and before `connect`."""
+        self.events = events = CacheEvents(self._layout)
+        self._cache.on_cache = events.cached
+        for group in range(len(self._layout.groups)):
+            self._cache.pools[group].on_evict = partial(events.evicted, group)
+
+    def connect(self, ranks: int) -> TransferPlanner:
+        """Use a cache connector, of which each rank has one."""
+        self.transfers = TransferPlanner(self._cache, ranks, self.events, self._blocks_arrived)
+        return self.transfers
 
     def add(
         self, request: EngineRequest, adapter: Adapter | None = None, beside: tuple[int, ...] = ()
@@ -78,6 +96,8 @@ class Scheduler:
         arrival = next(self._arrivals)
         order = (*beside, arrival) if beside else self._order(request, arrival)
         self._requests[request.id] = queued = RequestState(request, order, self._layout, adapter)
+        if self.events is not None:
+            self.events.watch(queued)
         self._enqueue(queued)
         return order
 
@@ -114,6 +134,8 @@ class Scheduler:
             self._dequeue(request)
         else:
             self._free(request)
+        if self.events is not None:
+            self.events.unwatch(request)
 
     def has_requests(self) -> bool:
         return bool(self._requests)
@@ -151,10 +173,17 @@ class Scheduler:
                 budget -= self._prefill(request, budget, plan)
             if not budget:
                 break
+        if self.transfers is not None and self.transfers.starved:
+            self.transfers.starved, preemptions = False, -1  # Admit none, as after a preemption.
         while budget and self._waiting and self._free_rows and preemptions == self._preemptions:
-            first = self._waiting.first() if self._pacer.room else None
-            if first is None or not self._admit(first, budget, plan):
+            if (first := self._waiting.first() if self._pacer.room else None) is None:
                 break
+            if not self._admit(first, budget, plan):
+                if not first.loading:
+                    break
+                self._waiting.remove(first)
+                self._pacer.dequeued(first)
+                continue
             if not (count := self._prefill(first, budget, plan)):
                 break  # It must wait for its turn, and then it has the whole budget.
             budget -= count
@@ -203,6 +232,8 @@ class Scheduler:
             outputs.append(output)
             if len(tokens) == request.prompt_len:
                 request.describe_prompt(output, result.pooled[index] if result.pooled else None)
+                if request.exports:
+                    self.exported.append(output)
             tokens.append(token)
             request.pending -= 1
             if index in result.logprobs:
@@ -216,14 +247,17 @@ class Scheduler:
                 output.finish_reason = "length"
             else:
                 continue
+            if request.exports and output.first is None:
+                self.exported.append(output)
             if not request.is_beam:
                 self.abort(request_id)
         return outputs
 
     def stats(self) -> EngineStats:
+        loading = self.transfers.num_waiting if self.transfers else 0
         return EngineStats(
             num_running=len(self._running),
-            num_waiting=len(self._waiting),
+            num_waiting=len(self._waiting) + loading,
             cache_usage=self._cache.usage(),
             prefix_queries=self._prefix_queries,
             prefix_hits=self._prefix_hits,
@@ -232,11 +266,16 @@ class Scheduler:
             computed_tokens=self._computed_tokens,
             adapters=self._adapters.names() if self._waiting is self._adapters else None,
             drafts=self._drafts.stats() if self._drafts else None,
+            num_loading=loading,
+            external_hits=self._external_hits,
+            connector=self.transfers.counters() if self.transfers else None,
         )
 
     def reset_prefix_cache(self) -> bool:
         if not self._running:
             self._cache.reset_prefix_cache()
+            if self.events is not None:
+                self.events.cleared()
         return not self._running
 
     def _sample_owners(
@@ -251,13 +290,17 @@ class Scheduler:
             self._needs_input_ids.update(each for each in drafted if each in self._requests)
         return [None if each in dropped else each for each in ids] if dropped else ids
 
+    def _blocks_arrived(self, request: RequestState) -> None:
+        if self._requests.get(request.id) is request:
+            self._enqueue(request)
+
     def _enqueue(self, request: RequestState) -> None:
-        if not request.held:
+        if not (request.held or request.loading):
             self._waiting.add(request)
             self._pacer.enqueued(request)
 
     def _dequeue(self, request: RequestState) -> None:
-        if not request.held:
+        if not (request.held or request.loading):
             self._waiting.remove(request)
             self._pacer.dequeued(request)
 
@@ -311,6 +354,8 @@ class Scheduler:
             self._free(request)
             self._enqueue(request)
         self._cache.evict_prefix(request.block_hashes, len(request.tokens))
+        if self.transfers is not None:
+            self.transfers.forget(request.block_hashes, len(request.tokens))
 
     def _admit(self, request: RequestState, budget: int, plan: StepPlan) -> bool:
         """Give a waiting request a row, if all of its tokens will fit in the cache."""
@@ -322,6 +367,11 @@ class Scheduler:
             request.block_hashes.restart(b"long")
         cache, hashes, reusable = self._cache, request.block_hashes, request.reusable_length()
         cached = cache.longest_hit(hashes, reusable)
+        if (transfers := self.transfers) is not None and (
+            transfers.num_waiting >= len(self._free_rows)  # Those will need the rows.
+            or transfers.must_wait(request, cached, reusable, self._budget)
+        ):
+            return False
         if not self._chunking and length - cached > budget:
             return False
         if cache.states is not None and cache.states.is_coming(hashes, cached, reusable):
@@ -332,13 +382,14 @@ class Scheduler:
         )
         if request.allocation is None:
             return False
-        request.computed, request.rolled_back = cached, False
+        request.computed, request.rolled_back, request.loads = cached, False, 0
         self._needs_input_ids.discard(request.id)
         self._retrying.discard(request.id)
         if request.scheduled_time is None:
             request.scheduled_time, request.cached_tokens = time.monotonic(), cached
             self._prefix_queries += length
-            self._prefix_hits += cached
+            self._prefix_hits += min(cached, request.own_hit)
+            self._external_hits += max(cached - request.own_hit, 0)
         self._free_rows.pop()
         self._dequeue(request)
         insort(self._running, request, key=attrgetter("order"))
@@ -377,6 +428,9 @@ class Scheduler:
             end = states.step_end(allocation.row, start, end)
         if end > allocation.capacity:
             while not self._cache.extend(allocation, start, end, plan.new_blocks):
+                if self.transfers is not None and self.transfers.num_pinned:
+                    self.transfers.starved = True  # Sooner wait for those blocks than preempt.
+                    return 0
                 if self._preempt() is request:
                     return 0
         if states:
@@ -413,7 +467,10 @@ class Scheduler:
     def _free(self, request: RequestState) -> None:
         allocation, request.allocation = request.allocation, None
         assert allocation is not None
-        self._cache.cache_blocks(allocation, min(request.computed, len(request.tokens)))
+        length = min(request.computed, len(request.tokens))
+        self._cache.cache_blocks(allocation, length)
+        if self.transfers is not None:
+            self.transfers.store(allocation, length)
         self._cache.free(allocation)
         if request.adapter is not None:
             self._adapters.release_slot(request.adapter)

@@ -40,9 +40,11 @@ def dry_run(args: argparse.Namespace, dropped: Sequence[str]) -> int:
             partial(load_middleware, options.middleware),
             partial(preflight.load_tool_parser, options),
             partial(preflight.check_tls, options),
+            partial(preflight.check_tracing, options),
         ]
     if engine_args and options:
         steps.append(partial(preflight.lora_modules, engine_args, options))
+        steps.append(partial(preflight.check_headless, engine_args, options))
     for step in steps:
         try:
             step()

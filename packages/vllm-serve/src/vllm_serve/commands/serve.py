@@ -40,6 +40,10 @@ def run(args: argparse.Namespace) -> int:
         prepare_process()
         logger.warning("%s has no effect here, as that parser is built in.", as_flag(name))
     engine_args, options = AsyncEngineArgs.from_cli_args(args), ServerOptions.from_cli_args(args)
+    if options.headless or engine_args.node_rank:  # Only machine 0 has an engine to serve.
+        from vllm_serve.commands.headless import follow
+
+        return follow(engine_args, options)
     with importing():
         from vllm_serve.http.launch import serve
     return serve(engine_args, options)

@@ -19,6 +19,9 @@ from vllm_serve.http.bodies import LimitBody, parse_off_loop
 from vllm_serve.http.clashes import check_routes
 from vllm_serve.http.guards import AddHeaders, RequireKey, SetRootPath
 from vllm_serve.http.responses import error_response
+from vllm_serve.metrics.http import CountRequests
+from vllm_serve.metrics.prometheus import Prometheus
+from vllm_serve.metrics.tracing import KeepTraceHeaders
 from vllm_serve.options import ServerOptions
 from vllm_serve.service import Service
 
@@ -30,6 +33,8 @@ def build_app(service: Service, options: ServerOptions) -> FastAPI:
         openapi_url=None if options.disable_fastapi_docs else "/openapi.json",
     )
     app.state.service = service
+    app.state.prometheus = prometheus = Prometheus(service.engine, service.model_names[0])
+    service.engine.meter.sinks.append(prometheus)
     built_in = (make(service, options) for make in (*routes.BUILT_IN, demo.generate_route))
     for router in chain(built_in, *load_hooks(ServerHooks).vllm_routes(service=service)):
         app.include_router(parse_off_loop(router))
@@ -52,6 +57,9 @@ def build_app(service: Service, options: ServerOptions) -> FastAPI:
             allow_credentials=options.allow_credentials,
         )
     app.add_middleware(AddHeaders, options.enable_request_id_headers)
+    app.add_middleware(CountRequests, prometheus.registry)
+    if options.otlp_traces_endpoint:
+        app.add_middleware(KeepTraceHeaders)
     for middleware in load_middleware(options.middleware):
         if inspect.isclass(middleware):
             app.add_middleware(middleware)  # type: ignore[arg-type]

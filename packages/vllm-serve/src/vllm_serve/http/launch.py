@@ -12,7 +12,7 @@ import ssl
 import stat
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -22,9 +22,11 @@ import uvloop
 from vllm.api import EngineArgs, EngineDeadError, VLLMValidationError, checks, prepare_process
 from vllm_serve.engine.async_llm import AsyncLLM
 from vllm_serve.http.app import build_app, load_middleware
+from vllm_serve.http.certificates import refresh_certificates
 from vllm_serve.http.connection import Connection
+from vllm_serve.metrics.tracing import Tracer
 from vllm_serve.options import ServerOptions
-from vllm_serve.preflight import check_tls
+from vllm_serve.preflight import check_tls, check_tracing
 from vllm_serve.service import Service
 
 logger = logging.getLogger("vllm.serve")
@@ -44,10 +46,14 @@ def serve(engine_args: EngineArgs, options: ServerOptions) -> int:
     _allow_many_connections()
     load_middleware(options.middleware)
     check_tls(options)
+    check_tracing(options)
     with ExitStack() as stack:
         listener = stack.enter_context(_bind(options))  # Now, as loading may take minutes.
         service = Service.start(engine_args, options)
         stack.enter_context(service.engine)
+        if endpoint := options.otlp_traces_endpoint:
+            tracer = stack.enter_context(closing(Tracer(endpoint, service.model_names[0])))
+            service.engine.meter.sinks.append(tracer)
         server = _Server(build_app(service, options), service.engine, options)
         gc.freeze()
         gc.set_threshold(50_000)  # Above what one step's outputs allocate, which is soon freed.
@@ -72,6 +78,8 @@ class _Server(uvicorn.Server):
             **({"log_config": None} if _logging_is_the_users() else {}),  # type: ignore[arg-type]
         )
         super().__init__(config)
+        if paths := options.unlogged_paths:
+            logging.getLogger("uvicorn.access").addFilter(partial(_is_logged, paths))
         self.status = 0
         self._engine, self._options = engine, options
         self._stopping = asyncio.Event()
@@ -97,7 +105,12 @@ class _Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         """uvicorn's own wakes ten times a second."""
+        refreshing = None
+        if self._options.enable_ssl_refresh and self.config.ssl is not None:
+            refreshing = asyncio.create_task(refresh_certificates(self.config.ssl, self._options))
         await self._stopping.wait()
+        if refreshing is not None:
+            refreshing.cancel()
 
     def _stop(self, seconds: float) -> None:
         """Take no new connection, and give open requests that long. A second signal ends it."""
@@ -180,6 +193,13 @@ def _log_who_can_connect(listener: socket.socket, options: ServerOptions) -> Non
             "Only this machine can connect. To let others in, set --api-key, "
             "or --host 0.0.0.0 to ask them for no key."
         )
+
+
+def _is_logged(unlogged: frozenset[str], record: logging.LogRecord) -> bool:
+    match record.args:
+        case (_, _, str(target), *_):  # The client, the method, and then the path and query.
+            return target.partition("?")[0] not in unlogged
+    return True
 
 
 def _allow_many_connections() -> None:

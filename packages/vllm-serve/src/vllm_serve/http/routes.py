@@ -107,8 +107,6 @@ def tokenizer_routes(service: Service, options: ServerOptions) -> APIRouter:
 
 def operation_routes(service: Service, options: ServerOptions) -> APIRouter:
     router, engine = APIRouter(), service.engine
-    prometheus = Prometheus(engine, service.model_names[0])
-    engine.meter.sinks.append(prometheus)
 
     @router.get("/health")
     @router.get("/ping")
@@ -137,7 +135,9 @@ def operation_routes(service: Service, options: ServerOptions) -> APIRouter:
 
     @router.get("/metrics")
     @router.get("/metrics/", include_in_schema=False)
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
+        prometheus: Prometheus = request.app.state.prometheus
+        prometheus.asleep = await engine.is_sleeping()
         return Response(prometheus.render(), media_type=CONTENT_TYPE_LATEST)
 
     service.public_paths.add("/metrics/")

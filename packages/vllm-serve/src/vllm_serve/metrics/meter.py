@@ -1,11 +1,12 @@
 """Follows requests through the engine, and tells the sinks."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from vllm.api import AT_START, EngineStats, PreparedRequest, RequestOutput, combined
 from vllm_serve.engine.wire import StepOutputs
-from vllm_serve.metrics.stats import FinishedRequest, StatsReport, StatsSink
+from vllm_serve.metrics.stats import TRACE_HEADERS, FinishedRequest, StatsReport, StatsSink
 
 logger = logging.getLogger("vllm.serve")
 
@@ -13,6 +14,7 @@ logger = logging.getLogger("vllm.serve")
 @dataclass(slots=True)
 class _Progress:
     request: PreparedRequest
+    trace_headers: Mapping[str, str] | None
     tokens: int = 0
     last_time: float = 0.0  # Of its latest token.
     reason: str | None = None
@@ -39,7 +41,7 @@ class Meter:
 
     def add(self, request: PreparedRequest) -> None:
         for sequence in request.engine_requests:
-            self._sequences[sequence.id] = _Progress(request)
+            self._sequences[sequence.id] = _Progress(request, TRACE_HEADERS.get())
             self.backlog += len(sequence.prompt)
 
     def step(self, step: StepOutputs) -> None:
@@ -78,6 +80,11 @@ class Meter:
                 [progress.tokens for progress in ended],
                 [progress.reason for progress in ended if progress.reason],
                 request.metrics,
+                request_id=request.request_id,
+                params=request.params,
+                cached_tokens=request.num_cached_tokens,
+                trace_headers=ended[0].trace_headers,
+                error=request.error,
             )
             self._report(ended[0].replica).finished.append(finished)
 
@@ -85,7 +92,7 @@ class Meter:
         """The engine has ended, and holds nothing."""
         self._sequences, self.backlog = {}, 0
         for replica, stats in enumerate(self._stats):
-            idle = replace(stats, num_running=0, num_waiting=0, cache_usage=0.0)
+            idle = replace(stats, num_running=0, num_waiting=0, num_loading=0, cache_usage=0.0)
             self._report(replica).stats = self._stats[replica] = idle
         self.flush()
 

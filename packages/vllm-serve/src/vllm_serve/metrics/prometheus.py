@@ -3,13 +3,13 @@
 import time
 from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import Metric
 
-from vllm.api import AT_START, combined
+from vllm.api import AT_START, NumericalError, combined
 from vllm_serve.engine.async_llm import AsyncLLM
 from vllm_serve.metrics.stats import FinishedRequest, StatsReport
 
@@ -35,6 +35,7 @@ _HISTOGRAMS: dict[str, tuple[str, Sequence[float]]] = {
     "request_prompt_tokens": ("Tokens in a prompt.", _TOKENS),
     "request_generation_tokens": ("Tokens in a completion.", _TOKENS),
     "request_max_num_generation_tokens": ("Tokens in a request's longest completion.", _TOKENS),
+    "request_prefill_kv_computed_tokens": ("Those of a prompt that no cache had.", _TOKENS),
     "request_params_n": ("Sequences in a request.", (1, 2, 5, 10, 20)),
     "request_params_max_tokens": ("A request's max_tokens.", _TOKENS),
     "iteration_tokens_total": ("Tokens computed in a step.", [1, *(2**i for i in range(3, 15))]),
@@ -75,7 +76,7 @@ class _Totals:
         self.stats = AT_START
         self.histograms = {name: _Histogram(row[1]) for name, row in _HISTOGRAMS.items()}
         self.reasons = Counter(dict.fromkeys(["stop", "length", "abort", "error"], 0))
-        self.read = self.written = 0
+        self.read = self.written = self.corrupted = 0
         self.lately: deque[list[int]] = deque(maxlen=_RATE_SECONDS + 1)  # [second, read, written]
 
     def record(self, report: StatsReport) -> None:
@@ -95,17 +96,20 @@ class _Totals:
             histograms["inter_token_latency_seconds"].observe(seconds, count)
         for request in report.finished:
             self.reasons.update(request.finish_reasons)
+            self.corrupted += isinstance(request.error, NumericalError)
             if request.finish_reasons[0] in _COMPLETED and request.metrics.first_token_ts:
                 for name, value in _measures(request):
                     histograms[name].observe(value)
 
-    def rows(self) -> Iterator[tuple[str, str, str, list[_Sample]]]:
+    def rows(self, asleep: bool) -> Iterator[tuple[str, str, str, list[_Sample]]]:
         """Each metric's name, type, meaning and samples."""
         stats, now = self.stats, int(time.monotonic())
         recent = [row for row in self.lately if now - _RATE_SECONDS <= row[0] < now]
         read, written = (sum(row[i] for row in recent) / _RATE_SECONDS for i in (1, 2))
         drafts, draft_tokens, accepted = stats.drafts or (0, 0, [])
         hit_rate = stats.prefix_hits / max(stats.prefix_queries, 1)
+        cached = stats.prefix_hits + stats.external_hits
+        asked = 0 if stats.connector is None else stats.prefix_queries - stats.prefix_hits
         for name, meaning, value in (
             ("num_requests_running", "Sequences in the batch.", stats.num_running),
             ("num_requests_waiting", "Sequences in the queue.", stats.num_waiting),
@@ -122,20 +126,37 @@ class _Totals:
             ("generation_tokens", "Tokens generated.", self.written),
             ("prefix_cache_queries", "Tokens looked up in the prefix cache.", stats.prefix_queries),
             ("prefix_cache_hits", "Tokens found there.", stats.prefix_hits),
+            ("external_prefix_cache_queries", "Others, sought through a connector.", asked),
+            ("external_prefix_cache_hits", "Tokens found that way.", stats.external_hits),
+            ("prompt_tokens_cached", "Tokens found either way.", cached),
+            ("corrupted_requests", "Requests whose logits weren't finite.", self.corrupted),
             ("num_preemptions", "Sequences sent back to the queue.", stats.preemptions),
             ("spec_decode_num_drafts", "Speculative drafts.", drafts),
             ("spec_decode_num_draft_tokens", "Tokens in them.", draft_tokens),
             ("spec_decode_num_accepted_tokens", "Those that were accepted.", sum(accepted)),
         ):
             yield name, "counter", meaning, [("_total", {}, value)]
+        for name, value in (stats.connector or {}).items():
+            yield name, "counter", "Counted by the cache connector.", [("_total", {}, value)]
+        sources = {
+            "local_compute": stats.prefix_queries - cached,
+            "local_cache_hit": stats.prefix_hits,
+            "external_kv_transfer": stats.external_hits,
+        }
+        by_source = _labelled("_total", "source", sources)
+        yield "prompt_tokens_by_source", "counter", "Where their KV came from.", by_source
+        waits = {"capacity": stats.num_waiting - stats.num_loading, "deferred": stats.num_loading}
+        by_reason = _labelled("", "reason", waits)
+        yield "num_requests_waiting_by_reason", "gauge", "For room, or for a transfer.", by_reason
+        states = {"awake": int(not asleep), "weights_offloaded": 0, "discard_all": int(asleep)}
+        by_state = _labelled("", "sleep_state", states)
+        yield "engine_sleep_state", "gauge", "1 for the state that it is in.", by_state
         if accepted:
             each: list[_Sample] = [
                 ("_total", {"position": str(i)}, n) for i, n in enumerate(accepted)
             ]
             yield "spec_decode_num_accepted_tokens_per_pos", "counter", "By place in a draft.", each
-        ends: list[_Sample] = [
-            ("_total", {"finished_reason": reason}, count) for reason, count in self.reasons.items()
-        ]
+        ends = _labelled("_total", "finished_reason", self.reasons)
         yield "request_success", "counter", "Sequences that have ended.", ends
         for name, histogram in self.histograms.items():
             yield name, "histogram", _HISTOGRAMS[name][0], histogram.samples()
@@ -152,21 +173,22 @@ class Prometheus:
         settings = {**vars(cache), "block_size": engine.info.block_size}
         settings |= {"num_gpu_blocks": engine.info.num_blocks, "engine": 0}
         self._cache_labels = {name: str(value) for name, value in settings.items()}
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self.asleep = False
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
 
     def record(self, report: StatsReport) -> None:
         self._engines[report.engine].record(report)
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:
         metrics: dict[str, Metric] = {}
         for engine, totals in enumerate(self._engines):
             own = {"model_name": self._model_name, "engine": str(engine)}
-            for today, kind, meaning, samples in totals.rows():
+            for today, kind, meaning, samples in totals.rows(self.asleep):
                 for name in filter(None, [today, _OLDER_NAMES.get(today)]):
                     metric = metrics.setdefault(name, Metric(f"vllm:{name}", meaning, kind))
                     for suffix, labels, value in samples:
@@ -180,6 +202,10 @@ class Prometheus:
         yield _gauge(
             "lora_requests_info", "Adapters in use, as of this time.", adapters, time.time()
         )
+
+
+def _labelled(suffix: str, label: str, values: Mapping[str, float]) -> list[_Sample]:
+    return [(suffix, {label: name}, value) for name, value in values.items()]
 
 
 def _gauge(name: str, meaning: str, labels: dict[str, str], value: float) -> Metric:
@@ -202,5 +228,6 @@ def _measures(request: FinishedRequest) -> Iterator[tuple[str, float]]:
     for tokens in request.generation_tokens:
         yield "request_generation_tokens", tokens
     yield "request_max_num_generation_tokens", longest
+    yield "request_prefill_kv_computed_tokens", request.prompt_tokens - request.cached_tokens
     yield "request_params_n", len(request.generation_tokens)
     yield "request_params_max_tokens", request.max_tokens

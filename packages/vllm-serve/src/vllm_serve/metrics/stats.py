@@ -1,9 +1,14 @@
 """What happened lately, for whoever keeps statistics."""
 
+from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from vllm.api import EngineStats, RequestMetrics
+from vllm.api import EngineStats, RequestMetrics, SamplingParams
+
+# Those of the HTTP request that is being answered.
+TRACE_HEADERS: ContextVar[Mapping[str, str] | None] = ContextVar("trace_headers", default=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +18,11 @@ class FinishedRequest:
     generation_tokens: list[int]  # For each sequence.
     finish_reasons: list[str]  # Likewise.
     metrics: RequestMetrics
+    request_id: str = ""
+    params: SamplingParams | None = None
+    cached_tokens: int = 0
+    trace_headers: Mapping[str, str] | None = None
+    error: Exception | None = None
 
 
 @dataclass(slots=True)
