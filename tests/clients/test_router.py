@@ -48,7 +48,7 @@ def free_port():
 def router(*flags):
     url = f"http://127.0.0.1:{(port := free_port())}"
     own = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --policy round_robin"
-    own += f" --prometheus-port {free_port()} --worker-startup-check-interval 1 --log-level warn"
+    own += f" --prometheus-port {free_port()} --worker-startup-check-interval 1 --log-level warning"
     command = [sys.executable, "-m", "vllm_router.launch_router", *own.split(), *flags]
 
     def is_up():

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.thorough
 
 OFFLOAD = {"device": "cpu", "kv_offloading_size": 0.01}
 SMALL = {"block_size": 16, "max_model_len": 128, "num_gpu_blocks_override": 8}
+WINDOWED = {"model_type": "mistral", "sliding_window": 24}
 (PROMPT,) = random_prompts(100)
 
 
@@ -41,7 +42,7 @@ class TestWindowsBesideFullAttention(OnFamily):
 
 class TestOnlyWindows(ConnectorSuite):
     arguments = OFFLOAD
-    config = {"model_type": "mistral", "sliding_window": 24}
+    config = WINDOWED
 
 
 class TestMLA(OnFamily):

@@ -35,6 +35,7 @@ class CacheConnector(ABC):
     @classmethod
     def check(cls, config: ConnectorConfig) -> None:
         """Refuse settings that can't work, before anything loads."""
+        return None
 
     @classmethod
     def is_shared(cls, config: ConnectorConfig) -> bool:
@@ -109,7 +110,7 @@ class Connecting(RunnerFeature):
 
     def __init__(self, config: EngineConfig, rank: int, device: torch.device) -> None:
         self._config, self._rank, self._device = config, rank, device
-        self._connector: CacheConnector | None = None
+        self.connector: CacheConnector | None = None
         self._attached = False
         self._futures: dict[int, Keys] = {}
 
@@ -118,10 +119,10 @@ class Connecting(RunnerFeature):
         self._cache = cache = runner.cache
         kind = CACHE_CONNECTORS.load(self._config.connector_config.name)
         sizes = [*cache.block_bytes.values(), cache.slot_bytes]
-        self._connector = kind(self._config, self._rank, self._device, list(filter(None, sizes)))
+        self.connector = kind(self._config, self._rank, self._device, list(filter(None, sizes)))
 
     def transfer(self, transfers: Sequence[Transfer]) -> TransferReport:
-        connector, futures = self._connector, self._futures
+        connector, futures = self.connector, self._futures
         assert connector is not None
         if not self._attached:
             connector.attach(*self._cache.block_tensors())
@@ -134,8 +135,8 @@ class Connecting(RunnerFeature):
         return TransferReport(self._rank, done, dropped, connector.address, counters)
 
     def close(self) -> None:
-        if self._connector is not None:
-            self._connector.close()
+        if self.connector is not None:
+            self.connector.close()
 
 
 def transfer_on(runner: "Runner", transfers: Sequence[Transfer]) -> TransferReport:

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 _POLL_SECONDS = 0.0002
+_IDLE_MICROSECONDS = 100_000  # Unless the network wakes the progress thread sooner.
 _MAX_PEERS = 256
 
 
@@ -20,10 +21,16 @@ class Agent:
     def __init__(self, segments: Sequence[Tensor], page: int) -> None:
         import nixl
 
-        self._page, self._lock = page, threading.Lock()
-        self._agent = nixl.nixl_agent(uuid.uuid4().hex, nixl.nixl_agent_config(backends=["UCX"]))
-        self._memory = self._agent.register_memory(list(segments))
-        self.metadata: bytes = self._agent.get_agent_metadata()
+        self._nixl, self._page, self._lock = nixl, page, threading.Lock()
+        # Not `nixl_agent`, whose progress thread never sleeps and so takes a whole core.
+        config = nixl.nixlAgentConfig()
+        config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
+        self._agent = nixl.nixlAgent(uuid.uuid4().hex, config)
+        self._agent.createBackend("UCX", {})
+        regions = [(each.data_ptr(), each.nbytes, 0, "") for each in segments]
+        self._memory = nixl.nixlRegDList(nixl.DRAM_SEG, regions)
+        self._agent.registerMem(self._memory, [])
+        self.metadata: bytes = self._agent.getLocalMD()
         self._peers: OrderedDict[Any, tuple[bytes, str]] = OrderedDict()  # Metadata and name.
         self._overdue: list[tuple[Any, Callable[[], None]]] = []
 
@@ -41,17 +48,18 @@ class Agent:
 
         `release` is called after it is left, as soon as nothing more can be written to them.
         """
-        handle, state = None, "DONE"
+        nixl, handle, state = self._nixl, None, "DONE"
         try:
             if local:
                 with self._lock, _as_connection_error():
                     self._sweep()
                     state = "ERR"
                     lists = ([(at, self._page, 0) for at in each] for each in (local, remote))
-                    descriptors = (self._agent.get_xfer_descs(each, "DRAM") for each in lists)
+                    here, there = (nixl.nixlXferDList(nixl.DRAM_SEG, each) for each in lists)
                     name = self._meet(peer, metadata)
-                    handle = self._agent.initialize_xfer("READ", *descriptors, name)
-                    state = self._agent.transfer(handle)
+                    handle = self._agent.createXferReq(nixl.NIXL_READ, here, there, name, b"", [])
+                    self._agent.postXferReq(handle, b"")
+                    state = self._state(handle)
             deadline = time.monotonic() + seconds
             while state == "PROC" and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
@@ -71,12 +79,13 @@ class Agent:
         with self._lock, suppress(Exception):
             for peer in list(self._peers):
                 self._forget(peer)
-            self._agent.deregister_memory(self._memory)
+            self._agent.deregisterMem(self._memory, [])
         del self._agent
 
     def _state(self, handle: Any) -> str:
+        states = {self._nixl.NIXL_SUCCESS: "DONE", self._nixl.NIXL_IN_PROG: "PROC"}
         try:
-            return "DONE" if handle is None else self._agent.check_xfer_state(handle)
+            return "DONE" if handle is None else states[self._agent.getXferStatus(handle)]
         except Exception:
             return "ERR"
 
@@ -88,7 +97,7 @@ class Agent:
                 continue
             if handle is not None:
                 with suppress(Exception):
-                    handle.release()
+                    self._agent.releaseXferReq(handle)
             release()
 
     def _meet(self, peer: Any, metadata: bytes) -> str:
@@ -96,14 +105,14 @@ class Agent:
             self._forget(peer)
             if len(self._peers) >= _MAX_PEERS:
                 self._forget(next(iter(self._peers)))
-            self._peers[peer] = metadata, self._agent.add_remote_agent(metadata)
+            self._peers[peer] = metadata, self._agent.loadRemoteMD(metadata)
         self._peers.move_to_end(peer)
         return self._peers[peer][1]
 
     def _forget(self, peer: Any) -> None:
         if peer in self._peers:
             with suppress(Exception):
-                self._agent.remove_remote_agent(self._peers.pop(peer)[1])
+                self._agent.invalidateRemoteMD(self._peers.pop(peer)[1])
 
 
 @contextmanager

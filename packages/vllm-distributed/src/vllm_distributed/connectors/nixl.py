@@ -1,7 +1,6 @@
 """`NixlConnector`: a server that decodes reads a prompt's blocks from the one that prefilled it."""
 
 import hmac
-import ipaddress
 import logging
 import os
 import secrets
@@ -116,6 +115,8 @@ class NixlConnector(OffloadingConnector):
         host = os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST", "").strip() or "127.0.0.1"
         if self.settings.role != "kv_consumer":
             self._listen(host)
+        if Peers([host]).are_local() and self._peers.are_local():  # Then UCX needs no network.
+            os.environ.setdefault("UCX_NET_DEVICES", socket.if_indextoname(1))
         if self.settings.role != "kv_producer" and not self.settings.peers:
             logger.warning("This server will fetch no KV cache: --kv-transfer-peers allows none.")
 
@@ -171,9 +172,7 @@ class NixlConnector(OffloadingConnector):
                 f"NixlConnector can't listen on {host}:{port}: {error}. Choose another "
                 "VLLM_NIXL_SIDE_CHANNEL_HOST or VLLM_NIXL_SIDE_CHANNEL_PORT."
             ) from error
-        address, port, *_ = self._listener.getsockname()
-        if ipaddress.ip_address(address).is_loopback:  # Then UCX shouldn't listen elsewhere either.
-            os.environ.setdefault("UCX_NET_DEVICES", socket.if_indextoname(1))
+        port = self._listener.getsockname()[1]
         # Only those whom the API has answered know the token.
         self.address = host, port, secrets.token_hex(16)
 

@@ -19,6 +19,10 @@ class Peers:
         words = (word for entry in entries for word in entry.replace(",", " ").split())
         self._allowed = list(map(_parse, words))
 
+    def are_local(self) -> bool:
+        peers = (peer for peer, _ in self._allowed)
+        return all(x == "localhost" if isinstance(x, str) else x.is_loopback for x in peers)
+
     def allows(self, host: str, port: int) -> bool:
         try:
             address = ipaddress.ip_address(host)
