@@ -68,13 +68,27 @@ def fetched(llm, prompt, source, family="llama", tolerance=1e-3):
         ("gemma2", {}),
         ("jamba", {}),
         ("deepseek-v3", {"enable_prefix_caching": False}),
-        pytest.param("llama", {"tensor_parallel_size": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_the_decoder_computes_only_the_last_block(family, arguments):
     with pair(family, **arguments) as (prefill, decode):
         assert fetched(decode, *prefilled(prefill), family) == 96
         assert fetched(decode, *prefilled(prefill, 96), family) == 80
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "ranks", "hit"),
+    [
+        ("gemma2", {"tensor_parallel_size": 2}, 96),
+        ("jamba", {"pipeline_parallel_size": 2}, 96),
+        ("jamba", {"tensor_parallel_size": 2}, 0),
+    ],
+)
+def test_servers_may_differ_in_their_ranks(family, ranks, hit):
+    with engine(family) as one, engine(family, **ranks) as several:
+        assert fetched(several, *prefilled(one), family) == hit
+        assert fetched(one, *prefilled(several), family) == hit
 
 
 def test_a_prefill_engine_that_has_gone_is_a_miss(engines):
@@ -85,22 +99,22 @@ def test_a_prefill_engine_that_has_gone_is_a_miss(engines):
 
 
 def test_a_prefill_engine_that_never_answers_is_a_miss(engines, monkeypatch):
-    monkeypatch.setattr("vllm_distributed.connectors.nixl._DIAL_SECONDS", 0.2)
+    monkeypatch.setattr("vllm_distributed.connectors.side_channel.ANSWER_SECONDS", 0.2)
     prompt, source = prefilled(engines[0])
     with socket.create_server(("127.0.0.1", 0)) as silent:
         assert fetched(engines[1], prompt, source | {"remote_port": silent.getsockname()[1]}) == 0
 
 
 def test_blocks_that_were_not_held_to_the_end_are_a_miss(engines, monkeypatch):
-    from vllm_distributed.connectors import nixl
+    from vllm_distributed.connectors import side_channel
 
-    def all_but_the_last(connection, message, send=nixl.send_frame):
+    def all_but_the_last(connection, message, send=side_channel.send_frame):
         if not message and connection.getsockname()[1] == source["remote_port"]:
             raise ConnectionError
         send(connection, message)
 
     prompt, source = prefilled(engines[0])
-    monkeypatch.setattr(nixl, "send_frame", all_but_the_last)
+    monkeypatch.setattr(side_channel, "send_frame", all_but_the_last)
     assert fetched(engines[1], prompt, source) == 0
 
 

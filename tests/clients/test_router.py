@@ -1,15 +1,17 @@
 """The real `vllm-router`, in front of two replicas, and of a prefill and a decode server."""
 
+import json
 import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 
 import pytest
 import requests
 
-from support.checkpoints import checkpoint
+from support.checkpoints import checkpoint, random_prompts
 from support.engines import start
 from support.servers import CHAT, COMPLETIONS, Server, events, join, wait_for
 from vllm import SamplingParams
@@ -28,7 +30,12 @@ NUMBERS = count()
 def servers():
     with ExitStack() as stack:
         environment = {"VLLM_NIXL_SIDE_CHANNEL_PORT": "0"}
-        both = [stack.enter_context(Server(checkpoint(), *FLAGS, env=environment)) for _ in "ab"]
+        both = []
+        for port in free_port(), free_port():
+            config = json.dumps({"enable_kv_cache_events": True, "endpoint": f"tcp://*:{port}"})
+            server = Server(checkpoint(), *FLAGS, "--kv-events-config", config, env=environment)
+            both.append(stack.enter_context(server))
+            server.events = f"tcp://127.0.0.1:{port}"
         yield [server.ready() for server in both]
         assert all("Traceback" not in server.log for server in both)
 
@@ -87,14 +94,39 @@ def check_answers(url, alone):
     return [len(output.prompt_token_ids) for output in expected]
 
 
+def test_cache_events_lead_a_prompt_to_the_replica_that_has_it(servers):
+    flags = ["--policy", "kv_aware", "--kv-event-model", "tiny", "--worker-urls"]
+    flags += [server.url for server in servers]
+    flags += [f"--kv-event-source={server.url}={server.events}" for server in servers]
+    streak = 0
+
+    def follows():
+        """It knows nothing of what came before it subscribed, or is still on its way."""
+        nonlocal streak
+        holder = servers[(number := next(NUMBERS)) // 2 % 2]
+        (prompt,) = random_prompts(200, seed=number)
+        holder.complete(prompt, max_tokens=1)
+        time.sleep(0.1)
+        before = holder.metric("prefix_cache_hits_total")
+        body = {"model": "tiny", "prompt": prompt, "max_tokens": 1}
+        assert requests.post(url + COMPLETIONS, json=body, timeout=120).ok
+        streak = streak + 1 if holder.metric("prefix_cache_hits_total") > before else 0
+        assert number < 100
+        return streak == 12
+
+    with router(*flags) as url:
+        wait_for(follows)
+
+
 def test_split_prefill_and_decode_and_then_replicas_of_which_one_is_killed(servers, alone):
     first, second = servers
+    generated = first.metric("generation_tokens_total")
     with router("--vllm-pd-disaggregation", "--prefill", first.url, "--decode", second.url) as url:
         lengths = check_answers(url, alone)
     # Chats share the start of their template, which no earlier request had.
     hits = sum((length - 1) // 16 * 16 for length in lengths)
     assert second.metric("external_prefix_cache_hits_total") == hits > 0
-    assert first.metric("generation_tokens_total") == len(lengths)
+    assert first.metric("generation_tokens_total") == generated + len(lengths)
     wait_for(lambda: first.is_idle() and second.is_idle())
 
     with router("--worker-urls", first.url, second.url) as url:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from vllm.cache.spec import NULL_BLOCK, CacheGroup, CacheLayout, Retention, StateMove
+from vllm.cache.transfer import TransferReport
 from vllm.config import SchedulerConfig, SpeculativeConfig
 from vllm.scheduler.plan import StepResult
 from vllm.scheduler.scheduler import Scheduler
@@ -110,6 +111,43 @@ class Device:
         return StepResult(drawn)
 
 
+class Connector:
+    """It copies at any time until a transfer ends, and loses blocks without a word."""
+
+    def __init__(self, device, transfers, rng):
+        self.device, self.transfers, self.rng = device, transfers, rng
+        self.kept, self.started = {}, []
+
+    def read(self, group, block):
+        if group == len(self.device.layout.groups):
+            return self.device.states[block]
+        return [self.device.slots[group, block, at] for at in range(self.device.layout.block_size)]
+
+    def write(self, group, block, contents):
+        if group == len(self.device.layout.groups):
+            self.device.states[block] = contents
+        for at in range(self.device.layout.block_size * (group < len(self.device.layout.groups))):
+            self.device.slots[group, block, at] = contents and contents[at]
+
+    def exchange(self):
+        for number, method, (keys, blocks, *_) in self.transfers.plan():
+            self.started.append((number, method, list(zip(keys, blocks, strict=True))))
+            for key, block in self.started[-1][2]:
+                if method == "load":
+                    self.write(key[0], block, None)
+                else:
+                    contents = self.read(key[0], block)
+                    assert self.kept.setdefault(key, contents) == contents
+        for number, method, pairs in [x for x in self.started if self.rng.random() < 0.4]:
+            self.started.remove((number, method, pairs))
+            pairs = [pair for pair in pairs if self.rng.random() < 0.97]
+            for key, block in pairs:
+                if method == "load":
+                    self.write(key[0], block, self.kept[key])
+                assert self.read(key[0], block) == self.kept[key]
+            self.transfers.commit(TransferReport(0, {number: [x for x, _ in pairs]}, [], None, {}))
+
+
 def random_setup(rng, recurrent):
     config = SchedulerConfig(
         max_num_seqs=rng.choice([1, 3, 8]),
@@ -161,7 +199,7 @@ def good_drafts(monkeypatch):
     monkeypatch.setattr("vllm.cache.state._DRAFT_STRIDE", 8)
 
 
-def simulate(seed, recurrent, drafts=False):
+def simulate(seed, recurrent, drafts=False, connected=False):
     rng = random.Random(seed)
     (config, layout), requests = random_setup(rng, recurrent), random_requests(rng)
     drafts = speculator(config, layout, rng.choice([1, 3, 6])) if drafts else None
@@ -169,6 +207,7 @@ def simulate(seed, recurrent, drafts=False):
     scheduler = Scheduler(config, layout, rng.random() < 0.8, stages=stages, drafts=drafts)
     depth = rng.choice([stages, 2])
     device = Device(config, layout, [request.cache_salt for request in requests])
+    connector = Connector(device, scheduler.connect(1), rng) if connected else None
     outputs, arriving = [[] for _ in requests], requests[::-1]
     finished, aborted, held, in_flight = set(), set(), set(), []
     lateness, drops, rollbacks = rng.choice([0, 0.1]), 0, 0
@@ -197,7 +236,8 @@ def simulate(seed, recurrent, drafts=False):
             rollbacks += sum(plan.counts[i] > 1 + x.count for i, x in plan.drafts.items())
             assert held.isdisjoint(plan.ids)
             in_flight.append((plan, device.run(plan), dropped := set()))
-        assert in_flight or held or not scheduler.has_requests(), "the queue is stuck"
+        busy = connected and scheduler.transfers.is_busy()
+        assert in_flight or held or busy or not scheduler.has_requests(), "the queue is stuck"
         if in_flight and (plan is None or len(in_flight) == 2):
             commit()
         for number in dict.fromkeys(plan.sampled_ids() if plan else ()):
@@ -208,7 +248,10 @@ def simulate(seed, recurrent, drafts=False):
                 drops += number in dropped
         if in_flight and depth == 1:
             commit()
-        if not (arriving or in_flight or scheduler.has_requests()):
+        if connected:
+            connector.exchange()
+            busy = scheduler.transfers.is_busy()
+        if not (arriving or in_flight or busy or scheduler.has_requests()):
             break
     assert len(finished | aborted) == len(requests)
     for request, output in zip(requests, outputs, strict=True):
@@ -222,6 +265,7 @@ def simulate(seed, recurrent, drafts=False):
         drops=drops,
         accepted=sum(stats.drafts.num_accepted) if drafts else 0,
         rollbacks=rollbacks,
+        loaded=stats.external_hits,
     )
 
 
@@ -238,6 +282,14 @@ def test_likewise_with_draft_tokens(recurrent, good_drafts):
     seen = sum((simulate(seed, recurrent, drafts=True) for seed in range(200)), Counter())
     assert min(seen["preemptions"], seen["hits"], seen["aborts"], seen["drops"]) > 20
     assert seen["accepted"] > 1000 and (seen["rollbacks"] > 200 if recurrent else True)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("drafts", [False, True])
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_likewise_with_a_connector(recurrent, drafts, good_drafts):
+    seen = sum((simulate(seed, recurrent, drafts, connected=True) for seed in range(40)), Counter())
+    assert seen["loaded"] > 100 and min(seen["preemptions"], seen["aborts"]) > 5
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from vllm.config.fleet import EventsConfig as EventsConfig
     from vllm.config.fleet import NodesConfig as NodesConfig
     from vllm.plugins.kinds import EXECUTORS as EXECUTORS
+    from vllm.runner.cache import GroupTensors as GroupTensors
     from vllm.runner.connector import CacheConnector as CacheConnector
     from vllm.runner.connector import transfer_on as transfer_on
     from vllm.scheduler.events import BlocksRemoved as BlocksRemoved

@@ -118,13 +118,12 @@ class Connections:
 
 def cache_namespace(config: EngineConfig) -> bytes:
     """A hash of all that a block's contents depend on, but for what its own hash covers."""
-    cache, parallel = config.cache_config, config.parallel_config
+    cache = config.cache_config
     draft = config.speculative_config and config.speculative_config.model_config
     parts = [
         __version__,
         *(_describe(model) for model in (config.model_config, draft) if model),
         [cache.block_size, cache.kv_cache_dtype],
-        [parallel.tensor_parallel_size, parallel.pipeline_parallel_size],
         config.image_config.mm_processor_kwargs,
     ]
     return sha256(json.dumps(parts, sort_keys=True, default=str).encode()).digest()

@@ -1,6 +1,7 @@
 """The cache's tensors and block tables."""
 
 from collections import Counter
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,15 @@ class BlockTable(NamedTuple):
     group: int
 
 
+class GroupTensors(NamedTuple):
+    """One rank's part of a cache group. A pipeline's stage may have none."""
+
+    tensors: list[Tensor]  # For each layer, uint8 [blocks, bytes].
+    # A block's bytes, layer after layer, as names and sizes. Given the same weights and tokens,
+    # pieces of one name hold the same on any rank, however many ranks there are.
+    pieces: list[tuple[str, int]]
+
+
 class DeviceCache:
     """Starts with only the null block, which is enough to try out a step.
 
@@ -49,6 +59,8 @@ class DeviceCache:
         self._recurrent = recurrent = [x for x in model.modules() if isinstance(x, Recurrent)]
         if not self._layers and not recurrent:
             raise PluginError("A model must have a vllm.api.Attention or Recurrent layer.")
+        named = chain(model.named_modules(), draft.named_modules(prefix="draft") if draft else ())
+        self._names = {layer: name for name, layer in named}
         self._recurrent_capturable = all(layer.capturable for layer in recurrent)
         rows = config.scheduler_config.max_num_seqs
         self.states = DeviceStates(recurrent, rows, platform) if recurrent else None
@@ -87,23 +99,20 @@ class DeviceCache:
         for layer, retention in self._layers.items():
             layer.cache = layer.backend.allocate(1 + blocks[retention])
 
-    def block_tensors(self) -> tuple[list[list[Tensor]], str]:
-        """As `CacheConnector.attach` takes them."""
-        groups = [
-            [layer.cache for layer, each in self._layers.items() if each == group.retention]
-            for group in self.layout.groups
-        ]
-        if self.layout.state_slots:
-            groups.append([layer.state for layer in self._recurrent])
-        shapes = [[(x.dtype, *x.shape[1:]) for x in tensors] for tensors in groups]
-        # The reference's arrangement of a block is kept by any backend that doesn't allocate.
-        allocators = sorted({type(backend).allocate.__qualname__ for backend in self.backends})
-        counts = [1 + group.num_blocks for group in self.layout.groups]
-        for tensors, count in zip(groups, counts, strict=False):
-            if not all(len(x) == count and x.is_contiguous() for x in tensors):
-                raise PluginError("A cache connector needs each block of a layer in one piece.")
-        as_bytes = [[x.view(len(x), -1).view(torch.uint8) for x in tensors] for tensors in groups]
-        return as_bytes, f"{shapes} {allocators}"
+    def group_tensors(self, shard: str) -> list[GroupTensors]:
+        """`shard` tells this rank's recurrent state from that of any rank with other channels."""
+        groups = []
+        for group in self.layout.groups:
+            layers = [layer for layer, each in self._layers.items() if each == group.retention]
+            pieces = [piece for x in layers for piece in _pieces(self._names[x], x)]
+            tensors = [_as_bytes(layer.cache, 1 + group.num_blocks) for layer in layers]
+            groups.append(GroupTensors(tensors, pieces))
+        if slots := self.layout.state_slots:
+            names = (f"{self._names[layer]} {layer.spec} {shard}" for layer in self._recurrent)
+            tensors = [_as_bytes(layer.state, 1 + slots) for layer in self._recurrent]
+            pieces = [(name, x.shape[1]) for name, x in zip(names, tensors, strict=True)]
+            groups.append(GroupTensors(tensors, pieces))
+        return groups
 
     def update(self, new_blocks: NewBlocks) -> None:
         for table, entries in zip(self.tables, new_blocks, strict=True):
@@ -117,3 +126,19 @@ class DeviceCache:
 
 def _attention_layers(model: nn.Module) -> list[Attention]:
     return [each for each in model.modules() if isinstance(each, Attention)]
+
+
+def _pieces(name: str, layer: Attention) -> list[tuple[str, int]]:
+    """A piece for each KV head, if those are the axis after the blocks."""
+    cache, first = layer.cache, layer.kv_heads.spans[0].start if layer.kv_heads else 0
+    kind = f"{name} {type(layer.backend).__qualname__} {cache.dtype}"
+    heads, size = range(first, first + layer.num_kv_heads), cache[0].nbytes
+    if cache.ndim > 2 and cache.shape[1] == len(heads):
+        return [(f"{kind} {tuple(cache.shape[2:])} {head}", size // len(heads)) for head in heads]
+    return [(f"{kind} {tuple(cache.shape[1:])} {heads}", size)]
+
+
+def _as_bytes(tensor: Tensor, blocks: int) -> Tensor:
+    if len(tensor) != blocks or not tensor.is_contiguous():
+        raise PluginError("A cache connector needs each of a layer's blocks to be contiguous.")
+    return tensor.view(blocks, -1).view(torch.uint8)

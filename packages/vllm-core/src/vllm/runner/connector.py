@@ -6,13 +6,13 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from vllm import checks
 from vllm.cache.transfer import BlockKey, Transfer, TransferReport
 from vllm.config import EngineConfig
 from vllm.config.fleet import ConnectorConfig
 from vllm.plugins.kinds import CACHE_CONNECTORS
+from vllm.runner.cache import GroupTensors
 from vllm.runner.feature import RunnerFeature
 
 if TYPE_CHECKING:
@@ -66,11 +66,8 @@ class CacheConnector(ABC):
         """
 
     @abstractmethod
-    def attach(self, groups: Sequence[Sequence[Tensor]], layout: str) -> None:
-        """Each group's tensors, as bytes: [blocks, bytes]. A stage may have none of some group.
-
-        Two ranks read each other's bytes alike only if their `layout` is the same.
-        """
+    def attach(self, groups: Sequence[GroupTensors]) -> None:
+        """The cache is there now. A key's first part is an index in `groups`."""
 
     @abstractmethod
     def open(self, namespace: bytes | None, erase: bool) -> Keys:
@@ -125,7 +122,8 @@ class Connecting(RunnerFeature):
         connector, futures = self.connector, self._futures
         assert connector is not None
         if not self._attached:
-            connector.attach(*self._cache.block_tensors())
+            width = self._config.parallel_config.tensor_parallel_size
+            connector.attach(self._cache.group_tensors(f"{self._rank % width}/{width}"))
             self._attached = True
         for number, method, args in transfers:
             futures[number] = getattr(connector, method)(*args)

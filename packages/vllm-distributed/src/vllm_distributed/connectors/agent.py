@@ -14,14 +14,16 @@ _POLL_SECONDS = 0.0002
 _IDLE_MICROSECONDS = 100_000  # Unless the network wakes the progress thread sooner.
 _MAX_PEERS = 256
 
+Span = tuple[int, int, int]  # An address here, one there, and a length.
+
 
 class Agent:
     """Safe in any thread. Each of NIXL's errors becomes a `ConnectionError`."""
 
-    def __init__(self, segments: Sequence[Tensor], page: int) -> None:
+    def __init__(self, segments: Sequence[Tensor]) -> None:
         import nixl
 
-        self._nixl, self._page, self._lock = nixl, page, threading.Lock()
+        self._nixl, self._lock = nixl, threading.Lock()
         # Not `nixl_agent`, whose progress thread never sleeps and so takes a whole core.
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
@@ -39,22 +41,21 @@ class Agent:
         self,
         peer: Any,
         metadata: bytes,
-        local: list[int],
-        remote: list[int],
+        spans: Sequence[Span],
         seconds: float,
         release: Callable[[], None],
     ) -> Iterator[None]:
-        """Entered once the `remote` pages are in the `local` ones.
+        """Entered once `spans` have been read.
 
         `release` is called after it is left, as soon as nothing more can be written to them.
         """
         nixl, handle, state = self._nixl, None, "DONE"
         try:
-            if local:
+            if spans:
                 with self._lock, _as_connection_error():
                     self._sweep()
                     state = "ERR"
-                    lists = ([(at, self._page, 0) for at in each] for each in (local, remote))
+                    lists = ([(span[side], span[2], 0) for span in spans] for side in (0, 1))
                     here, there = (nixl.nixlXferDList(nixl.DRAM_SEG, each) for each in lists)
                     name = self._meet(peer, metadata)
                     handle = self._agent.createXferReq(nixl.NIXL_READ, here, there, name, b"", [])

@@ -91,6 +91,12 @@ class HostCache:
                 self._idle.pop(entry.key, None)
             return entries
 
+    def hold(self, entries: Iterable[Entry]) -> None:
+        """Entries that are in use, until one more `release`."""
+        with self._lock:
+            for entry in entries:
+                entry.users += 1
+
     def release(self, entries: Sequence[Entry]) -> None:
         """The first of them will be the last to be evicted."""
         with self._lock:

@@ -1,62 +1,46 @@
 """`NixlConnector`: a server that decodes reads a prompt's blocks from the one that prefilled it."""
 
-import hmac
 import logging
 import os
-import secrets
 import socket
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import msgspec
 import torch
-from torch import Tensor
 
 from vllm.api import (
     BlockKey,
     ConnectorConfig,
     EngineConfig,
+    GroupTensors,
     PluginError,
     VLLMValidationError,
     checks,
 )
+from vllm_distributed.connectors import side_channel
 from vllm_distributed.connectors.agent import Agent
+from vllm_distributed.connectors.host import Entry
 from vllm_distributed.connectors.offloading import Keys, OffloadingConnector
 from vllm_distributed.connectors.peers import Peers
-from vllm_distributed.frames import listen, receive_frame, send_frame
+from vllm_distributed.connectors.side_channel import Ask, Offer, SideChannel
 
 logger = logging.getLogger(__name__)
 
-_DIAL_SECONDS = 3  # Also for the peer's answers, which need nothing of its engine.
-_READ_SECONDS = 30
-_THREADS = 16  # That fetch, and again that serve.
-_MESSAGE_BYTES = 2**26
+_THREADS = 16
 _MAX_RANKS = 1024
 _WARNING_SECONDS = 10  # Between warnings, since each request could cause one.
-
-
-class _Ask(msgspec.Struct):
-    token: str
-    namespace: bytes
-    keys: list[tuple[int, bytes]]
-
-
-class _Offer(msgspec.Struct):
-    refusal: str | None = None
-    agent: bytes = b""  # NIXL's metadata.
-    pages: list[tuple[int, list[int]]] = []  # A key's index, and its pages' addresses.
 
 
 class NixlConnector(OffloadingConnector):
     """Blocks go from host memory to host memory, and are found by their hashes.
 
-    So the prefill server keeps nothing for a request. It holds blocks still only while a peer's
-    connection is open, and confirms at the end that it did. Without that, they are a miss.
+    So the prefill server keeps nothing for a request. Each rank here takes its own layers and heads
+    from whichever ranks have them there.
     """
 
     @classmethod
@@ -106,137 +90,125 @@ class NixlConnector(OffloadingConnector):
             raise PluginError("NixlConnector needs the extra 'nixl' of vllm-distributed.")
         super().__init__(config, rank, device, block_bytes)
         self.count(nixl_num_failed_transfers=0, nixl_received_bytes=0)
-        self._ranks = config.parallel_config.world_size
+        self._place = rank / config.parallel_config.world_size
         self._peers, self._warned = Peers(self.settings.peers), -float("inf")
         self._fetchers = ThreadPoolExecutor(_THREADS, "vllm-fetch")
-        self._servers: list[threading.Thread] = []
         self._agent: Agent | None = None
-        self._listener: socket.socket | None = None
+        self._channel: SideChannel | None = None
         host = os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST", "").strip() or "127.0.0.1"
         if self.settings.role != "kv_consumer":
-            self._listen(host)
-        if Peers([host]).are_local() and self._peers.are_local():  # Then UCX needs no network.
+            self._channel = _listen(host, self.index)
+            self.address = self._channel.address
+        if (
+            Peers([host]).are_local() and self._peers.are_local()
+        ):  # Then UCX needs no network either.
             os.environ.setdefault("UCX_NET_DEVICES", socket.if_indextoname(1))
         if self.settings.role != "kv_producer" and not self.settings.peers:
             logger.warning("This server will fetch no KV cache: --kv-transfer-peers allows none.")
 
-    def attach(self, groups: Sequence[Sequence[Tensor]], layout: str) -> None:
-        super().attach(groups, layout)
-        self._agent = Agent(self.host.segments(), self.host.page)
-        for _ in range(_THREADS if self._listener else 0):
-            self._servers.append(threading.Thread(target=self._serve, daemon=True))
-            self._servers[-1].start()
+    def attach(self, groups: Sequence[GroupTensors]) -> None:
+        super().attach(groups)
+        self._pieces, self._agent = side_channel.pieces_of(groups), Agent(self.host.segments())
+        if self._channel is not None:
+            self._channel.start(self.host, self._pieces, self._agent.metadata)
+
+    def open(self, namespace: bytes | None, erase: bool) -> Keys:
+        self._shared_as = namespace
+        if self._channel is not None:
+            self._channel.namespace = namespace
+        return super().open(namespace, erase)
 
     def fetch(self, keys: list[BlockKey], params: Mapping[str, Any]) -> Keys:
-        generation, namespace = self.host.generation, self.namespace
+        generation, namespace = self.host.generation, self._shared_as
 
         def fetch() -> list[BlockKey]:
+            entries: dict[BlockKey, Entry] = {}
             try:
                 if namespace is None:
                     raise ConnectionError("This server's weights have been updated.")
-                if len(ranks := params["ranks"]) != self._ranks:
-                    raise ConnectionError(f"It has {len(ranks)} ranks, and this {self._ranks}.")
-                host, port, token = ranks[self.rank]
-                if not self._peers.allows(host, port):
-                    raise ConnectionError(f"--kv-transfer-peers doesn't allow {host!r}:{port}.")
-                with socket.create_connection((host, port), _DIAL_SECONDS) as connection:
-                    return self._fetch(connection, _Ask(token, namespace, keys), generation)
-            except (OSError, msgspec.DecodeError) as error:
+                whole = self._gather(params["ranks"], namespace, keys, entries, generation)
+                self.host.publish(entries[key] for key in whole)
+                self.count(nixl_received_bytes=sum(self.sizes[group] for group, _ in whole))
+                return whole
+            except (OSError, ValueError, LookupError, msgspec.DecodeError) as error:
                 self.count(nixl_num_failed_transfers=1)
                 if (now := time.monotonic()) > self._warned + _WARNING_SECONDS:
                     self._warned = now
                     logger.warning("Computing a prompt that another server prefilled: %s", error)
                 return []
+            finally:
+                self.host.release(list(entries.values()))
 
         return self._fetchers.submit(fetch)
 
     def close(self) -> None:
-        if self._listener is not None:
-            with suppress(OSError):
-                self._listener.shutdown(socket.SHUT_RDWR)
-            for thread in self._servers:
-                thread.join()
-            self._listener.close()
+        if self._channel is not None:
+            self._channel.close()
         self._fetchers.shutdown(cancel_futures=True)
         if self._agent is not None:
             self._agent.close()
         super().close()
 
-    def _listen(self, host: str) -> None:
-        first = checks.env_int("VLLM_NIXL_SIDE_CHANNEL_PORT", 5600)
-        port = first and first + self.index
-        try:
-            self._listener = listen(host, port)
-        except (OSError, OverflowError) as error:
-            raise VLLMValidationError(
-                f"NixlConnector can't listen on {host}:{port}: {error}. Choose another "
-                "VLLM_NIXL_SIDE_CHANNEL_HOST or VLLM_NIXL_SIDE_CHANNEL_PORT."
-            ) from error
-        port = self._listener.getsockname()[1]
-        # Only those whom the API has answered know the token.
-        self.address = host, port, secrets.token_hex(16)
+    def _gather(
+        self,
+        ranks: list[Any],
+        namespace: bytes,
+        keys: list[BlockKey],
+        entries: dict[BlockKey, Entry],
+        generation: int,
+    ) -> list[BlockKey]:
+        """Returns the keys of which every piece has come. It adds to `entries` as it needs them."""
+        lacking = {name for pieces in self._pieces for name in pieces}
+        first = int(self._place * len(ranks))  # The likeliest to have this rank's pieces.
+        for host, port, token in ranks[first:] + ranks[:first]:
+            if not self._peers.allows(host, port):
+                raise ConnectionError(f"--kv-transfer-peers doesn't allow {host!r}:{port}.")
+            with socket.create_connection((host, port), side_channel.ANSWER_SECONDS) as connection:
+                ask = Ask(token, namespace, keys, list(lacking))
+                offer = side_channel.request_offer(connection, ask)
+                concerned = [not each.keys().isdisjoint(offer.offsets) for each in self._pieces]
+                keys, sources = [], []
+                for index, key in enumerate(ask.keys):
+                    if concerned[key[0]] and index not in offer.pages:
+                        continue
+                    if concerned[key[0]] or not self.sizes[key[0]]:
+                        size = self.sizes[key[0]]
+                        if not (
+                            entry := entries.get(key) or self.host.reserve(key, size, generation)
+                        ):
+                            continue
+                        entries[key] = entry
+                        sources.append((entry, offer.pages.get(index, [])))
+                    keys.append(key)
+                self._read(connection, offer, sources)
+            if not (lacking := lacking - offer.offsets.keys()):
+                return keys
+        raise ConnectionError("Its attention backend differs, or with recurrent state its -tp.")
 
-    def _fetch(self, connection: socket.socket, ask: _Ask, generation: int) -> list[BlockKey]:
+    def _read(
+        self, connection: socket.socket, offer: Offer, sources: list[tuple[Entry, list[int]]]
+    ) -> None:
         assert self._agent is not None
-        send_frame(connection, msgspec.msgpack.encode(ask))
-        offer = msgspec.msgpack.decode(receive_frame(connection, _MESSAGE_BYTES), type=_Offer)
-        if offer.refusal is not None:
-            raise ConnectionError(f"It answered {offer.refusal!r:.200}.")
-        offered = dict(offer.pages)
-        entries, local, remote = [], [], []
-        for index in sorted(offered.keys() & range(len(ask.keys))):
-            key = ask.keys[index]
-            if (entry := self.host.reserve(key, self.sizes[key[0]], generation)) is None:
-                break
-            entries.append(entry)
-            local += self.host.addresses(entry)
-            remote += offered[index]
-        peer = connection.getpeername()[:2]
-        # A read that can't be stopped may yet write to those pages, so the agent releases them.
-        with self._agent.reading(
-            peer, offer.agent, local, remote, _READ_SECONDS, lambda: self.host.release(entries)
-        ):
-            send_frame(connection, b"")
-            receive_frame(connection, 0)  # It has held them still all along.
-            self.host.publish(entries)
-        self.count(nixl_received_bytes=sum(self.sizes[entry.key[0]] for entry in entries))
-        return [entry.key for entry in entries]
+        plans = [list(side_channel.stretches(x, offer, self.host.page)) for x in self._pieces]
+        spans, entries = [], [entry for entry, _ in sources]
+        for entry, there in sources:
+            here = self.host.addresses(entry)
+            spans += [(here[a] + i, there[b] + j, n) for a, i, b, j, n in plans[entry.key[0]]]
+        self.host.hold(entries)  # A read that has timed out may yet write to them.
+        release, peer = partial(self.host.release, entries), connection.getpeername()[:2]
+        with self._agent.reading(peer, offer.agent, spans, side_channel.HOLD_SECONDS, release):
+            side_channel.confirm_held(connection)
 
-    def _serve(self) -> None:
-        assert self._listener is not None
-        while True:
-            try:
-                connection, _ = self._listener.accept()
-            except ConnectionError:
-                continue
-            except OSError:
-                return
-            with connection, suppress(OSError, msgspec.DecodeError):
-                connection.settimeout(_DIAL_SECONDS)
-                message = receive_frame(connection, _MESSAGE_BYTES)
-                self._offer(connection, msgspec.msgpack.decode(message, type=_Ask))
 
-    def _offer(self, connection: socket.socket, ask: _Ask) -> None:
-        assert self._agent is not None
-        generation, refusal = self.host.generation, None
-        if not hmac.compare_digest(ask.token.encode(), self.address[2].encode()):
-            refusal = "remote_engine_id is not this server's, which may have restarted"
-        elif ask.namespace != self.namespace:
-            refusal = "our weights, dtypes, context lengths, block sizes, devices or ranks differ"
-        if refusal is not None:
-            return send_frame(connection, msgspec.msgpack.encode(_Offer(refusal)))
-        entries = self.host.acquire(ask.keys, generation)
-        try:
-            places = {key: index for index, key in enumerate(ask.keys)}
-            pages = [(places[entry.key], self.host.addresses(entry)) for entry in entries]
-            send_frame(
-                connection, msgspec.msgpack.encode(_Offer(None, self._agent.metadata, pages))
-            )
-            connection.settimeout(_READ_SECONDS)
-            receive_frame(connection, 0)
-            send_frame(connection, b"")
-        finally:
-            self.host.release(entries)
+def _listen(host: str, index: int) -> SideChannel:
+    first = checks.env_int("VLLM_NIXL_SIDE_CHANNEL_PORT", 5600)
+    try:
+        return SideChannel(host, first and first + index)
+    except (OSError, OverflowError) as error:
+        raise VLLMValidationError(
+            f"NixlConnector can't listen on {host}:{first + index}: {error}. Choose another "
+            "VLLM_NIXL_SIDE_CHANNEL_HOST or VLLM_NIXL_SIDE_CHANNEL_PORT."
+        ) from error
 
 
 def _read_address(fields: list[tuple[str, Any]]) -> list[Any]:

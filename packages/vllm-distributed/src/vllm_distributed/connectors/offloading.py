@@ -12,9 +12,8 @@ from hashlib import sha256
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from vllm.api import BlockKey, CacheConnector, ConnectorConfig, EngineConfig, checks
+from vllm.api import BlockKey, CacheConnector, ConnectorConfig, EngineConfig, GroupTensors, checks
 from vllm_distributed.connectors.copier import Copier, steps_so_far
 from vllm_distributed.connectors.disk import DiskCache
 from vllm_distributed.connectors.host import Entry, HostCache, page_bytes
@@ -68,16 +67,17 @@ class OffloadingConnector(CacheConnector):
         self._writer = ThreadPoolExecutor(1, "vllm-write")
         self._readers = ThreadPoolExecutor(_READ_THREADS, "vllm-read")
         self._counting = threading.Lock()
-        self.namespace: bytes | None = None  # It covers this rank and its layout too.
+        self._namespace: bytes | None = None  # It covers what this rank keeps of a block too.
 
-    def attach(self, groups: Sequence[Sequence[Tensor]], layout: str) -> None:
-        self._groups, self._layout = groups, f"{self.rank} {layout}".encode()
-        self.sizes = [sum(tensor.shape[1] for tensor in tensors) for tensors in groups]
+    def attach(self, groups: Sequence[GroupTensors]) -> None:
+        self._groups = [group.tensors for group in groups]
+        self._layout = repr([group.pieces for group in groups]).encode()
+        self.sizes = [sum(size for _, size in group.pieces) for group in groups]
         self.host = HostCache(self._capacity, self._page, self._device)
 
     def open(self, namespace: bytes | None, erase: bool) -> Keys:
         self.host.clear()
-        self.namespace = namespace = namespace and sha256(namespace + self._layout).digest()
+        self._namespace = namespace = namespace and sha256(namespace + self._layout).digest()
 
         def kept(disk: DiskCache, namespace: bytes) -> list[BlockKey]:
             if not erase:
@@ -138,7 +138,7 @@ class OffloadingConnector(CacheConnector):
         return self._loaders.submit(load)
 
     def forget(self, keys: list[BlockKey]) -> Keys:
-        namespace = self.namespace
+        namespace = self._namespace
 
         def forget() -> list[BlockKey]:
             self.host.drop(keys)
@@ -148,7 +148,7 @@ class OffloadingConnector(CacheConnector):
         return self._storer.submit(forget)
 
     def take_dropped(self) -> list[BlockKey]:
-        disk, namespace, keys = self._disk, self.namespace, []
+        disk, namespace, keys = self._disk, self._namespace, []
         for evicted in self.host.evicted, disk.evicted if disk else None:
             while evicted:
                 keys.append(evicted.popleft())
@@ -170,7 +170,7 @@ class OffloadingConnector(CacheConnector):
 
     def _now(self) -> tuple[Any, int, bytes | None]:
         """What a transfer must remember of the time that it was asked for."""
-        return steps_so_far(self._device), self.host.generation, self.namespace
+        return steps_so_far(self._device), self.host.generation, self._namespace
 
     def _copy(self, way: str, pairs: list[tuple[Entry, int]], after: Any) -> None:
         copier, began = self._in if way == "load" else self._out, time.perf_counter()
