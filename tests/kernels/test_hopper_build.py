@@ -7,7 +7,7 @@ import torch
 
 from vllm.api import AttentionSpec, MLASpec, Retention, Routing
 from vllm_kernels_cuda.hopper import chain
-from vllm_kernels_cuda.hopper.attention import HopperAttention
+from vllm_kernels_cuda.hopper.attention import HopperAttention, InvariantAttention
 from vllm_kernels_cuda.hopper.gemm import Gemm
 from vllm_kernels_cuda.hopper.kernel import SHARED_BYTES, kernel
 from vllm_kernels_cuda.hopper.matmul import MatmulSpec
@@ -43,15 +43,19 @@ _WINDOWED = {"retention": Retention(128), "sinks": True, "value_norm": True, "ro
 
 
 @pytest.mark.parametrize(
-    "options",
-    [_WINDOWED | {"head_dim": 256}, _WINDOWED | {"cache_dtype": torch.float8_e4m3fn}],
-    ids=["wide", "fp8"],
+    ("backend", "options"),
+    [
+        (HopperAttention, _WINDOWED | {"head_dim": 256}),
+        (HopperAttention, _WINDOWED | {"cache_dtype": torch.float8_e4m3fn}),
+        pytest.param(InvariantAttention, _WINDOWED, marks=pytest.mark.thorough),
+    ],
+    ids=["wide", "fp8", "invariant"],
 )
-def test_attention_builds(options, platform):
+def test_attention_builds(backend, options, platform):
     sizes = {"num_heads": 28, "num_kv_heads": 4, "head_dim": 128, "rotary_dim": 128}
     rest = {"scale": 0.1, "qk_norm_eps": 1e-6, "block_size": 64, "max_num_seqs": 4}
     spec = AttentionSpec(**sizes | rest | options, dtype=torch.bfloat16)
-    attention = HopperAttention(spec, platform)
+    attention = backend(spec, platform)
     assert_built(
         attention._prefill_kernel, attention._verify_kernel, *attention._decode_kernels.values()
     )

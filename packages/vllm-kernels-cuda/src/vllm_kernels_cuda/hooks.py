@@ -1,6 +1,6 @@
 """Offers this package's kernels to the cards that can run them."""
 
-from vllm.api import Op, Platform, hookimpl
+from vllm.api import Op, Platform, hookimpl, wants_batch_invariance
 from vllm_kernels_cuda.platform import CudaPlatform
 
 
@@ -8,6 +8,21 @@ from vllm_kernels_cuda.platform import CudaPlatform
 def vllm_kernels(platform: Platform) -> list[type[Op]]:
     if not (isinstance(platform, CudaPlatform) and platform.is_hopper):
         return []
+    return _invariant_kernels() if wants_batch_invariance() else _fastest_kernels()
+
+
+def _invariant_kernels() -> list[type[Op]]:
+    from vllm_kernels_cuda.hopper import invariant
+
+    return [
+        invariant.HopperInvariantActivatedLinear,
+        invariant.HopperInvariantFP4Experts,
+        invariant.HopperInvariantFP8Linear,
+        invariant.HopperInvariantLinear,
+    ]
+
+
+def _fastest_kernels() -> list[type[Op]]:
     from vllm_kernels_cuda.hopper.chained import (
         HopperMultiply,
         HopperNorm,

@@ -1,6 +1,6 @@
 """Offers this package's kernels to every GPU platform."""
 
-from vllm.api import Op, Platform, hookimpl
+from vllm.api import Op, Platform, hookimpl, wants_batch_invariance
 from vllm_kernels_triton.platform import GpuPlatform
 
 
@@ -16,6 +16,7 @@ def vllm_kernels(platform: Platform) -> list[type[Op]]:
         gates,
         gather,
         grid_rope,
+        invariant,
         linear,
         logits_processors,
         lora,
@@ -28,31 +29,46 @@ def vllm_kernels(platform: Platform) -> list[type[Op]]:
         state,
     )
 
-    return [
+    by_token: list[type[Op]] = [  # Each token gets the same arithmetic in any batch.
         activation.TritonActivation,
         cutoff.TritonCutoff,
-        delta.TritonDeltaRule,
         gates.TritonGatedNorm,
         gates.TritonSigmoidGate,
         gates.TritonSplitGates,
         logits_processors.TritonMask,
         logits_processors.TritonPenalty,
-        experts.TritonExperts,
-        experts.TritonRoute,
         gather.TritonGather,
         gather.TritonPendingTokens,
         grid_rope.TritonGridRope,
-        linear.TritonActivatedLinear,
-        linear.TritonLinear,
-        lora.TritonLora,
         multiply.TritonMultiply,
         norm.TritonNorm,
         qk_norm.TritonWideQKNorm,
         quantized.TritonQuantizedActivatedLinear,
+        sampling.TritonSample,
+    ]
+    if wants_batch_invariance():
+        return [
+            *by_token,
+            invariant.InvariantActivatedLinear,
+            invariant.InvariantExperts,
+            invariant.InvariantLinear,
+            invariant.InvariantLogprobs,
+            invariant.InvariantQuantizedExperts,
+            invariant.InvariantQuantizedLinear,
+            invariant.InvariantRoute,
+            invariant.InvariantScale,
+        ]
+    return [
+        *by_token,
+        delta.TritonDeltaRule,
+        experts.TritonExperts,
+        experts.TritonRoute,
+        linear.TritonActivatedLinear,
+        linear.TritonLinear,
+        lora.TritonLora,
         quantized.TritonQuantizedExperts,
         quantized.TritonQuantizedLinear,
         sampling.TritonLogprobs,
-        sampling.TritonSample,
         ssd.TritonSSD,
         state.TritonConvolution,
         state.TritonScan,

@@ -6,6 +6,7 @@ from vllm.api._lazy import export
 
 if TYPE_CHECKING:
     from vllm.cache.spec import NULL_BLOCK as NULL_BLOCK
+    from vllm.config.environment import wants_batch_invariance as wants_batch_invariance
     from vllm.ops.attention import AttentionBackend as AttentionBackend
     from vllm.ops.attention import AttentionSpec as AttentionSpec
     from vllm.ops.attention import AttentionWeights as AttentionWeights

@@ -4,6 +4,10 @@
 // slots may hold NaN, so a page with only n keys is read from row n - PAGE: TMA fills
 // the start of the tile with zeros, and the keys end up at its end.
 //
+// If INVARIANT, a query's bits don't depend on which kernel has it, or on where the keys stop. Both
+// kernels then take its pages one by one, in order, and a key keeps its place in the tile: the map
+// has a plane that starts at each row, so a read can begin n rows before the end of one.
+//
 // If CACHED is defined, the cache holds that 8-bit type, and the matmuls are in float16, to which
 // one instruction upcasts two such values. A key or a value then arrives as one row of a tile.
 
@@ -18,6 +22,10 @@
 #ifndef WINDOW  // The keys that a query sees, or 0 for all. If CHUNKED, it doesn't slide.
 #define WINDOW 0
 #define CHUNKED 0
+#endif
+
+#ifndef INVARIANT
+#define INVARIANT 0
 #endif
 
 #include "ptx.cuh"
@@ -35,7 +43,7 @@ INLINE int first_visible(int position) {
   return CHUNKED ? position - position % max(WINDOW, 1) : max(position + 1 - WINDOW, 0);
 }
 
-// The rows of zeros before the keys of `page`, when keys stop at `end`.
+// The rows of zeros in the tile of `page`, when keys stop at `end`.
 INLINE int page_shift(int page, int end) { return min(max((page + 1) * PAGE - end, 0), PAGE); }
 
 #ifdef CACHED
@@ -64,8 +72,10 @@ constexpr int LOADED_SLICES = SLICES;
 template <int KEYS>
 INLINE void load_page(
     u32 to, const TensorMap& cache, int plane, int shift, Barrier& full, u64 policy) {
+  int row = INVARIANT ? shift : -shift;
+  if (INVARIANT) plane = plane * PAGE - shift;
   UNROLL for (int slice = 0; slice < LOADED_SLICES; slice++)
-    tma_load(to + slice * KEYS * ROW_BYTES, cache, plane, -shift, slice * 64, full, policy);
+    tma_load(to + slice * KEYS * ROW_BYTES, cache, plane, row, slice * 64, full, policy);
 }
 
 INLINE float row_sum(float x) {
@@ -86,7 +96,9 @@ struct Softmax {
   }
 
   // Straight after `reset`. A sink is a score whose value is zero.
-  INLINE void add_sink(int row, float sink) { row_max[row] = sink * LOG2_E, total[row] = 0.25f; }
+  INLINE void add_sink(int row, float sink) {
+    row_max[row] = __fmul_rn(sink, LOG2_E), total[row] = 0.25f;
+  }
 
   // Starts `scores = queries keys^T`. The queries' tile has QUERY_ROWS rows.
   template <int QUERY_ROWS>
@@ -102,7 +114,7 @@ struct Softmax {
   // Hides the keys that a row doesn't see, and the zeros of pages that stop short of `end`.
   INLINE void mask(int first_page, int end, int position0, int position1) {
     UNROLL for (int page = 0; page < KEYS / PAGE; page++) {
-      int own = threadIdx.x % 4 * 2, shift = page_shift(first_page + page, end);
+      int own = threadIdx.x % 4 * 2, shift = INVARIANT ? 0 : page_shift(first_page + page, end);
       int base = (first_page + page) * PAGE - shift + own;
       UNROLL for (int i = 0; i < PAGE / 2; i++) {
         int column = i / 4 * 8 + i % 2, position = i / 2 % 2 ? position1 : position0;

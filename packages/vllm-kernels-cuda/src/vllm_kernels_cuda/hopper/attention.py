@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from vllm.api import (
     Platform,
     Staging,
 )
-from vllm_kernels_cuda.hopper.kernel import TYPES, Kernel, kernel, tensor_map
+from vllm_kernels_cuda.hopper.kernel import TYPES, Kernel, kernel, sliding_map, tensor_map
 from vllm_kernels_cuda.platform import CudaPlatform
 from vllm_kernels_triton.attention.prefill import plan_q_tiles
 from vllm_kernels_triton.attention.store import store_step
@@ -41,24 +41,25 @@ class Plan(NamedTuple):
 
 
 def share_pages(
-    pages: np.ndarray, heads: int, wave: int, waves: int, least: int = _MIN_PAGES
+    pages: np.ndarray, heads: int, wave: int, waves: int, least: int | None = _MIN_PAGES
 ) -> np.ndarray:
     """Each block's first page and its request, and then the end: int [wave * waves + 1, 2].
 
     Pages are numbered by request, then head. `wave` blocks run at once. Some finish late, so where
     there is enough work, smaller waves follow to even that out. Idle blocks come last.
+    A block gets at `least` so many pages, or with None, only whole heads.
     """
     ends = (pages * heads).cumsum()
     total = int(ends[-1]) if len(ends) else 0
     later = [size for size in _LATER_PAGES[: waves - 1] if total >= 2 * size * wave]
     first = total - wave * sum(later)
-    busy = min(wave, -(-first // least))
+    busy = min(wave, -(-first // (least or 1)))
     sizes = np.repeat(later, wave).astype(int)
     cuts = np.append(np.arange(busy) * first // max(busy, 1), first + sizes.cumsum() - sizes)
     requests = ends.searchsorted(cuts, side="right")
     # A cut near the start or the end of a head moves there, which saves a merge.
     size = pages[requests]
-    into, reach = (cuts - ends[requests]) % size, least // 2
+    into, reach = (cuts - ends[requests]) % size, (least or size) // 2
     cuts = np.unique(cuts - np.where(into <= reach, into, (into - size) * (size - into <= reach)))
     bounds = np.full((wave * waves + 1, 2), total)
     bounds[: len(cuts), 0], bounds[: len(cuts), 1] = cuts, ends.searchsorted(cuts, side="right")
@@ -66,14 +67,15 @@ def share_pages(
 
 
 @lru_cache(maxsize=16)
-def _shared_pages(pages: bytes, heads: int, wave: int, waves: int, least: int) -> np.ndarray:
+def _shared_pages(pages: bytes, heads: int, wave: int, waves: int, least: int | None) -> np.ndarray:
     """With few requests, most steps have the pages of the one before."""
     return share_pages(np.frombuffer(pages, np.int32), heads, wave, waves, least)
 
 
 class HopperAttention(AttentionBackend):
     capturable = True
-    options = ("cache_dtype", "sinks", "chunked", "value_norm")
+    options: ClassVar[tuple[str, ...]] = ("cache_dtype", "sinks", "chunked", "value_norm")
+    _invariant = False
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
         super().__init__(spec, platform)
@@ -85,10 +87,11 @@ class HopperAttention(AttentionBackend):
         # The kernel for an 8-bit cache declares the room for its queries itself.
         self._decode_bytes = _DECODE_BYTES - (group // 4 * 1024 if spec.cache_dtype else 0)
         keys, columns = (64, 64) if spec.head_dim > 128 else (128, spec.head_dim)
-        self._prefill_kernel = self._kernel("prefill", keys)
+        self._prefill_kernel = self._kernel("prefill", _PAGE if self._invariant else keys)
         tiles = (_QUERIES + 4 * keys) * 2 * spec.head_dim  # Then the results, and alignment.
         self._prefill_bytes = tiles + _QUERIES * (2 * columns + 16) + 1024
-        self._decode_kernels = {stores: self._decode_kernel(stores) for stores in (False, True)}
+        fusions = {False, not self._invariant}  # Whether the decode kernel writes the cache.
+        self._decode_kernels = {stores: self._decode_kernel(stores) for stores in fusions}
         self._draft_tokens = 1 if spec.cache_dtype else _MAX_QUERIES // group  # To a query tile.
         shape = 2 * self._blocks, self._draft_tokens * group, spec.head_dim + 4
         self._partials = torch.empty(shape, device=device)
@@ -131,6 +134,7 @@ class HopperAttention(AttentionBackend):
             WINDOW=spec.retention.window or 0,
             CHUNKED=int(spec.chunked),
             SINKS=int(spec.sinks),
+            INVARIANT=int(self._invariant),
             SCALE=f"{spec.scale * math.log2(math.e)!r}f",
             **constants,
         )
@@ -168,18 +172,23 @@ class HopperAttention(AttentionBackend):
         skipped = self.spec.first_visible(position) // _PAGE
         if shape.verifying and self._draft_tokens > 1:
             token, position = token + (count << 16), position + count
+        elif self._invariant:
+            position = position + 1
         pages = np.maximum(-(-position // _PAGE) - skipped, 1, dtype=np.int32)
+        if self._invariant:  # The longest go first, since no other block can help with one.
+            order = np.argsort(-pages)
+            token, row, position, pages = token[order], row[order], position[order], pages[order]
         requests = token, row, position, (pages.cumsum() - pages) * heads
         max_requests, max_q_tiles = self._capacity(shape.tokens)
         waves = 1 + len(_LATER_PAGES) if shape.tokens >= 16 else 1  # Even an idle block takes time.
         wave, least = self._wave, _MIN_PAGES
         if shape.tokens == 1:  # A chain has the other half of each SM.
             wave, least = self.tuning.sms, _MIN_PAGES_ALONE
-        plan = Plan(
-            layout,
-            staging.ints(np.stack(requests, 1), 4 * max_requests),
-            staging.ints(_shared_pages(pages.tobytes(), heads, wave, waves, least)),
+        bounds = _shared_pages(
+            pages.tobytes(), heads, wave, waves, None if self._invariant else least
         )
+        staged = staging.ints(np.stack(requests, 1), 4 * max_requests)
+        plan = Plan(layout, staged, staging.ints(bounds))
         if shape.decode_only or shape.verifying:
             return plan
         many = counts > 1
@@ -189,16 +198,17 @@ class HopperAttention(AttentionBackend):
             q_tile_count=staging.ints(np.array([len(q_tiles)])),
         )
 
+    def _page_map(self, cache: Tensor) -> bytes:
+        return tensor_map(cache.view(-1, _PAGE, self.spec.head_dim), _PAGE)
+
     def forward(self, qkv: Tensor, weights: AttentionWeights, cache: Tensor, plan: Plan) -> Tensor:
         spec, layout, qkv = self.spec, plan.layout, qkv.contiguous()
-        table, decode_only = layout.device_table, layout.shape.decode_only
+        table, fused = layout.device_table, layout.shape.decode_only and not self._invariant
         out = qkv.new_empty(len(qkv), spec.num_heads * spec.head_dim)
-        pages = tensor_map(cache.view(-1, _PAGE, spec.head_dim), _PAGE)
-        if not decode_only:
+        pages = self._page_map(cache)
+        if not fused:
             store_step(spec, self.tuning, qkv, weights, cache, layout)
-        decode = (
-            self._verify_kernel if layout.shape.verifying else self._decode_kernels[decode_only]
-        )
+        decode = self._verify_kernel if layout.shape.verifying else self._decode_kernels[fused]
         decode.launch(
             (len(plan.bounds) // 2 - 1, 1, 1),
             threads=160,
@@ -240,3 +250,14 @@ class HopperAttention(AttentionBackend):
                 ints=[table.shape[1]],
             )
         return out
+
+
+class InvariantAttention(HopperAttention):
+    """The same bits in any step. With no split-KV, it is slow on a few long requests."""
+
+    options = ("sinks", "chunked", "value_norm")
+    _invariant = True
+
+    def _page_map(self, cache: Tensor) -> bytes:
+        row_bytes = self.spec.head_dim * cache.itemsize
+        return sliding_map(cache.data_ptr(), cache.nbytes // row_bytes, row_bytes, _PAGE)

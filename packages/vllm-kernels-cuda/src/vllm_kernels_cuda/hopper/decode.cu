@@ -23,7 +23,7 @@ INLINE char* query_part(char* tile, int q_row, int part) {
 // Puts the split's queries in their tile, and the new key and value in `own`.
 INLINE void prepare(const Arguments& a, const Split& p, char* tile) {
   int slot = STORES ? a.slots[p.token] : 0;
-  if (TOKENS > 1) {
+  if (IN_CACHE) {
     UNROLL for (int first = 0; first < Q_ROWS; first += 128 / LANES) {
       int row = first + threadIdx.x / LANES, part = threadIdx.x % LANES;
       u64 start = u64(p.token + row / GROUP) * QKV_WIDTH + (p.head * GROUP + row % GROUP) * DIM;
@@ -133,7 +133,7 @@ INLINE void attend(const Arguments& a, char* memory) {
     if (SINKS && p.last == p.pages)
       UNROLL for (int row = 0; row < ROWS; row++)
         s.add_sink(row, a.sinks[p.head * GROUP + query_row(row) % GROUP]);
-    if (TOKENS == 1 && p.last == p.pages) start_from_own(s, memory);
+    if (!IN_CACHE && p.last == p.pages) start_from_own(s, memory);
     int count = __shfl_sync(~0u, p.last - p.first, 0);
     NO_UNROLL for (int i = 0; i < count; i++) {
       u32 keys = arrived();

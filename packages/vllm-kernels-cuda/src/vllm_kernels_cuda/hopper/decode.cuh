@@ -4,7 +4,8 @@
 // streams a run of them. Where a head's pages span blocks, the last to finish merges them.
 // If STORES, the kernel also normalizes and rotates the new token, and writes it to the cache.
 // With TOKENS above 1, a request brings up to that many draft tokens, all in the cache already, and
-// its keys are read once for all of them. Its position is then the one after the last.
+// its keys are read once for all of them. Its position is then the one after the last. If INVARIANT
+// a lone token is in the cache too, and no head's pages span blocks.
 //
 // A file that includes this one defines `attend`, and PAGES_AT: the bytes that it keeps for itself.
 
@@ -33,6 +34,7 @@ constexpr int STAGE_BYTES = STAGE_TILES * TILE_BYTES;
 constexpr int STAGES = (SHARED_BYTES - 1024 - PAGES_AT) / STAGE_BYTES;
 constexpr int Q_ROWS = TOKENS * GROUP;  // The queries that share a KV head.
 constexpr int ROWS = Q_ROWS > 8 && DIM <= 128 ? 2 : 1;  // Of a thread's two, those with a query.
+constexpr bool IN_CACHE = TOKENS > 1 || INVARIANT;  // The step's own keys and values.
 constexpr int PARTIAL = DIM + 4;  // A result, and its log-sum-exp.
 
 __shared__ Barrier full[STAGES], empty[STAGES];
@@ -58,7 +60,7 @@ struct Split {
     last = min(pages, first + stop - number);
     return true;
   }
-  INLINE int earliest() const { return position - (TOKENS > 1 ? tokens : 0); }  // Of its tokens.
+  INLINE int earliest() const { return position - (IN_CACHE ? tokens : 0); }  // Of its tokens.
   INLINE void advance() { number += last - first, request += head == KV_HEADS - 1; }
 };
 

@@ -122,6 +122,13 @@ def _contiguous_map(
     return _encode_map(address, sizes, strides, [box_bytes // 2, box_rows, 1][: len(shape)])
 
 
+@lru_cache(maxsize=1024)
+def sliding_map(address: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
+    """A contiguous matrix as planes of `box_rows` rows, one of which starts at each row."""
+    sizes = [row_bytes // 2, box_rows, rows - box_rows + 1]
+    return _encode_map(address, sizes, [row_bytes, row_bytes], [64, box_rows, 1])
+
+
 def sliced_map(matrix: Tensor, box_rows: int, box_slices: int) -> bytes:
     """A contiguous matrix as [slices of 128 bytes, rows, 128 bytes].
 

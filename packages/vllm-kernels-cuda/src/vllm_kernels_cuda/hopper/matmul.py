@@ -1,6 +1,6 @@
 """Launches `matmul.cu`, the split-K matmul for few tokens."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,6 +56,7 @@ class Matmuls:
         self.sms = sms = card.multi_processor_count
         self.table = TilingTable(card.name, sms)
         self.in_use: dict[MatmulSpec, Tilings] = {}
+        self.unsplit: dict[object, Any] = {}  # Those for batch invariance.
         self._partials = torch.empty(sms * SHARED_BYTES, dtype=torch.uint8, device=device)
         self._counters = torch.zeros(sms, dtype=torch.int32, device=device)
 

@@ -5,8 +5,8 @@
 // tensor cores, so that one's softmax runs beside the other's matmuls. Three more warps upcast an
 // 8-bit cache's tiles where they land.
 
-constexpr int QUERIES = 128, KEYS = DIM > 128 ? 64 : 128, PAGES = KEYS / PAGE;
-constexpr int STAGES = 2, WARPS = 8;
+constexpr int QUERIES = 128, KEYS = DIM > 128 || INVARIANT ? 64 : 128, PAGES = KEYS / PAGE;
+constexpr int STAGES = DIM <= 128 && INVARIANT ? 4 : 2, WARPS = 8;
 constexpr int KEY_BYTES = KEYS * KEY_DIM * 2, TILE_BYTES = KEYS * DIM * 2;
 constexpr int KEYS_AT = QUERIES * KEY_DIM * 2, VALUES_AT = KEYS_AT + STAGES * KEY_BYTES;
 constexpr int OUT_AT = VALUES_AT + STAGES * TILE_BYTES;

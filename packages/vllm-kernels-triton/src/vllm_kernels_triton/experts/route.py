@@ -8,7 +8,6 @@ from torch import Tensor
 from vllm.api import RouteOp
 from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
 
-_FEW_TOKENS = 1024  # Up to here the matmul uses split-K, to occupy more SMs.
 _SPLITS = 8
 _TAKEN = tl.constexpr(-(2**31))
 
@@ -127,6 +126,8 @@ def _choose_experts(
 
 
 class TritonRoute(TritonOp, RouteOp):
+    _few_tokens: float = 1024  # Up to here the matmul uses split-K, to occupy more SMs.
+
     def __call__(
         self,
         x: Tensor,
@@ -137,7 +138,7 @@ class TritonRoute(TritonOp, RouteOp):
         scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         routing, width = self.routing, triton.next_power_of_2(self.routing.experts)
-        if len(x) <= _FEW_TOKENS:
+        if len(x) <= self._few_tokens:
             tokens, rows, depth = 16, 16, 512 // self.dtype.itemsize
             splits = min(_SPLITS, triton.cdiv(self.size, depth))
         else:

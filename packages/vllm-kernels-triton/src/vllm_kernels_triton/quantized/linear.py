@@ -59,6 +59,8 @@ class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
     Activations are never rounded to FP4.
     """
 
+    _split_k = True
+
     def refusal(self) -> str | None:
         scheme = self.scheme
         if self.dtype.itemsize != 2:
@@ -155,7 +157,7 @@ class TritonQuantizedLinear(TritonOp, QuantizedLinearOp):
         )
         out = x.new_empty(len(x), self.out_features // (1 + gated))
         tiles = triton.cdiv(self.out_features, rows) * triton.cdiv(len(x), tokens)
-        quantized_matmul[tiles, splits if len(x) <= size else 1](
+        quantized_matmul[tiles, splits if self._split_k and len(x) <= size else 1](
             *self.input_arguments(x),
             tuple(weights.packed),
             weights.bias,
