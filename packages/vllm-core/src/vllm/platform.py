@@ -61,6 +61,8 @@ class Platform(ABC):
     cards: ClassVar[Sequence[Card]] = ()  # That `vllm plan` knows by name.
     # Whether its kernels give a request the same bits in any batch. See `batch_variance` too.
     batch_invariant: ClassVar[bool] = False
+    # Whether it has `release`. If not, an engine sleeps by closing, and wakes by starting again.
+    can_release: ClassVar[bool] = False
     device: torch.device
 
     @classmethod
@@ -150,6 +152,18 @@ class Platform(ABC):
     def batch_variance(self, step: Callable[[], torch.Tensor]) -> str | None:
         """If `batch_invariant`: what in `step` isn't the work of such kernels, if anything."""
         return None
+
+    def release(self, tensors: Sequence[torch.Tensor], keep: bool) -> Callable[[], None]:
+        """Give back their memory, until the function returned is called.
+
+        Their values come back too if `keep`. That function raises `NotEnoughMemoryError`, and can
+        be called again, if they no longer fit.
+        """
+        raise NotImplementedError
+
+    def drop_graphs(self) -> bool:
+        """Before `release`, if that moves tensors: free all graphs, and return True."""
+        return False
 
     def tune(self) -> str:
         """Time the settings of the kernels bound so far, save the best, and say what was done."""

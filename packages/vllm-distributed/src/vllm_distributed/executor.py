@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from socket import socketpair
 from typing import Any, NoReturn
 
+import cloudpickle
+
 from vllm.api import (
     AdapterTargets,
     EngineConfig,
@@ -82,6 +84,7 @@ class RanksExecutor(Executor):
     """Sends each rank the plan, which holds only what has changed since the step before."""
 
     supports_logits_processors = False
+    has_controls = True
     make_ranks: Callable[[], Ranks]
 
     def __init__(self, config: EngineConfig) -> None:
@@ -130,6 +133,27 @@ class RanksExecutor(Executor):
         if self._overlaps:  # The rank must start the next step before it waits for this one.
             return lambda: self._ask(self._samplers[0], "result", self._seconds)()
         return self._ask(self._samplers[0], "result", self._seconds)
+
+    def on_ranks(self, method: str, *args: Any, timeout: float | None = None) -> list[Any]:
+        """Ranks that outlast `timeout` can't be called back, so that ends the engine."""
+        self.check()
+        self._guarded(self._ranks.tell, self._all, "control", cloudpickle.dumps((method, args)))
+        waits = [self._guarded(self._ranks.ask, rank, "outcome") for rank in self._all]
+        try:
+            answers = [wait(timeout) for wait in waits]
+        except TimeoutError:
+            self._ranks.kill()
+            raise RankError(f"The ranks did not answer in {timeout} s.") from None
+        except Exception as error:
+            self._fail(error)
+        except BaseException:  # The answers would be taken for those of the next call.
+            self._ranks.kill()
+            raise
+        outcomes = list(map(cloudpickle.loads, answers))
+        for _, failure in outcomes:
+            if failure is not None:
+                raise failure
+        return [result for result, _ in outcomes]
 
     def check(self) -> None:
         if self._monitor.failure is not None:

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import cloudpickle
 import torch.distributed as dist
 
 from vllm.api import (
@@ -14,6 +15,7 @@ from vllm.api import (
     EngineConfig,
     Links,
     Platform,
+    RankControl,
     StepPlan,
     StepResult,
     TokenMasks,
@@ -34,8 +36,12 @@ class Loaded(NamedTuple):
 
 
 class Worker:
-    def __init__(self, config: EngineConfig, platform: Platform, links: Links) -> None:
+    def __init__(
+        self, config: EngineConfig, platform: Platform, links: Links, local_rank: int = 0
+    ) -> None:
         self._runner = rank_runner(config, platform, links)
+        self._rank = links.rank
+        self._control = RankControl(config, platform, self._runner, links.rank, local_rank)
         self._last_stage = links.stage is None or links.stage.index == links.stage.count - 1
 
     def loaded(self) -> Loaded:
@@ -58,6 +64,27 @@ class Worker:
         """Of the step that was sampled last."""
         return self._wait()
 
+    def control(self, call: bytes) -> None:
+        """Its errors are the caller's to handle, so they wait for `outcome` as a result does."""
+        try:
+            method, args = cloudpickle.loads(call)
+            self._outcome = cloudpickle.dumps((getattr(self._control, method)(*args), None))
+        except Exception as error:
+            self._outcome = cloudpickle.dumps((None, _portable(self._rank, error)))
+
+    def outcome(self) -> bytes:
+        return vars(self).pop("_outcome")
+
+
+def _portable(rank: int, error: Exception) -> Exception:
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    try:
+        copy = cloudpickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.add_note(f"On rank {rank}:\n{trace}")
+    return copy
+
 
 def start_worker(config: EngineConfig, rank: int, index: int, count: int, store: Any) -> Worker:
     """In a process that is this rank's alone, as number `index` of its machine's `count`."""
@@ -69,7 +96,7 @@ def start_worker(config: EngineConfig, rank: int, index: int, count: int, store:
     dist.init_process_group(
         platform.collectives, store=store, rank=rank, world_size=parallel.world_size
     )
-    return Worker(config, platform, Links(config, platform, rank, store))
+    return Worker(config, platform, Links(config, platform, rank, store), index)
 
 
 def failure_of(rank: int, error: BaseException) -> Exception:

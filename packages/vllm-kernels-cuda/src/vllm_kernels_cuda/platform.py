@@ -79,6 +79,11 @@ class CudaPlatform(GpuPlatform):
             finish_compiling()
         return budget
 
+    def drop_graphs(self) -> bool:
+        if "chains" in vars(self):
+            self.chains._open = None  # It holds tensors of the last graph.
+        return super().drop_graphs()
+
     def tune(self) -> str:
         if not self.is_hopper:
             return super().tune()

@@ -1,15 +1,27 @@
 """What GPUs have in common: asynchronous copies, memory sizing and CUDA graphs."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vllm.api import CacheConfig, Card, EngineConfig, Group, Platform, PlatformDefaults, StepShape
+from vllm.api import (
+    CacheConfig,
+    Card,
+    EngineConfig,
+    Group,
+    NotEnoughMemoryError,
+    Platform,
+    PlatformDefaults,
+    StepShape,
+)
+from vllm_kernels_triton.sleep import Released
 from vllm_kernels_triton.tuning import Tuning
 
 _GIB = 2**30
@@ -45,6 +57,18 @@ def gpu_card(name: str, gib: float, tb_per_second: float, tflops: float, fp8: bo
     )
 
 
+class _Replay:
+    def __init__(self, graph: torch.cuda.CUDAGraph, result: Tensor) -> None:
+        self._graph, self._result = graph, result
+
+    def __call__(self) -> Tensor:
+        self._graph.replay()
+        return self._result
+
+    def drop(self) -> None:
+        del self._graph, self._result
+
+
 class GpuPlatform(Platform):
     """A device that PyTorch drives as "cuda". A hardware package subclasses it."""
 
@@ -52,11 +76,14 @@ class GpuPlatform(Platform):
     collectives: ClassVar[str] = "nccl"
     ray_devices: ClassVar = "GPU", "CUDA_VISIBLE_DEVICES"
     attention_backends: Sequence[str] = ("triton", "triton_mla", "triton_dual_chunk")
+    can_release = True
+    _step_bytes = 0  # What the largest step takes, if the cache was sized by that.
 
     def __init__(self) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device())
         self._graph_pool = torch.cuda.graph_pool_handle()
         self._capture_stream = torch.cuda.Stream()
+        self._replays: WeakSet[_Replay] = WeakSet()
         torch.cuda.empty_cache()
         self._allocated_before = torch.cuda.memory_allocated()
 
@@ -120,7 +147,7 @@ class GpuPlatform(Platform):
         if config.kv_cache_memory_bytes:
             return config.kv_cache_memory_bytes
         # Steps of other sizes leave gaps in the allocator's pool.
-        step = int(1.25 * (torch.cuda.max_memory_reserved() - before))
+        step = self._step_bytes = int(1.25 * (torch.cuda.max_memory_reserved() - before))
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         if config.gpu_memory_utilization is not None:
@@ -163,12 +190,36 @@ class GpuPlatform(Platform):
             finally:
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
-
-        def replay() -> Tensor:
-            graph.replay()
-            return result
-
+        self._replays.add(replay := _Replay(graph, result))
         return replay
+
+    def drop_graphs(self) -> bool:
+        torch.cuda.synchronize(self.device)
+        while self._replays:
+            self._replays.pop().drop()
+        self._graph_pool = torch.cuda.graph_pool_handle()  # A pool ends with its last graph.
+        return True
+
+    def release(self, tensors: Sequence[Tensor], keep: bool) -> Callable[[], None]:
+        released = Released(tensors, keep)
+        torch.cuda.synchronize(self.device)
+        torch.cuda.empty_cache()
+        return partial(self._restore, released)
+
+    def _restore(self, released: Released) -> None:
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(self.device)[0]
+        with suppress(torch.OutOfMemoryError):
+            released.allocate()
+            if torch.cuda.mem_get_info(self.device)[0] >= self._step_bytes:
+                return released.fill()
+        released.free()
+        torch.cuda.empty_cache()
+        raise NotEnoughMemoryError(
+            f"Waking takes {(released.bytes + self._step_bytes) / _GIB:.1f} GiB, and the device "
+            f"has {free / _GIB:.1f} GiB free. Free some memory and try again, or start with a "
+            "lower gpu_memory_utilization."
+        )
 
     def close(self) -> None:
         vars(self).pop("workspace", None)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 @hookimpl
 def vllm_routes(service: Service) -> list[APIRouter]:
-    from vllm_serve import page
+    from vllm_serve import page, training_routes
     from vllm_serve.dialects import messages, responses
 
-    return [plugin.routes(service) for plugin in (responses, messages, page)]
+    return [plugin.routes(service) for plugin in (responses, messages, page, training_routes)]

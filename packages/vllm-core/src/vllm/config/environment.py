@@ -30,7 +30,7 @@ def check_batch_invariance(config: EngineConfig) -> None:
     device = config.device_config
     if not PLATFORMS.load(device.platform).batch_invariant:
         refuse_batch_invariance(f"the platform {device.platform!r} doesn't promise that")
-    if device.executor != "uni" or config.parallel_config.world_size > 1:
+    if device.executor not in ("uni", "external_launcher") or config.parallel_config.world_size > 1:
         refuse_batch_invariance(f"the executor {device.executor!r} doesn't promise that")
     if config.model_config.pooling:
         refuse_batch_invariance("pooling runs on PyTorch's ops")

@@ -58,6 +58,7 @@ def assemble_runner(
         sampler=sampler,
         features=[each for each in features if each is not None],
         peers=peers or Peers(),
+        draft_model=drafter.model if drafter else None,
     )
 
 

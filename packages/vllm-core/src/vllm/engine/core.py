@@ -3,17 +3,28 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from vllm import checks
 from vllm.cache.spec import CacheLayout
 from vllm.config import EngineConfig
 from vllm.engine.beams import Beams
 from vllm.engine.executor import Executor
 from vllm.engine.masks import Constraints, MaskedStep
 from vllm.engine.stats import combined
-from vllm.exceptions import EngineAsleepError, EngineDeadError, PluginError, VLLMValidationError
-from vllm.plugins.kinds import EXECUTORS
+from vllm.engine.updates import SLEEP_TAGS, WeightUpdates
+from vllm.exceptions import (
+    EngineAsleepError,
+    EngineDeadError,
+    NotEnoughMemoryError,
+    PluginError,
+    VLLMValidationError,
+    WeightsUnavailableError,
+)
+from vllm.plugins.kinds import EXECUTORS, PLATFORMS
 from vllm.scheduler.plan import StepPlan, StepResult
 from vllm.scheduler.scheduler import Scheduler
 from vllm.speculation.planner import Speculator
@@ -22,17 +33,24 @@ from vllm.types.constraint import TokenConstraint, fork
 from vllm.types.messages import AdapterSource, EngineInfo, EngineOutput, EngineRequest, EngineStats
 from vllm.version import __version__
 
+if TYPE_CHECKING:
+    from vllm.engine.worker import Worker
+
 logger = logging.getLogger(__name__)
 
 _Started = tuple[StepPlan, MaskedStep | None, Callable[[], StepResult]]
 
 
-class Engine:
+class Engine(WeightUpdates):
     """Generates token ids from token ids, in the caller's thread."""
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self.asleep = False
+        self.paused = False
+        self._keeps_kv = False  # Whether paused requests go on from KV that older weights gave.
+        self._sleeping: set[str] = set()  # Of SLEEP_TAGS.
+        self._as_started = True  # Whether a new executor would be the same as this one.
+        self._undelivered: list[EngineOutput] = []
         self._stages = config.parallel_config.pipeline_parallel_size
         # The most steps that have been started and not committed.
         self._depth = max(self._stages, 2 if config.scheduler_config.async_scheduling else 1)
@@ -88,7 +106,9 @@ class Engine:
 
         `adapter` is from `read_adapter`, if the caller has read the request's ahead.
         """
-        self._live_executor()
+        self._check_takes_requests()
+        if request.search and self.config.model_config.logprobs_mode.endswith("logits"):
+            checks.reject("use_beam_search", "needs logprobs, and logprobs_mode asks for logits.")
         adapter = adapter or (self.read_adapter(request.adapter) if request.adapter else None)
         if request.search is not None:
             return self._beams.add(request, adapter)
@@ -118,7 +138,10 @@ class Engine:
         return self._adapters.ids() if self._adapters else set()
 
     def has_work(self) -> bool:
-        return self._scheduler.has_requests() or bool(self._in_flight)
+        runnable = not (self.paused or self._sleeping or self.refusal)
+        return (runnable and self._scheduler.has_requests()) or bool(
+            self._in_flight or self._undelivered
+        )
 
     def step(self, wait_for_masks: bool = False) -> list[EngineOutput]:
         """Start one step and finish one. With several in flight, it finishes an earlier one.
@@ -127,7 +150,13 @@ class Engine:
         each step holds depends on no clock.
         """
         executor = self._live_executor()
-        self._constraints.wait_for_masks = wait_for_masks
+        self._notice_updates()
+        if self._undelivered or self.paused:
+            outputs, self._undelivered = self._undelivered, []
+            return outputs
+        if self._sleeping or self.refusal:
+            self._check_takes_requests()
+        self._constraints.wait_for_masks = wait_for_masks or executor.lockstep
         try:
             outputs = self._step(executor)
             if self._stalled and not (outputs or self._in_flight):
@@ -140,7 +169,7 @@ class Engine:
 
     def check(self) -> None:
         """Raise if the executor has failed between steps, which `failure_fd` announces."""
-        if not self.asleep:
+        if self._executor is not None or not self.asleep:
             self._live_executor().check()
 
     def stats(self) -> EngineStats:
@@ -149,30 +178,99 @@ class Engine:
             return stats
         return replace(combined([self._before_sleep, stats]), cache_usage=stats.cache_usage)
 
-    def sleep(self) -> None:
-        """Give back all of the device's memory, until `wake_up`."""
-        if self.asleep:
+    @property
+    def asleep(self) -> bool:
+        """Until both the weights and the cache are back."""
+        return bool(self._sleeping)
+
+    def pause(self, clear_cache: bool = True) -> None:
+        """Run no step until `resume`. Requests stay, and new ones queue.
+
+        Unless `clear_cache`, those that are running keep their KV, even if the weights change.
+        """
+        self.check()
+        self._drain()
+        self.paused, self._keeps_kv = True, not clear_cache
+        if clear_cache:
+            self.reset_prefix_cache(reset_running_requests=True)
+            self.reset_encoder_cache()
+
+    def resume(self) -> None:
+        self._notice_updates()
+        self.paused = self._keeps_kv = False
+
+    def sleep(self, level: int = 1, keep_requests: bool = False) -> None:
+        """Free the cache, and move the weights to the host, or at level 2 drop them.
+
+        With `keep_requests`, unfinished ones are computed again after `wake_up`.
+        """
+        if self._executor is None and self.asleep:
             return
         executor = self._live_executor()
-        if self._scheduler.has_requests():
+        self._notice_updates()
+        platform = self.config.device_config.platform
+        in_place = executor.has_controls and PLATFORMS.load(platform).can_release
+        if self._scheduler.has_requests() and not (in_place and (keep_requests or self.paused)):
             raise VLLMValidationError("The engine can't sleep while requests are unfinished.")
-        while self._in_flight:
-            self.step()
-        self._executor, self.failure_fd, self.asleep = None, None, True
-        executor.close()
+        self._drain()
+        if not in_place:
+            if not self._as_started:
+                raise PluginError(f"The platform {platform!r} would lose updated weights in sleep.")
+            return self._stop(executor)
+        self._scheduler.drop_prefixes(preempt=True)
+        self._sleeping = set(SLEEP_TAGS)
+        executor.on_ranks("sleep", level)
+        self._settle(executor)
 
-    def wake_up(self) -> None:
-        """Load the model again, with a cache that fits what is free. A failure can be retried."""
-        if not self.asleep:
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Bring back some of SLEEP_TAGS, or all. A failure can be retried.
+
+        Weights that were dropped are read from the model's files only if they were never updated.
+        """
+        if not (waking := self._sleeping.intersection(tags or SLEEP_TAGS)):
             return
-        length, stats = self.info.max_model_len, self.stats()
-        model = replace(self.config.model_config, max_model_len=length, shrink_to_fit=False)
-        self._start(replace(self.config, model_config=model))
-        self._before_sleep, self.asleep = stats, False
+        if self._executor is None:
+            return self._restart()
+        executor = self._live_executor()
+        self._notice_updates()
+        try:
+            try:
+                executor.on_ranks("wake_up", waking)
+            finally:
+                self._settle(executor)
+        except NotEnoughMemoryError:
+            if not self._as_started or self._scheduler.has_requests():
+                raise
+        else:
+            if waking == self._sleeping:
+                executor.on_ranks("capture")
+            self._sleeping -= waking
+            return
+        self._stop(executor)  # A smaller cache may fit.
+        self._restart()
 
-    def reset_prefix_cache(self) -> bool:
-        """Forget every cached prefix. Refused, with False, while a request holds blocks."""
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """Forget every cached prefix. Refused, with False, while a request holds blocks.
+
+        With `reset_running_requests`, those give theirs up, and are computed again.
+        """
+        if reset_running_requests:
+            self._drain()
+            self._scheduler.drop_prefixes(preempt=True)
         return self._scheduler.reset_prefix_cache()
+
+    def reset_encoder_cache(self) -> None:
+        """Forget what an encoder has made of images. An update does so by itself."""
+        if self._executor is not None and self._executor.has_controls:
+            self._drain()
+            self._live_executor().on_ranks("forget")
+
+    def worker(self) -> "Worker":
+        """Only if the model runs in this process."""
+        if (control := self._live_executor().control) is None:
+            raise PluginError("The workers aren't in this process. Use collective_rpc.")
+        control.reloader.ledger.touch()  # The caller may write to any tensor.
+        return control.worker
 
     def close(self) -> None:
         """Give back the device's memory."""
@@ -180,18 +278,82 @@ class Engine:
         self._in_flight.clear()
         self._constraints.clear()
         self._failure = self._adapters = None
-        self.asleep = False
+        self._sleeping.clear()
+        self._undelivered.clear()
         if executor is not None:
             executor.close()
 
     def _live_executor(self) -> Executor:
-        if self.asleep:
-            raise EngineAsleepError
         if self._executor is None:
+            if self.asleep:
+                raise EngineAsleepError
             raise EngineDeadError("The engine is closed. Start a new one.")
         if self._failure is not None:
             raise EngineDeadError("A step failed part-way. Start a new engine.") from self._failure
         return self._executor
+
+    def _check_takes_requests(self) -> None:
+        """A paused engine queues them whatever its state. One that is half awake wakes fully."""
+        self._live_executor()
+        self._notice_updates()
+        if self.paused:
+            return
+        if len(self._sleeping) == len(SLEEP_TAGS):
+            raise EngineAsleepError
+        if "weights" in self._sleeping or not self.refusal:
+            self.wake_up()
+        if self.refusal:
+            raise WeightsUnavailableError(self.refusal.reason)
+
+    @contextmanager
+    def _between_steps(self) -> Iterator[Executor]:
+        executor = self._live_executor()
+        self._drain()
+        self._as_started = False
+        try:
+            yield executor
+        finally:
+            if executor.has_controls:
+                self._settle(executor)
+
+    def _notice_updates(self) -> None:
+        """Those of a caller who has reached a worker in this process, and gone round the engine."""
+        executor = self._executor
+        if executor and executor.control and executor.control.reloader.ledger.changed:
+            with self._between_steps():
+                pass
+
+    def _settle(self, executor: Executor) -> None:
+        try:
+            statuses = executor.on_ranks("settle")
+        except ValueError:  # The new weights can't be used, which the rank will now say.
+            statuses = executor.on_ranks("settle")
+        self._updating = any(each.updating for each in statuses)
+        self.refusal = next((each.refusal for each in statuses if each.refusal), None)
+        if any(each.changed for each in statuses):
+            self._scheduler.drop_prefixes(preempt=not self._keeps_kv)
+
+    def _drain(self) -> None:
+        try:
+            while self._in_flight:
+                self._undelivered += self._commit()
+        except BaseException as error:
+            self._failure = error
+            raise
+
+    def _stop(self, executor: Executor) -> None:
+        """Sleep with no executor at all."""
+        self._executor, self.failure_fd, self._sleeping = None, None, set(SLEEP_TAGS)
+        self.refusal = None
+        executor.close()
+
+    def _restart(self) -> None:
+        """From the model's files, with a cache that fits what is free."""
+        length, stats = self.info.max_model_len, self.stats()
+        model = replace(self.config.model_config, max_model_len=length, shrink_to_fit=False)
+        self._start(replace(self.config, model_config=model))
+        self._before_sleep = stats
+        self._sleeping.clear()
 
     def _step(self, executor: Executor) -> list[EngineOutput]:
         in_flight = self._in_flight

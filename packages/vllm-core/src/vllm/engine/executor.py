@@ -2,13 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from vllm import checks
 from vllm.cache.spec import CacheLayout
 from vllm.config import EngineConfig
+from vllm.exceptions import PluginError
 from vllm.plugins.kinds import PLATFORMS
 from vllm.scheduler.plan import StepPlan, StepResult, TokenMasks
 from vllm.types.adapters import AdapterTargets
+
+if TYPE_CHECKING:
+    from vllm.engine.control import RankControl
 
 
 class Executor(ABC):
@@ -19,6 +24,9 @@ class Executor(ABC):
     adapter_targets: AdapterTargets | None = None  # With `enable_lora`, if it runs adapters.
     supports_logits_processors: bool = True  # Whether it can run a request's `logits_processors`.
     failure_fd: int | None = None  # A file descriptor that is readable once `check` would raise.
+    has_controls: bool = False  # Whether it has `on_ranks`, which trainers need.
+    control: "RankControl | None" = None  # If its one rank is in this process.
+    lockstep: bool = False  # Other engines must plan the same steps, so no clock may have a say.
 
     @classmethod
     def check_parallel(cls, config: EngineConfig) -> None:
@@ -49,6 +57,12 @@ class Executor(ABC):
 
         Those are called in order, and before the next `sample` unless there are over two stages.
         """
+
+    def on_ranks(self, method: str, *args: Any, timeout: float | None = None) -> list[Any]:
+        """Between steps: call a method of each rank's `RankControl`. An error harms no rank."""
+        if self.control is None:
+            raise PluginError(f"{type(self).__name__} can't update weights or call into workers.")
+        return [getattr(self.control, method)(*args)]
 
     def check(self) -> None:  # noqa: B027
         """Raise if it has failed between steps."""

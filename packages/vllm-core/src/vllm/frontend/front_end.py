@@ -1,11 +1,13 @@
 """What `LLMEngine` and `AsyncLLM` do alike, wherever their engine runs."""
 
+import pkgutil
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from vllm import checks
 from vllm.config import EngineConfig
+from vllm.engine.updates import SLEEP_TAGS
 from vllm.exceptions import EngineAsleepError, VLLMValidationError
 from vllm.frontend.preparer import Preparer
 from vllm.frontend.request import PreparedRequest
@@ -51,7 +53,7 @@ class FrontEnd:
         )
         self._handle = engine
         self._tracker = Tracker()
-        self._asleep = False
+        self._asleep = self._paused = False
 
     def get_tokenizer(self) -> Any:
         if self.tokenizer is None:
@@ -64,9 +66,12 @@ class FrontEnd:
     def is_unfinished(self, request_id: str) -> bool:
         return request_id in self._tracker
 
+    def unfinished_request_ids(self) -> list[str]:
+        return self._tracker.request_ids()
+
     def _admit(self, request: PreparedRequest) -> None:
         """Follow a request, whose sequences the engine is about to get."""
-        if self._asleep:
+        if self._asleep and not self._paused:
             raise EngineAsleepError
         self._tracker.add(request)
 
@@ -96,11 +101,20 @@ class FrontEnd:
 
     @staticmethod
     def _check_sleep_level(level: object) -> None:
-        """Upstream's levels all mean the same here."""
         checks.integer("level", level, 1, 2)
 
     @staticmethod
-    def _check_wake_tags(tags: object) -> None:
-        """Whichever are given, everything wakes."""
-        for tag in () if tags is None else checks.items("tags", tags):
-            checks.choice("tags", tag, ["weights", "kv_cache"])
+    def _check_pause_mode(mode: object) -> str:
+        """What becomes of unfinished requests."""
+        return checks.choice("mode", mode, ["abort", "wait", "keep"])
+
+    @staticmethod
+    def _check_wake_tags(tags: object) -> list[str]:
+        listed = () if tags is None else checks.items("tags", tags)
+        return [checks.choice("tags", tag, [*SLEEP_TAGS, "scheduling"]) for tag in listed]
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            """Upstream's ways to its internals, such as `model_executor`."""
+            return pkgutil.resolve_name("vllm.compat.chains:attribute")(self, name)

@@ -4,12 +4,13 @@ import copy
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 from vllm import checks
 from vllm.config.args import EngineArgs
+from vllm.engine.core import Engine
 from vllm.exceptions import VLLMValidationError
 from vllm.frontend import load_chat_template, multi_modal_data, read_messages, render_chat
 from vllm.inputs import PromptType
@@ -20,6 +21,7 @@ from vllm.library.metrics import Metric, engine_metrics
 from vllm.library.pooling import PoolingMethods
 from vllm.library.profiler import Profiler
 from vllm.library.progress import Progress, UseTqdm
+from vllm.library.training import TrainingMethods
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from vllm.structured.request import guided_options
@@ -28,13 +30,10 @@ from vllm.types.structured_outputs import StructuredOutputsParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
-_UNBUILT_METHODS = {
-    "reward": "reward models",
-    **dict.fromkeys(("collective_rpc", "apply_model"), "calls into workers"),
-}
+_UNBUILT_METHODS = {"reward": "reward models"}
 
 
-class LLM(PoolingMethods):
+class LLM(PoolingMethods, TrainingMethods):
     """A model, loaded in this process. The keywords are those of `EngineArgs`.
 
     Calls from several threads take turns.
@@ -181,16 +180,24 @@ class LLM(PoolingMethods):
         with self._lock:
             return engine_metrics(self.llm_engine.stats(), self.model_config.served_model_name)
 
-    def reset_prefix_cache(self) -> bool:
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
         with self._lock:
-            return self.llm_engine.reset_prefix_cache()
+            return self.llm_engine.reset_prefix_cache(reset_running_requests, reset_connector)
 
-    def sleep(self, level: int = 1) -> None:
-        """Give back all of the device's memory, until `wake_up`."""
+    @contextmanager
+    def hold_engine(self) -> Iterator[Engine]:
+        with self._lock, self.llm_engine.hold_engine() as engine:
+            yield engine
+
+    def sleep(self, level: int = 1, mode: str = "wait") -> None:
+        """Free the cache, and move the weights to the host, or at level 2 drop them."""
         with self._lock:
-            self.llm_engine.sleep(level)
+            self.llm_engine.sleep(level, mode)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
+        """Bring back the "weights", the "kv_cache", or both."""
         with self._lock:
             self.llm_engine.wake_up(tags)
 

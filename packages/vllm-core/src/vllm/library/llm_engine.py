@@ -1,6 +1,7 @@
 """The engine for callers who drive it a step at a time."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 from vllm import checks
@@ -13,6 +14,7 @@ from vllm.frontend.front_end import FrontEnd
 from vllm.frontend.loader import LoadedSequence, SequenceLoader
 from vllm.inputs import PromptType
 from vllm.library.interrupt import DeferredInterrupt
+from vllm.library.training import TrainingMethods
 from vllm.lora.request import adapter_source
 from vllm.outputs import PoolingRequestOutput, RequestOutput
 from vllm.pooling_params import PoolingParams
@@ -28,7 +30,7 @@ class LoadedRequest(NamedTuple):
     sequences: list[LoadedSequence]
 
 
-class LLMEngine(FrontEnd):
+class LLMEngine(FrontEnd, TrainingMethods):
     """Add requests at any time, and call `step` while any is unfinished. For one thread."""
 
     def __init__(self, config: EngineConfig) -> None:
@@ -128,7 +130,8 @@ class LLMEngine(FrontEnd):
         Each is a `RequestOutput`, or with a model that pools a `PoolingRequestOutput`.
         """
         with DeferredInterrupt():
-            self._ready += self._take_outputs(self._engine.step())
+            if not (self._ready and self._engine.asleep):
+                self._ready += self._take_outputs(self._engine.step())
         outputs, self._ready = self._ready, []
         return list(map(PoolingRequestOutput.of, outputs)) if self.model_config.pooling else outputs
 
@@ -166,25 +169,35 @@ class LLMEngine(FrontEnd):
     def stats(self) -> EngineStats:
         return self._engine.stats()
 
-    def reset_prefix_cache(self) -> bool:
-        """Forget every cached prefix. Refused, with False, while a request holds part of it."""
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """As `Engine.reset_prefix_cache`."""
         with DeferredInterrupt():
             self._settle()
-            return self._engine.reset_prefix_cache()
+            return self._engine.reset_prefix_cache(reset_running_requests)
 
-    def sleep(self, level: int = 1) -> None:
-        """Give back all of the device's memory, until `wake_up`. No request may be unfinished."""
-        self._check_sleep_level(level)
+    @contextmanager
+    def hold_engine(self) -> Iterator[Engine]:
+        self._check_open()
         with DeferredInterrupt():
-            self._engine.sleep()
-            self._asleep = True
+            yield self._engine
+
+    def sleep(self, level: int = 1, mode: str = "wait") -> None:
+        """Free the cache, and move the weights to the host, or at level 2 drop them.
+
+        No request may be unfinished, unless `mode` is to "abort" or to "keep" those.
+        """
+        self._check_sleep_level(level)
+        with self.hold_engine() as engine:
+            if self._check_pause_mode(mode) == "abort":
+                self._ready += self._abort(self._tracker.request_ids())
+            engine.sleep(level, keep_requests=mode == "keep")
 
     def wake_up(self, tags: list[str] | None = None) -> None:
-        """Load the model from its files again, and set a new cache aside."""
-        self._check_wake_tags(tags)
-        self._check_open()
-        self._engine.wake_up()
-        self._asleep = False
+        """Bring back the "weights", the "kv_cache", or both."""
+        with self.hold_engine() as engine:
+            engine.wake_up(self._check_wake_tags(tags))
 
     def is_sleeping(self) -> bool:
         return self._engine.asleep

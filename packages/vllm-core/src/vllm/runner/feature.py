@@ -56,7 +56,13 @@ class RunnerFeature:
         return ()
 
     def capture(self, runner: "Runner", shapes: Sequence[StepShape]) -> None:
-        """Capture graphs of its own. `shapes` are those that the model has graphs for, if any."""
+        """Capture graphs of its own. `shapes` are those that the model has graphs for, if any.
+
+        It is called again on waking, if the platform has dropped its graphs.
+        """
+
+    def forget(self) -> None:
+        """Between steps: drop any results kept for reuse. The weights have changed, or sleep."""
 
     # In each step, in this order.
 

@@ -53,9 +53,11 @@ class Runner:
         sampler: Sampler,
         features: Sequence[RunnerFeature],
         peers: Peers,
+        draft_model: CausalLM | None = None,
     ) -> None:
         """Also sizes the cache and captures the graphs."""
         self.model, self.cache, self.sampler = model, cache, sampler
+        self.draft_model, self._ops = draft_model, ops
         self.max_tokens = max_padded_tokens(config, platform)  # In a step, with its padding.
         self._config, self._platform, self._peers = config, platform, peers
         self._features, self._hooks = features, FeatureHooks(features)
@@ -73,7 +75,7 @@ class Runner:
         self._allocate_cache()
         if wants_batch_invariance():
             self._check_batch_invariance()
-        self._capture_all(ops)
+        self._capture_all()
 
     def feature(self, kind: type[F]) -> F | None:
         return next((each for each in self._features if isinstance(each, kind)), None)
@@ -160,7 +162,23 @@ class Runner:
         finally:
             batch.token_ids = staged
 
-    # The rest runs only at start-up.
+    def forget(self) -> None:
+        """As `RunnerFeature.forget`."""
+        for feature in self._features:
+            feature.forget()
+
+    # The rest runs only at start-up, or on waking.
+
+    @torch.inference_mode()
+    def capture_again(self) -> None:
+        """After the platform has dropped its graphs. No request may have a row."""
+        self._graphs.clear()
+        (blank,) = dummy_plan([1], [Sampling()], groups=0).admissions
+        for (
+            admit
+        ) in self._hooks.admit:  # Or a graph might hold something of the row's last request.
+            admit(blank)
+        self._capture_all()
 
     @torch.inference_mode()
     def probe(self, tokens: int) -> None:
@@ -218,8 +236,8 @@ class Runner:
         if what := self._platform.batch_variance(lambda: self.model.logits(self._run_model(batch))):
             refuse_batch_invariance(f"the model uses {what}")
 
-    def _capture_all(self, ops: OpBinder) -> None:
-        shapes = shapes_to_capture(self._config, self._platform)
+    def _capture_all(self) -> None:
+        ops, shapes = self._ops, shapes_to_capture(self._config, self._platform)
         if not self.can_capture(ops, prefill=True):
             shapes = [shape for shape in shapes if shape.decode_only or shape.verifying]
         if not self.can_capture(ops):

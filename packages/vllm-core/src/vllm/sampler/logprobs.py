@@ -1,4 +1,4 @@
-"""Log-probabilities of the model's own logits, before any logits processor or temperature."""
+"""Log-probabilities and ranks of chosen tokens, and of the likeliest ones."""
 
 from collections.abc import Callable, Sequence
 
@@ -16,8 +16,9 @@ _SLICE_ELEMENTS = 1 << 24  # Bounds the memory that scoring takes.
 
 
 class Logprobs:
-    def __init__(self, platform: Platform, op: LogprobsOp) -> None:
-        self.platform, self._op = platform, op
+    def __init__(self, platform: Platform, op: LogprobsOp, normalize: bool = True) -> None:
+        """Unless `normalize`, a score is the logit itself."""
+        self.platform, self._op, self._normalize = platform, op, normalize
 
     def score(
         self,
@@ -54,7 +55,8 @@ class Logprobs:
         def unpack() -> list[TokenLogprobs]:
             scores = []
             all_ids, picked, logsumexps, all_ranks = (wait() for wait in waits)
-            logprobs = picked - np.where(np.isfinite(logsumexps), logsumexps, np.nan)[:, None]
+            shifts = logsumexps if self._normalize else np.zeros_like(logsumexps)
+            logprobs = picked - np.where(np.isfinite(logsumexps), shifts, np.nan)[:, None]
             arrays = all_ids, logprobs, all_ranks
             for top, extra, ids, values, ranks in zip(tops, extras, *arrays, strict=True):
                 head = slice(1 + min(top, max_top))

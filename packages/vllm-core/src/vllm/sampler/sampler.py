@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -56,7 +57,9 @@ class Sampler:
         self._mask = ops.bind(MaskOp(vocab_size))
         self._cutoff = ops.bind(CutoffOp(vocab_size))
         self._sample_op = ops.bind(SampleOp(vocab_size))
-        self.logprobs = Logprobs(platform, ops.bind(LogprobsOp(vocab_size)))
+        stage, _, unit = config.model_config.logprobs_mode.partition("_")
+        self._scores_processed = stage == "processed"
+        self.logprobs = Logprobs(platform, ops.bind(LogprobsOp(vocab_size)), unit == "logprobs")
         self.latest = torch.zeros(rows, dtype=torch.int32, device=platform.device)  # By row.
         self._processors: list[LogitsProcessor] = [
             HostProcessors(platform),
@@ -135,14 +138,20 @@ class Sampler:
             errors |= processor.apply(logits, targets) or {}
         if masks:
             self._mask(logits, *map(self._platform.upload, masks))
-        checked = self._sample_op.checked(logits, *self._sample_arguments(logits, metadata))
+        temperature, keys, cutoff = self._sample_arguments(logits, metadata)
+        checked = self._sample_op.checked(logits, temperature, keys, cutoff)
         tokens = checked[0]
         self.latest.index_copy_(0, metadata.slots, tokens)
         for processor, targets in active:
             processor.observe(tokens, targets)
-        scores = self._score(raw, tokens, metadata) if metadata.features & _LOGPROBS else dict
+        scores: Callable[[], dict[int, TokenLogprobs]] = dict
+        if metadata.features & _LOGPROBS:
+            rows = partial(raw.index_select, 0)
+            if self._scores_processed:
+                rows = partial(_processed, logits, temperature, cutoff)
+            scores = self._score(rows, tokens, metadata)
         wait = self._platform.download(checked)
-        return lambda: _result(wait(), scores(), errors)
+        return lambda: _result(wait(), scores(), errors, self._scores_processed)
 
     def sample_drafts(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
         """With no logits processor and no check, as for draft tokens."""
@@ -162,13 +171,13 @@ class Sampler:
         return Targets(indices, metadata.rows[indices], metadata.lengths[indices])
 
     def _score(
-        self, logits: Tensor, tokens: Tensor, metadata: SamplingMetadata
+        self, logits: Callable[[Tensor], Tensor], tokens: Tensor, metadata: SamplingMetadata
     ) -> Callable[[], dict[int, TokenLogprobs]]:
         indices, rows, _ = self._targets(metadata, _LOGPROBS)
         samplings = [self._samplings[row] for row in rows.tolist()]
         index = self._platform.upload(indices)
         wait = self.logprobs.score(
-            lambda part: logits.index_select(0, index[part]),
+            lambda part: logits(index[part]),
             tokens.index_select(0, index),
             [sampling.logprobs or 0 for sampling in samplings],
             [sampling.logprob_token_ids for sampling in samplings],
@@ -176,12 +185,23 @@ class Sampler:
         return lambda: dict(zip(indices.tolist(), wait(), strict=True))
 
 
+def _processed(logits: Tensor, temperature: Tensor, cutoff: Tensor | None, index: Tensor) -> Tensor:
+    """The rows `index` of the logits that tokens were sampled from. Greedy ones aren't scaled."""
+    rows, scale = logits.index_select(0, index).float(), temperature.index_select(0, index)[:, None]
+    if cutoff is not None:
+        rows.masked_fill_(rows < cutoff.index_select(0, index)[:, None], -torch.inf)
+    return rows.div_(scale.where(scale > 0, 1))
+
+
 def _result(
-    checked: np.ndarray, scores: dict[int, TokenLogprobs], errors: dict[int, Exception]
+    checked: np.ndarray,
+    scores: dict[int, TokenLogprobs],
+    errors: dict[int, Exception],
+    processed: bool,
 ) -> StepResult:
     tokens, faults = checked.tolist()
     for index, scored in scores.items():  # A mask may have hidden the NaN from the sampling op.
-        if math.isnan(scored.logprobs[0]):
+        if math.isnan(scored.logprobs[0]) and not processed:
             faults[index] = NOT_FINITE
     if any(faults):
         for index, fault in enumerate(faults):

@@ -32,6 +32,7 @@ class PackedWeights:
     def __init__(self, tensors: Tensors, find_targets: Callable[[Tensors], TargetGroups]) -> None:
         self.tensors = tensors  # In the loaded form. Later, only those that the kernel reads as is.
         self._forms = {kind: (x.shape, x.dtype, x.device) for kind, x in tensors.items()}
+        self.device = next(iter(tensors.values())).device
         self._find_targets = find_targets
         groups = find_targets(tensors)
         self.targets = _merged(groups)  # Empty unless the loaded form is being filled.
@@ -50,7 +51,7 @@ class PackedWeights:
         """
         self._steps.append(step)
         self._packed, self.unpack, self.targets = step(self._packed), None, {}
-        held = {_storage(leaf) for leaf in _leaves(self._packed) if isinstance(leaf, Tensor)}
+        held = set(map(_storage, self.held()))
         self.tensors = {kind: x for kind, x in self.tensors.items() if _storage(x) in held}
         self._has_copies = bool(held - set(map(_storage, self.tensors.values())))
         return self._packed
@@ -72,6 +73,8 @@ class PackedWeights:
         if self._filling is None:
             self._start_filling()
         for name, tensor in tensors.items():
+            if self._group_of[name] <= self._arrived:  # It comes again, and so must its group.
+                self._arrived -= self._group_of[name]
             # A target keeps what it is given until the rest of its group has come.
             is_complete = self._group_of[name] <= tensors.keys()
             self.targets[name].copy_(tensor if is_complete else tensor.clone())
@@ -86,7 +89,17 @@ class PackedWeights:
             for step in self._steps:
                 packed = step(packed)
             self._copy_over(packed)
+        self.abandon()
+
+    def abandon(self) -> set[str]:
+        """Stop filling. Returns the names that had been written."""
+        arrived = self._arrived
         self._filling, self._arrived, self.targets = None, set(), {}
+        return arrived
+
+    def held(self) -> list[Tensor]:
+        """What its kernel reads."""
+        return [leaf for leaf in _leaves(self._packed) if isinstance(leaf, Tensor)]
 
     @property
     def _is_replaced_whole(self) -> bool:

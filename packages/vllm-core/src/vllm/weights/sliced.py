@@ -61,6 +61,22 @@ class Adjusted:
         self._adjust(self._target.normal_(std=std, generator=generator))
 
 
+class Deferred:
+    """Hands what it is given to a function."""
+
+    def __init__(
+        self, shape: Sequence[int], device: torch.device, write: Callable[[Tensor], None]
+    ) -> None:
+        self.shape, self.device, self._write = shape, device, write
+
+    def copy_(self, tensor: Tensor) -> None:
+        self._write(tensor)
+
+    def normal_(self, *, std: float, generator: torch.Generator) -> None:
+        room = torch.empty(tuple(self.shape), device=self.device)
+        self._write(room.normal_(std=std, generator=generator))
+
+
 def sliced(target: Target, *shards: Shard | None) -> Target:
     return Sliced(target, shards) if any(shards) else target
 

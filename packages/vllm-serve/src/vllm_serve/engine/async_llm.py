@@ -32,6 +32,7 @@ from vllm_serve.engine.generation import Check, Generation
 from vllm_serve.engine.lanes import Lanes, size_of
 from vllm_serve.engine.process import EngineProcess
 from vllm_serve.engine.replicas import Replicas
+from vllm_serve.engine.training import TrainedFrontEnd
 from vllm_serve.engine.wire import Sequences, StepOutputs
 from vllm_serve.hookspecs import ServerHooks
 from vllm_serve.metrics.meter import Meter
@@ -40,7 +41,7 @@ from vllm_serve.metrics.stats_log import StatsLog
 logger = logging.getLogger("vllm.serve")
 
 
-class AsyncLLM(FrontEnd):
+class AsyncLLM(TrainedFrontEnd):
     """Runs the engine in a child process. Use it from one event loop at a time."""
 
     def __init__(self, config: EngineConfig, process: EngineProcess | None = None) -> None:
@@ -136,9 +137,10 @@ class AsyncLLM(FrontEnd):
                 self.meter.add(request)
                 if self.log_requests:
                     self._log(request)
-            await self._process.add(
-                [Sequences.pack(each.engine_requests, each.constraint) for each in requests]
-            )
+            if self._draining is not None:
+                await self._draining.wait()
+            live = (each for each in requests if self.is_unfinished(each.request_id))
+            await self._process.add([Sequences.pack(x.engine_requests, x.constraint) for x in live])
             yield generation
         finally:
             if generation.open:
@@ -157,30 +159,12 @@ class AsyncLLM(FrontEnd):
         """Raise EngineDeadError if the engine has ended."""
         self._process.check()
 
-    async def reset_prefix_cache(self) -> bool:
-        """Forget every cached prefix. Refused, with False, while a request holds part of it."""
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """As `Engine.reset_prefix_cache`."""
         self._listen()
-        return await self._process.call("reset_prefix_cache")
-
-    async def sleep(self, level: int = 1) -> None:
-        """Refuse new requests, wait for the open ones, and give back all of the device's memory."""
-        self._check_sleep_level(level)
-        self._listen()
-        async with self._switching:
-            self._asleep = True
-            while self.get_num_unfinished_requests():
-                await asyncio.sleep(0.02)
-            await self._process.call("sleep")
-
-    async def wake_up(self, tags: list[str] | None = None) -> None:
-        self._check_wake_tags(tags)
-        self._listen()
-        async with self._switching:
-            await self._process.call("wake_up")
-            self._asleep = False
-
-    async def is_sleeping(self) -> bool:
-        return self._asleep
+        return await self._process.call("reset_prefix_cache", bool(reset_running_requests))
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read and check an adapter now, beside the engine's steps."""
@@ -284,6 +268,14 @@ class AsyncLLM(FrontEnd):
             if output.finished:
                 del self._generations[output.request_id]
             generation.put(request_index, output)
+
+    def _fail_requests(self, error: Exception) -> None:
+        generations = {generation for generation, _ in self._generations.values()}
+        for output in self._abort(list(self._generations)):
+            generation, request_index = self._generations.pop(output.request_id)
+            self.meter.output(generation.requests[request_index], output)
+        for generation in generations:
+            generation.fail(error)
 
     def _fail_all(self, error: EngineDeadError) -> None:
         generations, self._generations = self._generations, {}

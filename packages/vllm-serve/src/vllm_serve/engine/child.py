@@ -14,6 +14,7 @@ import sys
 import threading
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
+from multiprocessing.connection import Connection
 
 from vllm.api import Handover, exceptions, importing
 from vllm_serve.engine.wire import Channel, Failed, Ready, ToEngine
@@ -21,8 +22,9 @@ from vllm_serve.engine.wire import Channel, Failed, Ready, ToEngine
 logger = logging.getLogger("vllm.serve")
 
 
-def main(address: str, exit_fd: int) -> int:
+def main(address: str, exit_fd: int, calls_fd: int) -> int:
     os.set_inheritable(exit_fd, False)
+    os.set_inheritable(calls_fd, False)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     setup: Future[Handover] = Future()
     threading.Thread(target=_follow_parent, args=[setup, address], daemon=True).start()
@@ -31,7 +33,7 @@ def main(address: str, exit_fd: int) -> int:
     with ExitStack() as stack:
         stack.callback(channel.close, linger_ms=1000)
         try:
-            _run(setup, channel, stack)
+            _run(setup, channel, Connection(calls_fd), stack)
         except Exception as error:
             if type(error).__module__ != exceptions.__name__:  # Ours explain themselves.
                 logger.exception("The engine failed.")
@@ -40,7 +42,7 @@ def main(address: str, exit_fd: int) -> int:
     return 0
 
 
-def _run(setup: Future[Handover], channel: Channel, stack: ExitStack) -> None:
+def _run(setup: Future[Handover], channel: Channel, pipe: Connection, stack: ExitStack) -> None:
     with importing():  # Meanwhile, the parent resolves the config.
         from transformers import PreTrainedConfig  # noqa: F401
 
@@ -49,7 +51,7 @@ def _run(setup: Future[Handover], channel: Channel, stack: ExitStack) -> None:
 
         config = setup.result().take()
     engine = stack.enter_context(closing(Engine(config)))
-    loop = stack.enter_context(closing(EngineLoop(engine, channel)))
+    loop = stack.enter_context(closing(EngineLoop(engine, channel, pipe)))
     gc.freeze()  # A full collection would otherwise stall a step.
     sys.setswitchinterval(0.0005)  # And so would a thread that is busy with a grammar.
     channel.send(Ready(engine.info))
@@ -67,7 +69,7 @@ def _follow_parent(setup: Future[Handover], address: str) -> None:
 if __name__ == "__main__":
     status = 1
     try:
-        status = main(sys.argv[1], int(sys.argv[2]))
+        status = main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
         sys.stdout.flush()
     except BaseException:
         logger.exception("The engine did not close cleanly.")

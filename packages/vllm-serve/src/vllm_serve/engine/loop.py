@@ -5,12 +5,14 @@ import os
 import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.connection import Connection
 from typing import Any
 
 import zmq
 
 from vllm.api import (
     Engine,
+    EngineAsleepError,
     EngineOutput,
     EngineStats,
     LoadedSequence,
@@ -19,6 +21,7 @@ from vllm.api import (
     VLLMValidationError,
     load_tokenizer,
 )
+from vllm_serve.engine import calls
 from vllm_serve.engine.wire import Abort, Add, Channel, Done, MethodCall, StepOutputs, Stop
 
 logger = logging.getLogger("vllm.serve")
@@ -29,7 +32,7 @@ _Compiled = list[LoadedSequence]
 
 
 class EngineLoop:
-    def __init__(self, engine: Engine, channel: Channel) -> None:
+    def __init__(self, engine: Engine, channel: Channel, pipe: Connection) -> None:
         self._engine, self._channel = engine, channel
         self._replica = engine.config.parallel_config.replica or 0
         self._workers = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
@@ -42,6 +45,8 @@ class EngineLoop:
         self._methods: dict[str, Any] = {
             "start_profile": profiler.start,
             "stop_profile": profiler.save,
+            "is_sleeping": lambda: engine.asleep,
+            calls.METHOD: lambda: calls.answer(engine, pipe),
         }
 
     def run(self) -> None:
@@ -127,6 +132,6 @@ class EngineLoop:
     def _accept(self, call: int, sequences: _Compiled) -> None:
         try:
             self._loader.queue(sequences)
-        except ValueError as error:
+        except (ValueError, EngineAsleepError) as error:
             return self._channel.send(Done(call, error=error))
         self._channel.send(Done(call))

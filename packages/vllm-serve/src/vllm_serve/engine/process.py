@@ -10,6 +10,7 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.connection import Pipe
 from typing import Any
 
 import zmq
@@ -24,6 +25,7 @@ from vllm.api import (
     start_child,
 )
 from vllm_serve.engine import wire
+from vllm_serve.engine.calls import PipeCalls
 
 _STOP_SECONDS = 3  # Then the child is killed.
 
@@ -42,14 +44,18 @@ class EngineProcess:
         self._channel = wire.Channel(wire.FromEngine)
         self._channel.socket.bind(f"ipc://{address}")
         self._exit_fd, childs_end = os.pipe()  # Readable once the child has ended.
+        own_pipe, childs_pipe = Pipe()
+        self._pipe_calls = PipeCalls(own_pipe)
         self._child = start_child(
             "vllm_serve.engine.child",
             address,
             childs_end,
+            childs_pipe.fileno(),
             stdin=subprocess.PIPE,
-            pass_fds=[childs_end],
+            pass_fds=[childs_end, childs_pipe.fileno()],
         )
         os.close(childs_end)
+        childs_pipe.close()
         self.pid = self._child.pid
         self._release = weakref.finalize(
             self, _release, os.getpid(), self._child, self._channel, self._exit_fd, self._folder
@@ -104,6 +110,10 @@ class EngineProcess:
 
     def call(self, method: str, *args: Any) -> asyncio.Future[Any]:
         return self._ask(wire.MethodCall(next(self._call_ids), method, list(args)))
+
+    async def call_each(self, method: str, *args: Any) -> list[Any]:
+        """As `call`, with arguments of any type. There is a result for each replica."""
+        return [await self._pipe_calls.call(self.call, method, args)]
 
     def abort(self, ids: list[int]) -> None:
         if ids and self.error is None:
@@ -174,6 +184,7 @@ class EngineProcess:
                     future.set_exception(EngineDeadError(*error.args))
             self._on_death(error)
         self._release()
+        self._pipe_calls.close()
 
     def _stop_listening(self) -> bool:
         """Whether anyone was."""

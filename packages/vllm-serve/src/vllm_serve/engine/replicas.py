@@ -18,6 +18,11 @@ _MERGES: dict[str, Callable[[Any], Any]] = {
     "reset_prefix_cache": all,
     "sleep": any,
     "wake_up": any,
+    "is_sleeping": any,
+    "pause": any,
+    "resume": any,
+    "fault": lambda answers: next(filter(None, answers), None),
+    "reset_encoder_cache": any,
     "remove_adapter": any,
     "adapter_ids": lambda answers: set(chain(*answers)),
 }
@@ -74,6 +79,18 @@ class Replicas:
         asked = self._all if method in _MERGES else self._all[:1]
         answers = await asyncio.gather(*(process.call(method, *args) for process in asked))
         return _MERGES[method](answers) if method in _MERGES else answers[0]
+
+    async def call_each(self, method: str, *args: Any) -> list[Any]:
+        """All have answered before the first error is raised."""
+        self.check()
+        self._router.reset_prefix_cache()
+        calls = (process.call_each(method, *args) for process in self._all)
+        results = []
+        for answer in await asyncio.gather(*calls, return_exceptions=True):
+            if isinstance(answer, BaseException):
+                raise answer
+            results += answer
+        return results
 
     def abort(self, ids: list[int]) -> None:
         by_replica: dict[int, list[int]] = defaultdict(list)
