@@ -6,7 +6,9 @@ from typing import Any, NotRequired, TypedDict
 class TextPrompt(TypedDict):
     prompt: str
     cache_salt: NotRequired[str | None]  # Only prompts with the same salt share cached prefixes.
-    multi_modal_data: NotRequired[dict[str, Any] | None]  # {"image": one, or a list}
+    multi_modal_data: NotRequired[
+        dict[str, Any] | None
+    ]  # By "image", "video" or "audio": one, or a list.
     mm_processor_kwargs: NotRequired[dict[str, Any] | None]
 
 

@@ -196,7 +196,7 @@ class Service:
             self.engine.tokenizer,
             shown,
             content_format=options.chat_template_content_format,
-            image_placeholder=self.engine.preparer.image_placeholder,
+            placeholders=self.engine.preparer.placeholders,
         )
         if conversation.reasoning.enabled is False and not variables["enable_thinking"]:
             tags = self.parsers.reasoning_parser or ReasoningParser
@@ -255,9 +255,9 @@ class Service:
         text = self.render(conversation)
         with client_names({}, conversation.field):
             tokens = encode(text)
-            if images := multi_modal_data(conversation.messages):
+            if data := multi_modal_data(conversation.messages):
                 options = conversation.mm_processor_kwargs
-                return self.engine.preparer.with_images(tokens, images, options)
+                return self.engine.preparer.with_media(text, tokens, data, options)
         return tokens
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:

@@ -4,31 +4,31 @@ from array import array
 from collections.abc import Sequence
 from hashlib import sha256
 
-from vllm.types.messages import Image
+from vllm.types.encoder_input import EncoderInput
 
 
 class BlockHashes:
     """A hash for each full block of a growing token list, covering all that comes before it."""
 
-    __slots__ = ("_block_size", "_hashes", "_images", "_parent_hash", "_root", "_tokens", "shared")
+    __slots__ = ("_block_size", "_hashes", "_inputs", "_parent_hash", "_root", "_tokens", "shared")
 
     def __init__(
         self,
         tokens: list[int],
         block_size: int,
         salt: str | None,
-        images: Sequence[Image] = (),
+        encoder_inputs: Sequence[EncoderInput] = (),
         adapter: bytes = b"",
     ) -> None:
         self.shared = False  # Whether its blocks are shared even with prefix caching off.
         self._tokens = tokens
         self._block_size = block_size
         self._hashes: list[bytes] = []
-        self._images: dict[int, bytes] = {}  # By the first token of the block where they start.
-        for image in images:
-            start = image.start - image.start % block_size
-            identity = image.start.to_bytes(8) + image.content_hash
-            self._images[start] = self._images.get(start, b"") + identity
+        self._inputs: dict[int, bytes] = {}  # By the first token of the block where they start.
+        for each in encoder_inputs:
+            start = each.start - each.start % block_size
+            identity = each.start.to_bytes(8) + each.content_hash
+            self._inputs[start] = self._inputs.get(start, b"") + identity
         # Hashed twice, so that no salt can collide with a block hash of another chain.
         root = sha256((salt or "").encode(errors="surrogatepass")).digest()
         self._root = self._parent_hash = sha256(root + adapter).digest()
@@ -42,8 +42,8 @@ class BlockHashes:
         while len(hashes) <= column:
             start = len(hashes) * size
             contents = self._parent_hash + array("i", self._tokens[start : start + size])
-            if start in self._images:
-                contents += self._images[start]
+            if start in self._inputs:
+                contents += self._inputs[start]
             self._parent_hash = sha256(contents).digest()
             hashes.append(self._parent_hash)
         return hashes[column]

@@ -6,14 +6,14 @@ import os
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from vllm import checks
 from vllm.exceptions import VLLMValidationError
 from vllm.frontend.fitting import Template, fit
 from vllm.frontend.rewrites import Chat
 from vllm.frontend.turns import as_turn, with_content_as
-from vllm.types.conversation import Conversation, image_parts
+from vllm.types.conversation import Conversation, MediaPart, media_parts
 
 CONTENT_FORMATS: tuple[str, ...] = ("auto", "string", "openai")
 
@@ -62,11 +62,11 @@ def render_chat(
     conversation: Conversation,
     *,
     content_format: str | None = "auto",
-    image_placeholder: str | None = None,
+    placeholders: Mapping[str, str] | None = None,
 ) -> str:
     """The prompt's text. It holds its special tokens, so tokenize it without adding more.
 
-    With the preparer's `image_placeholder`, it also has one for each image.
+    With the preparer's `placeholders`, it also has one for each image, video and sound.
     """
     messages, field = conversation.messages, conversation.field
     if tokenizer is None:
@@ -98,22 +98,19 @@ def render_chat(
             parameter="chat_template",
         )
     form = checks.choice("chat_template_content_format", content_format or "auto", CONTENT_FORMATS)
-    if (images := image_parts(messages)) and image_placeholder is None:
-        part = f"{images[0].field}.type"
-        raise VLLMValidationError(
-            f"A part of {field} is an image, and this model is not multimodal: {part} must be a "
-            "kind of text.",
-            parameter=part,
-        )
+    media, placeholders = media_parts(messages), placeholders or {}
+    for part in media:
+        if part.modality not in placeholders:
+            _refuse_part(field, part, placeholders)
     as_parts = form == "openai"
     if form == "auto":
-        as_parts = _wants_parts(template, bool(image_placeholder and images))
+        as_parts = _wants_parts(template, bool(media))
     chat = Chat([as_turn(message) for message in messages], tools, documents)
     tokens = tuple((k, x) for k, x in tokenizer.special_tokens_map.items() if isinstance(x, str))
     try:
         chat = fit(chat, messages, Template(template, as_parts, tokens), variables)
         return tokenizer.apply_chat_template(
-            with_content_as(chat.messages, as_parts, image_placeholder or ""),
+            with_content_as(chat.messages, as_parts, placeholders),
             tools=chat.tools or None,
             documents=chat.documents or None,
             chat_template=template,
@@ -126,6 +123,16 @@ def render_chat(
         raise VLLMValidationError(
             f"The chat template failed on these messages: {error}", parameter=field
         ) from error
+
+
+def _refuse_part(field: str, part: MediaPart, known: Mapping[str, str]) -> NoReturn:
+    what = {"image": "an image", "video": "a video"}.get(part.modality, part.modality)
+    name, kinds = f"{part.field}.type", " or ".join(["text", *known])
+    model = f"takes no {part.modality}" if known else "is not multimodal"
+    raise VLLMValidationError(
+        f"A part of {field} is {what}, and this model {model}: {name} must be a kind of {kinds}.",
+        parameter=name,
+    )
 
 
 def _listed(name: str, value: Any) -> list[Any]:
@@ -143,8 +150,8 @@ def _variables(tokenizer: Any, given: Mapping[str, Any] | None) -> Mapping[str, 
 
 
 @lru_cache(maxsize=16)
-def _wants_parts(template: str, has_images: bool) -> bool:
-    """Whether the template shows content only as a list of parts, or places images by itself."""
+def _wants_parts(template: str, has_media: bool) -> bool:
+    """Whether the template shows content only as a list of parts, or places media by itself."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
     def shown(content: Any) -> str:
@@ -158,4 +165,4 @@ def _wants_parts(template: str, has_images: bool) -> bool:
         return texts[0]
 
     plain, parts = shown("probe"), shown([{"type": "text", "text": "probe"}])
-    return "probe" in parts and ("probe" not in plain or (has_images and parts == plain))
+    return "probe" in parts and ("probe" not in plain or (has_media and parts == plain))

@@ -4,15 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm import checks
-from vllm.types.conversation import ContentPart, ImagePart, Message, TextPart, ToolCall
+from vllm.types.conversation import ContentPart, MediaPart, Message, TextPart, ToolCall
 
-# A part's type, and the key that holds its text or its image.
+# A part's type, and the key that holds its text, or its modality and the key of its source.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_IMAGE_KEYS = {
-    "image_url": "image_url",
-    "input_image": "image_url",
-    "image_pil": "image_pil",
-    "image": "image",
+_MEDIA_KEYS = {
+    "image_url": ("image", "image_url"),
+    "input_image": ("image", "image_url"),
+    "image_pil": ("image", "image_pil"),
+    "image": ("image", "image"),
+    "audio_url": ("audio", "audio_url"),
+    "audio": ("audio", "audio"),
+    "video_url": ("video", "video_url"),
+    "video": ("video", "video"),
 }
 
 
@@ -27,7 +31,7 @@ def _message(field: str, given: Any) -> Message:
     name = _pop_text(field, unread, "name")
     tool_call_id = _pop_text(field, unread, "tool_call_id")
     if "audio" in unread:
-        checks.unsupported(f"{field}.audio", "audio")
+        checks.unsupported(f"{field}.audio", "audio output")
     parts = _parts(f"{field}.content", unread.pop("content", []))
     if refusal := unread.pop("refusal", None):
         parts.append(TextPart(checks.text(f"{field}.refusal", refusal)))
@@ -64,13 +68,20 @@ def _part(field: str, given: Any) -> ContentPart:
         return TextPart(checks.text(field, given))
     part = _fields(field, given)
     kind = checks.text(f"{field}.type", part.get("type", "text"))
-    if key := _IMAGE_KEYS.get(kind):
-        source = part.get(key)
-        image = source if isinstance(source, Mapping) else {**part, "url": source}
-        low_detail = image.get("detail") == "low"
-        return ImagePart(source=image.get("url"), low_detail=low_detail, field=field)
-    if (key := _TEXT_KEYS.get(kind)) is None:
-        checks.refuse(f"{field}.type", kind, "'text', or for a multimodal model 'image_url'")
+    if kind == "input_audio":  # Its format is read from the file.
+        data = _fields(f"{field}.{kind}", part.get(kind)).get("data")
+        url = "data:;base64," + checks.text(f"{field}.{kind}.data", data)
+        return MediaPart(modality="audio", source=url, field=field)
+    if kind in _MEDIA_KEYS:
+        modality, key = _MEDIA_KEYS[kind]
+        source = part.get(key, part.get("url"))
+        media = source if isinstance(source, Mapping) else {**part, "url": source}
+        small = modality == "image" and media.get("detail") == "low"
+        return MediaPart(modality=modality, source=media.get("url"), low_detail=small, field=field)
+    if kind not in _TEXT_KEYS:
+        media_kinds = "'image_url', 'input_audio', 'audio_url' or 'video_url'"
+        checks.refuse(f"{field}.type", kind, f"'text', or for a multimodal model {media_kinds}")
+    key = _TEXT_KEYS[kind]
     return TextPart(checks.text(f"{field}.{key}", part.get(key)))
 
 

@@ -4,7 +4,7 @@ import itertools
 import random
 import time
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm import checks
 from vllm.config import EngineConfig
@@ -12,16 +12,20 @@ from vllm.frontend.constraints import SpecBuilder
 from vllm.frontend.detokenizer import TokenBytes
 from vllm.frontend.message_ends import MessageEnds
 from vllm.frontend.pooling import PoolingReader, refuse_task
-from vllm.frontend.prompts import PromptReader
+from vllm.frontend.prompts import PromptReader, Retokenize
 from vllm.frontend.reasoning import ReasoningBudgets
 from vllm.frontend.request import PreparedRequest
 from vllm.frontend.sampling import SamplingRules, adapt_processor
 from vllm.inputs import PromptType
+from vllm.layers.multimodal import may_be_multimodal
 from vllm.lora.request import adapter_source
 from vllm.outputs import RequestMetrics
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.types.messages import BeamSearch, EngineRequest, Sampling
+
+if TYPE_CHECKING:
+    from vllm.frontend.multimodal import MediaReader
 
 _NO_TEXT = SamplingParams(max_tokens=1, detokenize=False)  # What a request that pools runs under.
 
@@ -47,16 +51,16 @@ class Preparer:
         self.eos_token_ids = model.eos_token_ids | {own_eos} if usable else model.eos_token_ids
         self._default_sampling = model.default_sampling
         self._rules = SamplingRules(model.vocab_size, self.eos_token_ids, config.limits, tokenizer)
-        images = self.image_placeholder = None  # The latter is for `render_chat`.
-        if getattr(model.hf_config, "vision_config", None) is not None:
-            from vllm.frontend.images import load_image_reader  # Others are spared Pillow's import.
+        self.media: MediaReader | None = None
+        if may_be_multimodal(model):  # Others are spared Pillow's import.
+            from vllm.frontend.multimodal import load_media_reader
 
-            images = load_image_reader(config, tokenizer, max_model_len)
-            if images is not None and tokenizer is not None:
-                self.image_placeholder = images.placeholder()
+            self.media = load_media_reader(config, tokenizer, max_model_len)
+        self.placeholders = self.media.placeholders if self.media else {}  # For `render_chat`.
         caching = config.cache_config.enable_prefix_caching
-        self._prompts = PromptReader(tokenizer, model.vocab_size, max_model_len, images, caching)
-        self._images = images
+        self._prompts = PromptReader(
+            tokenizer, model.vocab_size, max_model_len, self.media, caching
+        )
         self._pooling = None
         if model.pooling is not None:
             self._pooling = PoolingReader(model, tokenizer, self._prompts, max_model_len)
@@ -91,12 +95,15 @@ class Preparer:
         return self._prompts.encode(text, False, cache_salt)
 
     def chat_length(self, prompt: PromptType) -> int:
-        """A rendered chat's tokens, its images' included. Or raises `PromptTooLongError`."""
+        """A rendered chat's tokens, its media's included. Or raises `PromptTooLongError`."""
         return len(self._prompts.read(prompt, None, None, add_special_tokens=False).token_ids)
 
-    def with_images(self, ids: list[int], data: Any, options: Any) -> list[int]:
-        """A prompt's ids, with as many placeholders as its images have tokens."""
-        return ids if self._images is None else self._images.read(ids, data, options, None)[0]
+    def with_media(self, text: str, ids: list[int], data: Any, options: Any) -> list[int]:
+        """A rendered chat's ids, with the tokens of its images, videos and sounds."""
+        if self.media is None:
+            return ids
+        retokenize = Retokenize(text, lambda longer: self.chat_ids(longer, None))
+        return self.media.read(ids, data, options, None, retokenize)[0]
 
     def prepare(
         self,
@@ -136,7 +143,7 @@ class Preparer:
                 checks.unsupported("logits_processors", "way to send functions to another process")
         else:
             checks.refuse("sampling_params", params, "a SamplingParams")
-        text, ids, salt, images = self._prompts.read(
+        text, ids, salt, encoder_inputs = self._prompts.read(
             prompt,
             params.max_tokens,
             params.truncate_prompt_tokens,
@@ -169,7 +176,7 @@ class Preparer:
                 sampling=self._for_sequence(sampling, params, index),
                 priority=priority,
                 cache_salt=salt,
-                images=images,
+                encoder_inputs=encoder_inputs,
                 search=search,
                 adapter=adapter,
                 streamed=streamed,

@@ -3,17 +3,17 @@
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from vllm import checks
 from vllm.exceptions import PromptTooLongError, VLLMValidationError
 from vllm.frontend.token_cache import TokenCache
-from vllm.types.messages import Image
+from vllm.types.encoder_input import EncoderInput
 
 if TYPE_CHECKING:
-    from vllm.frontend.images import ImageReader
+    from vllm.frontend.multimodal import MediaReader
 
 _PIECE = 2**15  # Characters that are tokenized at a time, to count a long text.
 _LONG_BYTES = 2**20
@@ -27,7 +27,14 @@ class Prompt(NamedTuple):
     text: str | None
     token_ids: list[int]
     cache_salt: str | None
-    images: tuple[Image, ...]
+    encoder_inputs: tuple[EncoderInput, ...]
+
+
+class Retokenize(NamedTuple):
+    """A prompt's text, and what made its ids."""
+
+    text: str
+    encode: Callable[[str], list[int]]
 
 
 def in_turn(tokenize: Callable[..., Any], *texts: str, **options: Any) -> Any:
@@ -52,12 +59,12 @@ class PromptReader:
         tokenizer: Any,
         vocab_size: int,
         max_model_len: int,
-        images: "ImageReader | None",
+        media: "MediaReader | None",
         prefix_caching: bool,
     ) -> None:
         self._tokenizer = tokenizer
         self._cache = TokenCache(tokenizer, self._tokenize) if prefix_caching else None
-        self._images = images
+        self._media = media
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
 
@@ -71,17 +78,22 @@ class PromptReader:
     ) -> Prompt:
         """`keep` cuts the prompt to so many tokens, or with -1 to as many as fit."""
         text, ids, salt = _parts(prompt)
+        retokenize = None
         if ids is None:
             if text is None:
                 checks.refuse("prompt", prompt, "a dict with 'prompt' or 'prompt_token_ids'")
             self.check_text(text, cut=keep is not None)
             ids = self.encode(text, add_special_tokens, salt)
+            retokenize = Retokenize(
+                text, partial(self._tokenize, add_special_tokens=add_special_tokens)
+            )
         ids = checks.token_ids("prompt", ids, self._vocab_size)
-        images: tuple[Image, ...] = ()
+        inputs: tuple[EncoderInput, ...] = ()
         extras = prompt if isinstance(prompt, Mapping) else {}
         data = extras.get("multi_modal_data")
-        if self._images is not None:
-            ids, images = self._images.read(ids, data, extras.get("mm_processor_kwargs"), salt)
+        if self._media is not None:
+            options = extras.get("mm_processor_kwargs")
+            ids, inputs = self._media.read(ids, data, options, salt, retokenize)
         elif data is not None and not (isinstance(data, dict) and not data):
             message = "multi_modal_data must be unset, as this model reads only text."
             raise VLLMValidationError(message, parameter="multi_modal_data")
@@ -91,8 +103,8 @@ class PromptReader:
             keep = max(self._max_model_len - (max_tokens or 1), 0) or maximum
         if keep:
             start = 0 if keep_start else max(len(ids) - keep, 0)
-            if self._images is not None:
-                images = self._images.within(images, start, start + keep)
+            if self._media is not None:
+                inputs = self._media.within(inputs, start, start + keep)
             ids = ids[start : start + keep]
         if not ids:
             raise VLLMValidationError(
@@ -101,7 +113,7 @@ class PromptReader:
         if len(ids) > maximum:
             full = len(ids) == self._max_model_len
             self._too_long(f"{len(ids)} tokens" + ", which leaves no room for output" * full)
-        return Prompt(text, ids, salt, images)
+        return Prompt(text, ids, salt, inputs)
 
     def encode(self, text: str, add_special_tokens: bool, salt: str | None) -> list[int]:
         if self._cache is None or add_special_tokens:  # A chat's template has written its own.

@@ -1,6 +1,6 @@
 """Other ways to say what a chat says, for a template that has no place for some of it.
 
-Each keeps every text, and keeps the images in order.
+Each keeps every text, and keeps the media in order.
 """
 
 import json

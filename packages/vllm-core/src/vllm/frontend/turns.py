@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm import sliced_json
-from vllm.types.conversation import Message, TextPart, ToolCall, image_parts
+from vllm.types.conversation import Message, TextPart, ToolCall, media_parts
 
 Turn = dict[str, Any]  # Its content is a list of parts, until `with_content_as`.
 
@@ -20,7 +20,7 @@ class LowDetail:
 
 def as_turn(message: Message) -> Turn:
     content = [
-        text_part(part.text) if isinstance(part, TextPart) else {"type": "image"}
+        text_part(part.text) if isinstance(part, TextPart) else {"type": part.modality}
         for part in message.parts
     ]
     turn = {"role": message.role, "content": content, **(message.extra or {})}
@@ -35,14 +35,17 @@ def as_turn(message: Message) -> Turn:
     return turn | {key: value for key, value in known.items() if value is not None}
 
 
-def with_content_as(turns: list[Turn], as_parts: bool, placeholder: str) -> list[Turn]:
-    """With their parts as they are, or joined, with `placeholder` for each image."""
+def with_content_as(
+    turns: list[Turn], as_parts: bool, placeholders: Mapping[str, str]
+) -> list[Turn]:
+    """With their parts as they are, or joined, with its modality's placeholder for each item."""
     if as_parts:
         return turns
-    return [
-        turn | {"content": "\n".join(part.get("text", placeholder) for part in turn["content"])}
-        for turn in turns
-    ]
+
+    def shown(part: dict[str, str]) -> str:
+        return part["text"] if "text" in part else placeholders.get(part["type"], "")
+
+    return [turn | {"content": "\n".join(map(shown, turn["content"]))} for turn in turns]
 
 
 def text_part(text: str) -> dict[str, str]:
@@ -51,11 +54,11 @@ def text_part(text: str) -> dict[str, str]:
 
 def multi_modal_data(messages: Iterable[Message]) -> dict[str, list[Any]]:
     """What goes with the prompt that a template makes of `messages`. Empty if they are all text."""
-    images = [
-        LowDetail(image.source) if image.low_detail else image.source
-        for image in image_parts(messages)
-    ]
-    return {"image": images} if images else {}
+    data: dict[str, list[Any]] = {}
+    for part in media_parts(messages):
+        source = LowDetail(part.source) if part.low_detail else part.source
+        data.setdefault(part.modality, []).append(source)
+    return data
 
 
 def _call(call: ToolCall) -> Turn:

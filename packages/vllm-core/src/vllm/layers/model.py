@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from vllm.cache.sizing import format_bytes
-from vllm.config import EngineConfig
+from vllm.config import EngineConfig, ModelConfig
 from vllm.exceptions import CheckpointError, NotEnoughMemoryError, PluginError
 from vllm.layers.base import BuildContext, Layer
 from vllm.layers.batch import Batch
 from vllm.layers.linear import Linear
+from vllm.layers.processor import InputProcessor
 from vllm.layers.rope import RopeTables
 from vllm.ops.base import OpBinder
 from vllm.platform import Platform
@@ -64,6 +65,11 @@ class CausalLM(nn.Module):
         """As `is_encoder`, for a family whose config decides."""
         return cls.is_encoder
 
+    @classmethod
+    def input_processors(cls, model: ModelConfig) -> Sequence[InputProcessor]:
+        """One for each modality that it reads besides text. See `MultiModalLM`."""
+        return ()
+
     def forward(self, batch: Batch) -> Tensor:
         """The final hidden states, [tokens, features]."""
         raise NotImplementedError
@@ -113,7 +119,8 @@ def construct_model(config: EngineConfig, device: torch.device) -> CausalLM:
             )
     with torch.device(device):
         model = architecture(model_config.hf_config)
-        if not config.image_config.max_images:
+        limits = config.media_config.limit_mm_per_prompt
+        if not any(limits[each.modality] for each in model.input_processors(model_config)):
             model.drop_encoders()
         pooling = model_config.pooling
         if pooling and pooling.task == "token_classify":

@@ -20,13 +20,14 @@ class TextPart:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ImagePart:
-    source: Any  # A URL, or in the library anything that a prompt's image may be.
+class MediaPart:
+    modality: str = "image"  # Or "video" or "audio".
+    source: Any  # A URL, or in the library anything that `multi_modal_data` takes.
     low_detail: bool = False
     field: str
 
 
-ContentPart = TextPart | ImagePart
+ContentPart = TextPart | MediaPart
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -123,8 +124,8 @@ class Conversation:
         return [tool for tool in self.tools if allowed is None or tool.name in allowed]
 
 
-def image_parts(messages: Iterable[Message]) -> list[ImagePart]:
-    return [part for message in messages for part in message.parts if isinstance(part, ImagePart)]
+def media_parts(messages: Iterable[Message]) -> list[MediaPart]:
+    return [part for message in messages for part in message.parts if isinstance(part, MediaPart)]
 
 
 def read_tools(tools: Any, field: str = "tools") -> list[Tool]:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from vllm.types.encoder_input import EncoderInput
+
 
 @dataclass(frozen=True, slots=True)
 class ReasoningBudget:
@@ -43,19 +45,6 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
-class Image:
-    """One of a prompt's images, or a tile of one, at the size that the model takes."""
-
-    start: int  # Its features stand in for the prompt's tokens from `start` to `end`.
-    end: int
-    width: int
-    height: int
-    pixels: bytes = field(repr=False)  # RGB, row by row.
-    content_hash: bytes  # SHA-256. It covers the pixels and the size.
-    number: int = 0  # Among the prompt's images. An image's tiles have the same.
-
-
-@dataclass(frozen=True, slots=True)
 class AdapterSource:
     """A LoRA adapter, which the engine has yet to read and check."""
 
@@ -85,7 +74,7 @@ class EngineRequest:
     sampling: Sampling
     priority: int = 0
     cache_salt: str | None = None
-    images: tuple[Image, ...] = ()  # In order.
+    encoder_inputs: tuple[EncoderInput, ...] = ()  # In the prompt's order.
     search: BeamSearch | None = None
     adapter: AdapterSource | None = None
     streamed: bool = False  # Whether someone sees each token as it comes.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from vllm.api import ContentPart, ImagePart, Message, TextPart, ToolCall, checks
+from vllm.api import ContentPart, MediaPart, Message, TextPart, ToolCall, checks
 from vllm_serve.dialects import carried
 from vllm_serve.dialects.messages.tools import read_tool
 from vllm_serve.dialects.reading import as_json, objects, optional_text, text_of
@@ -109,7 +109,7 @@ class ContentReader:
             case "text":
                 return [TextPart(text_of(field, block, "text"))]
             case "image":
-                return [ImagePart(source=_image_url(field, block), field=field)]
+                return [MediaPart(source=_image_url(field, block), field=field)]
             case "document" | "search_result":
                 return self._document(field, block)
             case "tool_reference":

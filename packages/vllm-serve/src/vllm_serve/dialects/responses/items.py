@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from vllm.api import ContentPart, ImagePart, Message, TextPart, ToolCall, checks
+from vllm.api import ContentPart, MediaPart, Message, TextPart, ToolCall, checks
 from vllm_serve.dialects import carried
 from vllm_serve.dialects.reading import as_json, objects, optional_text, text_of
 from vllm_serve.dialects.responses.tools import BUILT_IN, ResponseTools, function_name
@@ -169,5 +169,5 @@ def _part(field: str, part: Mapping[str, Any]) -> ContentPart:
     kind = checks.choice(f"{field}.type", part.get("type"), (*_TEXT_KEYS, "input_image"))
     if kind == "input_image":
         url = text_of(field, part, "image_url")
-        return ImagePart(source=url, low_detail=part.get("detail") == "low", field=field)
+        return MediaPart(source=url, low_detail=part.get("detail") == "low", field=field)
     return TextPart(text_of(field, part, _TEXT_KEYS[kind]))

@@ -1,21 +1,24 @@
-"""From the arguments about images to their config."""
+"""From the arguments about images, video and audio to their config."""
 
 from pathlib import Path
 from typing import Any
 
 from vllm import checks
+from vllm.config import MediaConfig
 from vllm.config.args import EngineArgs
 
 
-def image_settings(args: EngineArgs) -> dict[str, Any]:
-    """The fields of `ImageConfig` that aren't just the argument of their name."""
-    settings: dict[str, Any] = {}
-    limit = (args.limit_mm_per_prompt or {}).get("image")
-    limit = limit.get("count") if isinstance(limit, dict) else limit
-    if limit is not None:
-        settings["max_images"] = checks.integer("limit_mm_per_prompt", limit, 0)
-    if args.language_model_only:
-        settings["max_images"] = 0
+def media_settings(args: EngineArgs) -> dict[str, Any]:
+    """The fields of `MediaConfig` that aren't just the argument of their name."""
+    limits = MediaConfig().limit_mm_per_prompt
+    for modality in limits:
+        limit = (args.limit_mm_per_prompt or {}).get(modality)
+        limit = limit.get("count") if isinstance(limit, dict) else limit
+        if limit is not None:
+            limits[modality] = checks.integer("limit_mm_per_prompt", limit, 0)
+        if args.language_model_only:
+            limits[modality] = 0
+    settings: dict[str, Any] = {"limit_mm_per_prompt": limits}
     if checks.mapping("media_io_kwargs", args.media_io_kwargs or {}).get("image"):
         checks.unsupported("media_io_kwargs.image", "settings for decoding images")
     if given := args.allowed_local_media_path:
