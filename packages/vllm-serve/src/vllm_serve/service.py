@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
+from uuid import uuid4
 
 from pydantic import BaseModel
 
@@ -18,6 +19,7 @@ from vllm.api import (
     Parsers,
     ReasoningParser,
     RequestOutput,
+    SamplingParams,
     VLLMValidationError,
     checks,
     in_turn,
@@ -32,9 +34,10 @@ from vllm_serve.dialects.fields import Json
 from vllm_serve.dialects.openai.chat import ChatReply
 from vllm_serve.dialects.openai.completions import CompletionReply
 from vllm_serve.dialects.openai.conversation import read_conversation
-from vllm_serve.dialects.openai.pooling import REPLIES, PoolingBody, PoolingReply
+from vllm_serve.dialects.openai.pooling import REPLIES, PoolingBody, PoolingReply, PoolingRequest
 from vllm_serve.dialects.openai.protocol import (
     ChatCompletionRequest,
+    CompletionRequest,
     DetokenizeRequest,
     TokenizeRequest,
 )
@@ -105,7 +108,7 @@ class Service:
         `kind` answers in another API's form. It is a subclass of `GenerationReply`, as `ChatReply`
         and `CompletionReply` are.
         """
-        self._check_room(1, self._preparing)
+        self.check_room(1, self._preparing)
         usual: Any = ChatReply if isinstance(body, ChatCompletionRequest) else CompletionReply
         if isinstance(body, PoolingBody):
             usual = REPLIES[type(body)]
@@ -131,7 +134,7 @@ class Service:
         self, reply: GenerationReply | PoolingReply
     ) -> AbstractAsyncContextManager[Generation]:
         """Pass each item of the generation to `reply.chunks`. Leaving aborts what is left."""
-        self._check_room(sum(len(request.engine_requests) for request in reply.requests))
+        self.check_room(sum(len(request.engine_requests) for request in reply.requests))
         check = reply.output_check if isinstance(reply, GenerationReply) else None
         return self.engine.submit(reply.requests, self.options.stream_interval, check)
 
@@ -145,6 +148,18 @@ class Service:
             if len(outputs) > 1 or not isinstance(reply, PoolingReply):
                 return await self.engine.lanes.run(size, partial(reply.whole, outputs))
         return reply.whole(outputs)
+
+    async def probe(self) -> None:
+        """Have the model give one result."""
+        preparer = self.engine.preparer
+        if preparer.media and preparer.media.cross and preparer.transcriber:  # It must hear some.
+            prompt: Any = {"prompt_token_ids": [0], "multi_modal_data": {"audio": [0.0]}}
+            async for _ in self.engine.generate(prompt, SamplingParams(max_tokens=1), uuid4().hex):
+                pass
+            return
+        body: Any = CompletionRequest(prompt=[0], max_tokens=1)
+        body = PoolingRequest(input=[0]) if self.engine.model_config.pooling else body
+        await self.whole(await self.prepare(body))
 
     def resolve_model(self, name: str | None) -> str:
         """The name to report for a request's `model`."""
@@ -288,7 +303,8 @@ class Service:
             variables["verbosity"] = verbosity
         return variables
 
-    def _check_room(self, sequences: int, ahead: int = 0) -> None:
+    def check_room(self, sequences: int, ahead: int = 0) -> None:
+        """Refuse so many more sequences if the queue is full. `ahead` are being prepared."""
         options, meter = self.options, self.engine.meter
         if not isinstance(options, ServerOptions):  # A batch paces itself.
             return

@@ -15,12 +15,17 @@ _MIN_CONVERSATIONS = 16  # Whose snapshots are worth keeping, however few run at
 
 
 def plan_cache(
-    config: EngineConfig, block_bytes: dict[Retention, int], budget: int, slot_bytes: int = 0
+    config: EngineConfig,
+    block_bytes: dict[Retention, int],
+    budget: int,
+    slot_bytes: int = 0,
+    cross_bytes: int = 0,
 ) -> CacheLayout:
     """Each group holds one sequence of full length, and the rest of `budget` is shared evenly.
 
     `block_bytes` is one block's size over all of a group's layers, and `slot_bytes` one
     sequence's recurrent state. Slots take at most half of the rest from the groups.
+    `cross_bytes` is one encoder input's KV. Each slot for one gets room for a whole sequence too.
     """
     model, scheduler = config.model_config, config.scheduler_config
     size, override = config.cache_config.block_size, config.cache_config.num_gpu_blocks_override
@@ -31,7 +36,7 @@ def plan_cache(
 
     def min_bytes(length: int) -> int:
         pairs = zip(min_blocks(length), block_bytes.values(), strict=True)
-        return sum(blocks * each for blocks, each in pairs) + _MIN_SLOTS * slot_bytes
+        return sum(blocks * each for blocks, each in pairs) + _MIN_SLOTS * slot_bytes + cross_bytes
 
     def fits(length: int) -> bool:
         if override:
@@ -62,6 +67,16 @@ def plan_cache(
         logger.warning("Lowering max_model_len to %d: %s. %s.", length, sizes, remedy)
 
     rest, slots = budget - min_bytes(length), 0
+    cross_slots = 0
+    if cross_bytes:
+        cross_slots = min(scheduler.max_num_seqs, 1 + max(rest, 0) // min_bytes(length))
+        rest -= (cross_slots - 1) * cross_bytes
+        if cross_slots < scheduler.max_num_seqs:
+            logger.info(
+                "Cross-attention takes %s a request, so %d can run at once.",
+                format_bytes(cross_bytes),
+                cross_slots,
+            )
     if slot_bytes:
         # With draft tokens, a sequence also has a state to roll back to.
         useful = scheduler.max_num_seqs * (2 if config.speculative_config else 1)
@@ -89,7 +104,7 @@ def plan_cache(
         CacheGroup(retention, override or min(minimum + spare, max_blocks))
         for retention, minimum in zip(block_bytes, min_blocks(length), strict=True)
     )
-    return CacheLayout(tuple(groups), size, length, slots)
+    return CacheLayout(tuple(groups), size, length, slots, cross_slots=cross_slots)
 
 
 def format_bytes(count: int) -> str:

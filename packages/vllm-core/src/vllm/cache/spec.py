@@ -41,6 +41,8 @@ class CacheLayout:
     state_slots: int = 0  # For recurrent state, besides the null block. None, or at least two.
     # If set, a sequence that passes this length gets other RoPE frequencies, and so other keys.
     rope_original_length: int = 0
+    # For cross-attention, each of which holds one encoder input's KV. No more requests run at once.
+    cross_slots: int = 0
 
 
 class StateMove(NamedTuple):

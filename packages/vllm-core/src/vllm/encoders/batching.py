@@ -47,10 +47,10 @@ class Encoder:
         processor = self.processors[batch[0].modality]
         results = self.model.encode_pieces(processor, [self._upload(each) for each in batch])
         for each, features in zip(batch, results, strict=True):
-            if each.runs and len(features) != each.tokens:
+            if len(features) != self._tokens(each):
                 raise PluginError(
                     f"{type(self.model).__name__} made {len(features)} features of a piece, and "
-                    f"{type(processor).__name__} gave it {each.tokens} tokens."
+                    f"{type(processor).__name__} gave it {self._tokens(each)} tokens."
                 )
         return results
 
@@ -70,15 +70,19 @@ class Encoder:
                 batches.append([largest] * math.ceil(1 / self._share(largest) - 1e-9))
         return batches
 
+    def _tokens(self, each: EncoderInput) -> int:
+        return self.processors[each.modality].cross_tokens or each.tokens
+
     def _share(self, each: EncoderInput) -> float:
         """Of a full batch."""
         processor = self.processors[each.modality]
         values = sum(math.prod(array.shape) for array in each.arrays.values())
-        return max(each.tokens / processor.batch_tokens, values / processor.batch_values)
+        return max(self._tokens(each) / processor.batch_tokens, values / processor.batch_values)
 
     def _upload(self, each: EncoderInput) -> dict[str, Any]:
         dtype, piece = self._config.model_config.dtype, dict(each.metadata)
         for name, array in each.arrays.items():
             tensor = self._platform.upload(array.unpack().copy())  # PyTorch wants it writable.
-            piece[name] = tensor.to(dtype) if tensor.is_floating_point() else tensor
+            casts = self.processors[each.modality].casts_floats and tensor.is_floating_point()
+            piece[name] = tensor.to(dtype) if casts else tensor
         return piece

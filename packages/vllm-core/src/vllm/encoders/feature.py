@@ -10,6 +10,7 @@ from torch import Tensor
 from vllm.config import EngineConfig
 from vllm.config.environment import refuse_batch_invariance, wants_batch_invariance
 from vllm.encoders.batching import Encoder
+from vllm.encoders.cross import CrossAttentionCache
 from vllm.layers.batch import Batch, InputSpan
 from vllm.layers.model import CausalLM
 from vllm.layers.multimodal import MultiModalLM, load_processors
@@ -182,9 +183,14 @@ def load_encoders(
     """None if the model reads only text."""
     if not (isinstance(model, MultiModalLM) and (processors := load_processors(config))):
         return None
-    if not any(config.media_config.limit_mm_per_prompt[each.modality] for each in processors):
+    if not processors[0].cross_tokens and not any(
+        config.media_config.limit_mm_per_prompt[each.modality] for each in processors
+    ):
         axes = max(each.axes for each in processors)
         return _TextCoordinates(axes) if axes else None
     if wants_batch_invariance():
         refuse_batch_invariance(f"the {processors[0].modality} encoder runs on PyTorch's ops")
-    return InputFeatures(config, Encoder(config, platform, model, processors))
+    encoder = Encoder(config, platform, model, processors)
+    if processors[0].cross_tokens:
+        return CrossAttentionCache(config, platform, encoder)
+    return InputFeatures(config, encoder)

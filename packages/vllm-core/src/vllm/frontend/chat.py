@@ -165,4 +165,6 @@ def _wants_parts(template: str, has_media: bool) -> bool:
         return texts[0]
 
     plain, parts = shown("probe"), shown([{"type": "text", "text": "probe"}])
-    return "probe" in parts and ("probe" not in plain or (has_media and parts == plain))
+    if has_media and parts == plain:  # One for transcription may show no user's text in either.
+        return bool(parts)
+    return "probe" in parts and "probe" not in plain

@@ -35,12 +35,14 @@ class MediaReader:
         max_model_len: int,
     ) -> None:
         self.processors = {each.modality: each for each in processors}
+        # The one whose item is read by cross-attention, if the model is an encoder and a decoder.
+        self.cross = next((each for each in processors if each.cross_tokens), None)
         self._config, self._step_tokens = config.media_config, config.step_tokens
         self._tokenizer, self._max_model_len = tokenizer, max_model_len
         self.placeholders = {  # What stands for an item in a prompt's text.
             each.modality: self._text(each.placeholder_ids)
             for each in processors
-            if tokenizer is not None
+            if tokenizer is not None and not each.cross_tokens
         }
 
     def read(
@@ -53,6 +55,8 @@ class MediaReader:
     ) -> tuple[list[int], tuple[EncoderInput, ...]]:
         """`ids` has one placeholder for each item, or already all the tokens of each."""
         sources = self._sources(data)
+        if self.cross is not None:
+            return ids, (self._cross_input(sources, options, salt),)
         for modality, processor in self.processors.items():
             check_placeholders(ids, processor, len(sources.get(modality, ())))
         if not sources:
@@ -88,6 +92,19 @@ class MediaReader:
                     parameter="truncate_prompt_tokens",
                 )
         return tuple(x.moved(-start) for x in inputs if not x.runs or start <= x.start < end)
+
+    def _cross_input(
+        self, sources: Mapping[str, list[Any]], options: Any, salt: str | None
+    ) -> EncoderInput:
+        (processor,) = self._processors_for(options)
+        if len(given := sources.get(processor.modality, [])) != 1:
+            raise VLLMValidationError(
+                f"Each prompt of this model needs exactly one {processor.modality} item in "
+                f"multi_modal_data, and this has {len(given)}.",
+                parameter="multi_modal_data",
+            )
+        ((packed, _),) = self._item(processor, 0, given[0], 0, salt).inputs
+        return packed
 
     def _sources(self, data: Any) -> dict[str, list[Any]]:
         sources = {}
@@ -129,6 +146,7 @@ class MediaReader:
                 decoded: Any = self._image(processor, number, source, used)
             elif modality == "video":
                 decoded = read_video(source, self._config, processor.choose_frames)
+                _check_aspect(decoded.frames.shape[1:3])
             else:
                 decoded = read_audio(source, self._config, processor.sampling_rate)
         try:
@@ -145,8 +163,7 @@ class MediaReader:
     def _image(self, processor: InputProcessor, number: int, source: Any, used: int) -> Any:
         small = isinstance(source, LowDetail)
         image = open_image(source.source if small else source, self._config)
-        if max(image.size) > _MAX_ASPECT * min(image.size):
-            raise UnusableError(f"one side is over {_MAX_ASPECT} times the other")
+        _check_aspect(image.size)
         if small:
             image = to_rgb(image).copy()
             image.thumbnail(_LOW_DETAIL_SIZE)
@@ -164,7 +181,7 @@ class MediaReader:
 
     def _plain(self, processor: InputProcessor, token_ids: list[int]) -> int:
         """How many of the first tokens are text that could merge with the prompt's."""
-        if self._tokenizer is None or processor.token_id not in token_ids:
+        if self._tokenizer is None or not token_ids:
             return 0
         fixed = {processor.token_id, *processor.placeholder_ids} | self._special
         return len(list(takewhile(lambda token: token not in fixed, token_ids)))
@@ -183,6 +200,11 @@ def load_media_reader(
 ) -> MediaReader | None:
     processors = load_processors(config)
     return MediaReader(processors, config, tokenizer, max_model_len) if processors else None
+
+
+def _check_aspect(sides: Sequence[int]) -> None:
+    if max(sides) > _MAX_ASPECT * min(sides):
+        raise UnusableError(f"one side is over {_MAX_ASPECT} times the other")
 
 
 def _packed(processor: InputProcessor, number: int, piece: Piece, salt: str | None) -> EncoderInput:

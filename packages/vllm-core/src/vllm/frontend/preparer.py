@@ -17,7 +17,7 @@ from vllm.frontend.reasoning import ReasoningBudgets
 from vllm.frontend.request import PreparedRequest
 from vllm.frontend.sampling import SamplingRules, adapt_processor
 from vllm.inputs import PromptType
-from vllm.layers.multimodal import may_be_multimodal
+from vllm.layers.multimodal import load_transcriber, may_be_multimodal
 from vllm.lora.request import adapter_source
 from vllm.outputs import RequestMetrics
 from vllm.pooling_params import PoolingParams
@@ -57,6 +57,7 @@ class Preparer:
 
             self.media = load_media_reader(config, tokenizer, max_model_len)
         self.placeholders = self.media.placeholders if self.media else {}  # For `render_chat`.
+        self.transcriber = load_transcriber(model, tokenizer)
         caching = config.cache_config.enable_prefix_caching
         self._prompts = PromptReader(
             tokenizer, model.vocab_size, max_model_len, self.media, caching
@@ -116,10 +117,12 @@ class Preparer:
         lora_request: Any = None,
         add_special_tokens: bool = True,
         like: PreparedRequest | None = None,
+        model_args: dict[str, Any] | None = None,
     ) -> PreparedRequest:
         """Check and tokenize a request, or raise `VLLMValidationError`. Nothing is queued.
 
         `like` was made from the same `SamplingParams`, so their checks aren't repeated.
+        `model_args` are a `Transcriber`'s, and aren't checked.
         """
         arrival_time = time.time() if arrival_time is None else arrival_time
         arrival_time = checks.number("arrival_time", arrival_time)
@@ -143,6 +146,8 @@ class Preparer:
                 checks.unsupported("logits_processors", "way to send functions to another process")
         else:
             checks.refuse("sampling_params", params, "a SamplingParams")
+        if model_args is not None:
+            sampling = replace(sampling, model_args=model_args)
         text, ids, salt, encoder_inputs = self._prompts.read(
             prompt,
             params.max_tokens,

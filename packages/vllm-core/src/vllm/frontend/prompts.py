@@ -19,7 +19,7 @@ _PIECE = 2**15  # Characters that are tokenized at a time, to count a long text.
 _LONG_BYTES = 2**20
 _UNBUILT_KEYS = {
     "prompt_embeds": "prompt embeddings",
-    "encoder_prompt": "encoder-decoder models",
+    "encoder_prompt": "encoder-decoder models of text",
 }
 
 
@@ -77,6 +77,8 @@ class PromptReader:
         keep_start: bool = False,
     ) -> Prompt:
         """`keep` cuts the prompt to so many tokens, or with -1 to as many as fit."""
+        if self._media is not None and self._media.cross is not None:
+            prompt, add_special_tokens = _decoder_prompt(prompt), False
         text, ids, salt = _parts(prompt)
         retokenize = None
         if ids is None:
@@ -149,6 +151,19 @@ class PromptReader:
             f"has {size}. Shorten it, set truncate_prompt_tokens, or raise max_model_len.",
             parameter="prompt",
         )
+
+
+def _decoder_prompt(prompt: Any) -> Any:
+    """The form with two prompts, as one. The encoder's has only `multi_modal_data`."""
+    if not isinstance(prompt, Mapping) or prompt.get("encoder_prompt") is None:
+        return prompt
+    encoder = checks.mapping("encoder_prompt", prompt["encoder_prompt"])
+    if encoder.get("prompt"):
+        checks.refuse("encoder_prompt", encoder["prompt"], "without text, for this model")
+    decoder = prompt.get("decoder_prompt")
+    if not isinstance(decoder, Mapping):
+        decoder = {"prompt_token_ids" if isinstance(decoder, list) else "prompt": decoder}
+    return {**prompt, **encoder, "encoder_prompt": None, "prompt": None, **decoder}
 
 
 def _parts(prompt: Any) -> tuple[str | None, Any, str | None]:

@@ -77,6 +77,10 @@ class CausalLM(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)
 
+    def logits_processors(self, config: EngineConfig, platform: Platform) -> Sequence[Any]:
+        """Each a `LogitsProcessor`, for rules that the family's decoding always follows."""
+        return ()
+
     def replace_head(self, labels: int | None) -> None:
         """Before loading a model that pools: drop its head, and add any that classifies."""
         if labels:

@@ -10,10 +10,11 @@ from torch import Tensor
 from vllm.config import EngineConfig, ModelConfig
 from vllm.layers.model import CausalLM
 from vllm.layers.processor import InputProcessor, with_options
+from vllm.layers.transcriber import Transcriber
 from vllm.plugins.kinds import MODELS
 
 # A config with none of these is of a model that reads only text.
-_SIGNS = ("vision_config", "audio_config", "thinker_config", "is_encoder_decoder")
+_SIGNS = ("vision_config", "audio_config", "is_encoder_decoder")
 
 
 class MultiModalLM(CausalLM):
@@ -25,6 +26,7 @@ class MultiModalLM(CausalLM):
     processor_classes: ClassVar[Sequence[type[InputProcessor]]] = ()  # One for each modality.
     # The modules that only its encoders use. They aren't loaded if requests may have only text.
     encoder_modules: ClassVar[Sequence[str]] = ()
+    transcriber_class: ClassVar[type[Transcriber] | None] = None  # For a model of speech.
     encodes = True  # Of a pipeline's stages, only the first keeps the encoders.
 
     @classmethod
@@ -49,6 +51,14 @@ class MultiModalLM(CausalLM):
 def may_be_multimodal(model: ModelConfig) -> bool:
     """Known without importing the model's code."""
     return any(getattr(model.hf_config, sign, None) for sign in _SIGNS)
+
+
+def load_transcriber(model: ModelConfig, tokenizer: Any) -> Transcriber | None:
+    """None unless the model is one of speech."""
+    if tokenizer is None or not may_be_multimodal(model):
+        return None
+    kind = getattr(MODELS.load(model.architecture), "transcriber_class", None)
+    return kind and kind(model, tokenizer)
 
 
 def load_processors(config: EngineConfig) -> list[InputProcessor]:

@@ -61,10 +61,13 @@ class InputProcessor(ABC):
     ragged: ClassVar[bool] = False
     batch_tokens: ClassVar[int] = 4096  # up to so many features,
     batch_values: ClassVar[int] = 4096 * 28 * 28 * 3  # and so many values in their arrays.
+    casts_floats: ClassVar[bool] = True  # Whether the model gets float arrays in its own dtype.
 
     token_id: int  # Features take its places in a prompt.
     placeholder_ids: Sequence[int]  # What a prompt has for an item: `replaced_ids` and any around.
     atomic = False  # Whether no chunk of a prompt, and no prefix hit, may end within a piece.
+    # If set, a prompt has one item and no placeholder: `CrossAttention` reads so many features.
+    cross_tokens = 0
     sampling_rate = 16000  # Of the sound that `process` gets.
     dtype: torch.dtype  # The model's. It is set by `load`.
 

@@ -40,6 +40,7 @@ class Sampling:
     prompt_logprobs: int | None = None
     # Each takes (prompt ids, output ids, float32 logits) and returns logits.
     logits_processors: tuple[Callable[..., Any], ...] = ()
+    model_args: dict[str, Any] | None = None  # For the model's own logits processors.
     pair_start: int | None = None  # For a model that pools: where a pair's second text starts.
     pool_start: int = 0  # And the first token that is pooled.
 

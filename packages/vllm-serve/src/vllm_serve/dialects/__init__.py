@@ -13,5 +13,6 @@ custom_calls.py          the free text of a call to a custom tool
 carried.py               reasoning in the opaque fields that clients send back
 openai/                  chat, completions and embeddings
 responses/               OpenAI's /v1/responses
+audio/                   OpenAI's /v1/audio/transcriptions and /v1/audio/translations
 messages/                Anthropic's /v1/messages
 """

@@ -22,16 +22,19 @@ class UnusableError(Exception):
 
 def refuse_item(
     modality: str,
-    number: int,
+    number: int | None,
     reason: object,
     error: type[VLLMValidationError] = VLLMValidationError,
 ) -> NoReturn:
+    """With no `number`, it came alone, as a file."""
+    if number is None:
+        raise error(f"The {modality} can't be used: {reason}.", parameter="file") from None
     message = f"{modality.capitalize()} {number} (counting from 0) can't be used: {reason}."
     raise error(message, parameter="multi_modal_data") from None
 
 
 @contextmanager
-def reading(modality: str, number: int) -> Iterator[None]:
+def reading(modality: str, number: int | None) -> Iterator[None]:
     """Makes any failure to read an item an error of its request."""
     try:
         yield

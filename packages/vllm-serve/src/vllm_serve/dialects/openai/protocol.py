@@ -23,7 +23,13 @@ _TEXT, _OBJECT = {"type": "string"}, {"type": "object"}
 _FUNCTION = _described(["name"], name=_TEXT, description=_TEXT, parameters=_OBJECT).json_schema
 _URL = _described(["url"], url=_TEXT).json_schema
 _PART = _described(
-    ["type"], type={"enum": ["text", "image_url"]}, text=_TEXT, image_url=_URL
+    ["type"],
+    type={"enum": ["text", "image_url", "input_audio", "audio_url", "video_url"]},
+    text=_TEXT,
+    image_url=_URL,
+    input_audio=_described(["data"], data=_TEXT, format=_TEXT).json_schema,
+    audio_url=_URL,
+    video_url=_URL,
 ).json_schema
 
 ChatMessage = Annotated[
