@@ -131,7 +131,7 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--prefix", type=int, default=32_000)
     parser.add_argument("--conversations", type=int, default=16)
-    parser.add_argument("--turns", type=int, default=6)
+    parser.add_argument("--turns", type=int, default=4)
     parser.add_argument("--message", type=int, default=64, help="Tokens that a turn brings.")
     parser.add_argument("--reply", type=int, default=16)
     parser.add_argument("--workload", default="mixed", choices=list(workloads.WORKLOADS))

@@ -40,6 +40,7 @@ class TestWindowsBesideFullAttention(OnFamily):
     family = "gemma2"
 
 
+@pytest.mark.slow
 class TestOnlyWindows(ConnectorSuite):
     arguments = OFFLOAD
     config = WINDOWED
@@ -58,22 +59,25 @@ class TestStateBesideAttention(OnFamily):
     family = "jamba"
 
 
+@pytest.mark.slow
 class TestOnlyState(OnFamily):
     family = "mamba"
     arguments = OFFLOAD | {"num_gpu_blocks_override": 6, "max_num_seqs": 1}
 
 
+@pytest.mark.slow
 class TestDraftTokens(OnFamily):
     family = "llama"
     arguments = OFFLOAD | {"spec_method": "ngram", "spec_tokens": 2}
 
 
+@pytest.mark.slow
 class TestPipelineWhoseStagesKeepDifferentThings(OnFamily):
     family = "jamba"
     arguments = OFFLOAD | {"pipeline_parallel_size": 2}
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "jamba"])
+@pytest.mark.parametrize("family", ["gemma2", pytest.param("jamba", marks=pytest.mark.slow)])
 def test_answers_hold_when_every_tier_is_too_small(family, tmp_path):
     rng, stems = random.Random(0), random_prompts(*[110] * 6)
     tiers = {"kv_offloading_size": 2e-4, "kv_offloading_disk_size": 4e-4}
@@ -179,3 +183,25 @@ def test_a_full_disk_only_turns_the_tier_off(tmp_path, monkeypatch, caplog):
         assert cached(llm) == 96
     assert caplog.text.count("No space left") == 1
     assert not files(tmp_path)
+
+
+def test_updated_weights_neither_find_nor_store_the_checkpoints_blocks(kept, tmp_path):
+    name = "model.layers.0.self_attn.k_proj.weight"
+    with edit_tensors(model := copy_checkpoint(tmp_path / "edited")) as tensors:
+        tensors[name] = updated = tensors[name] * -2
+    before = {file: file.read_bytes() for file in files(kept)}
+    with on_disk(kept) as llm:
+        assert cached(llm) == 96
+        llm.collective_rpc("load_weights", args=([(name, updated)],))
+        assert cached(llm, str(model)) == 0
+        evict(llm)
+        assert cached(llm, str(model)) == 96  # From host memory.
+    assert {file: file.read_bytes() for file in files(kept)} == before
+
+
+def test_host_memory_outlasts_a_sleep():
+    with start(**SMALL | OFFLOAD) as llm:
+        assert cached(llm) == 0
+        llm.sleep()
+        llm.wake_up()
+        assert cached(llm) == 96

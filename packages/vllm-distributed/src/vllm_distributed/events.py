@@ -25,7 +25,7 @@ from vllm.api import (
 logger = logging.getLogger(__name__)
 
 _END_OF_REPLAY = b"", (-1).to_bytes(8, signed=True), b""
-_REPLAY_POLL_SECONDS = 0.1
+_REPLAY_SECONDS = 0.1  # Between looks at that socket.
 _LINGER_MS = 200
 
 _Batch = tuple[int, float, list[CacheEvent]]  # Its number and time.
@@ -84,7 +84,7 @@ class ZmqPublisher(EventPublisher):
             while self._replay is not None and self._replay.poll(0):
                 self._send_again(self._replay, self._replay.recv_multipart())
             try:
-                batch = self._queue.get(timeout=self._replay and _REPLAY_POLL_SECONDS)
+                batch = self._queue.get(timeout=None if self._replay is None else _REPLAY_SECONDS)
             except queue.Empty:
                 continue
             if batch is None:
@@ -113,7 +113,7 @@ class ZmqPublisher(EventPublisher):
         }
         if isinstance(event, BlocksRemoved):
             return {"type": "BlockRemoved", **common}
-        stored = {
+        stored: dict[str, Any] = {
             "type": "BlockStored",
             **common,
             "parent_block_hash": event.parent and self._hash(event.parent),
@@ -135,8 +135,8 @@ class ZmqPublisher(EventPublisher):
     def _extra_keys(self, event: BlocksStored, start: int) -> list[Any] | None:
         """What the hash of the block at `start` covers besides its tokens."""
         keys: list[Any] = [event.adapter] if event.adapter else []
-        for content_hash, first, end in event.images:
-            if first < start + self._block_size and start < end:
+        for content_hash, first, end in event.media:
+            if first < start + self._block_size and start < max(end, 1):
                 keys.append([content_hash.hex(), first - start])
         if event.salt and not start:
             keys.append(event.salt.encode(errors="replace").decode())

@@ -21,6 +21,8 @@ from vllm_distributed.worker import RankError
 logger = logging.getLogger(__name__)
 
 _PORT_KEY = "vllm/calls"
+# Of a worker's. Its others take code, which nothing on a network may send.
+_METHODS = "loaded", "forward", "draft_tokens", "sample", "result", "transfer", "reports"
 _HELLO_SECONDS = 10
 _HELLO_BYTES = 2**20
 _MESSAGE_BYTES = 2**40
@@ -141,8 +143,9 @@ class Machines(Processes):
                 connection.close()
                 continue
             if refusal:
-                for each in connection, *links.values():
-                    each.close()
+                connection.close()
+                for link in links.values():
+                    link.close()
                 raise VLLMValidationError(refusal)
             links[hello.rank, hello.is_status] = _Link(connection)
         return links
@@ -168,7 +171,7 @@ def follow(config: EngineConfig) -> None:
             for relay in _relay_calls, _relay_results:
                 arguments = handle, links[handle.rank, False]
                 threading.Thread(target=relay, args=arguments, daemon=True).start()
-        upward = [link for (_, is_status), link in links.items() if is_status]
+        upward: list[Any] = [link for (_, is_status), link in links.items() if is_status]
         ready = wait([*upward, *(handle.status for handle in processes.handles)])
         if not any(link in ready for link in upward):
             failure = processes.wait_for_failure()
@@ -197,6 +200,8 @@ def _relay_calls(handle: RankHandle, link: _Link) -> None:
         with suppress(EOFError, OSError):
             while True:
                 call: Call = link.recv()
+                if call[0] not in _METHODS:
+                    raise RankError(f"Another machine has called {call[0]!r:.100}.")
                 handle.send_bytes(handle.encode(call))
     finally:
         link.shut_down()

@@ -15,7 +15,15 @@ from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 from typing import Any
 
-from vllm.api import PLATFORMS, EngineConfig, Handover, check_division, how_it_ended, start_child
+from vllm.api import (
+    PLATFORMS,
+    EngineConfig,
+    Handover,
+    PluginError,
+    check_division,
+    how_it_ended,
+    start_child,
+)
 from vllm_distributed.executor import Ranks, RanksExecutor
 from vllm_distributed.meeting import network_defaults, own_ranks
 from vllm_distributed.worker import RankError
@@ -174,5 +182,10 @@ class MultiprocessExecutor(RanksExecutor):
         if config.nodes_config is not None:
             from vllm_distributed.machines import Machines
 
-            self.make_ranks = Machines
+            self.make_ranks, self.has_controls = Machines, False
         super().__init__(config)
+
+    def on_ranks(self, method: str, *args: Any, timeout: float | None = None) -> list[Any]:
+        if not self.has_controls:
+            raise PluginError("With nnodes, weights can't be updated or workers called. Use Ray.")
+        return super().on_ranks(method, *args, timeout=timeout)

@@ -23,7 +23,7 @@ PROVIDERS: dict[str, dict[str, tuple[str, ...]]] = {
         ),
     },
     "event_publishers": {"vllm-distributed": ("zmq",)},
-    "executors": {"vllm-distributed": ("mp", "ray")},
+    "executors": {"vllm-distributed": ("external_launcher", "mp", "ray")},
     "grammar_backends": {"vllm-structured": ("guidance", "llguidance", "lm-format-enforcer")},
     "grammar_compilers": {"vllm-structured": ("default",)},
     "reasoning_parsers": {"vllm-structured": ("deepseek_r1", "qwen3")},

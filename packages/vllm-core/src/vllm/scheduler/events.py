@@ -24,7 +24,7 @@ class BlocksStored(NamedTuple):
     window: int | None = None
     adapter: str | None = None
     salt: str | None = None
-    images: Sequence[tuple[bytes, int, int]] = ()  # The sequence's: content hash, start and end.
+    media: Sequence[tuple[bytes, int, int]] = ()  # The sequence's: content hash, start and end.
 
 
 class BlocksRemoved(NamedTuple):
@@ -115,6 +115,6 @@ class CacheEvents:
                 window=self._layout.groups[group].retention.window,
                 adapter=request.adapter.name if request.adapter else None,
                 salt=request.salt,
-                images=[(each.content_hash, each.start, each.end) for each in request.images],
+                media=[(x.content_hash, x.start, x.end) for x in request.encoder_inputs],
             )
             self._events.append(event)

@@ -1,5 +1,7 @@
 """A request, as the scheduler sees it."""
 
+from typing import Any
+
 from vllm.cache.hashes import BlockHashes
 from vllm.cache.manager import Allocation
 from vllm.cache.spec import CacheLayout
@@ -16,10 +18,10 @@ class RequestState:
         "block_hashes",
         "cached_tokens",
         "computed",
+        "encoder_inputs",
         "exports",
         "held",
         "id",
-        "images",
         "is_beam",
         "is_long",
         "loading",
@@ -57,21 +59,19 @@ class RequestState:
         # The last token is never computed, so a prompt that fills the context still gets one.
         room = max(1, layout.max_model_len - self.prompt_len)
         self.max_len = self.prompt_len + min(request.max_tokens, room)
-        self.images, self.adapter = request.images, adapter
+        self.encoder_inputs, self.adapter = request.encoder_inputs, adapter
         self.message_ends = request.message_ends
         self.block_hashes = BlockHashes(
             self.tokens,
             layout.block_size,
             salt=request.cache_salt,
-            images=self.images,
+            encoder_inputs=self.encoder_inputs,
             adapter=adapter.identity if adapter else b"",
         )
         self.salt = request.cache_salt
         self.is_beam = self.block_hashes.shared = request.search is not None
-        self.exports, self.remote_source = (
-            False,
-            None,
-        )  # Whether another engine decodes or prefills.
+        self.exports = False  # Whether another engine is to decode it.
+        self.remote_source: dict[str, Any] | None = None  # If another has prefilled it.
         if params := request.kv_transfer_params:
             self.exports = bool(params.get("do_remote_decode"))
             self.remote_source = params if params.get("do_remote_prefill") else None

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager
 from itertools import accumulate, cycle
 from typing import Any
 
@@ -76,7 +76,7 @@ class Copier:
         word = _WORDS[math.gcd(8, row, *(tensor.shape[1] for tensor in tensors))]
         layers = [tensor.view(word) for tensor in tensors]
         ends = list(accumulate(layer.shape[1] for layer in layers))
-        with self._lanes[0][1] or nullcontext():
+        with _on(self._lanes[0][1]):
             blocks = torch.tensor([block for _, block in pairs], device=self._device)
         per_chunk = len(self._lanes[0][0]) // row
         for start, (staging, stream) in zip(range(0, len(pairs), per_chunk), cycle(self._lanes)):
@@ -84,7 +84,7 @@ class Copier:
             indices, staged = blocks[start : start + per_chunk], staging[: len(entries) * row]
             rows = staged.view(word).view(len(entries), -1)
             pieces = zip(layers, rows.tensor_split(ends, dim=1), strict=False)
-            with stream or nullcontext():
+            with _on(stream):
                 if to_device:
                     for near, far in _alongside(staged, host.runs(entries)):
                         near.copy_(far, non_blocking=True)
@@ -96,6 +96,19 @@ class Copier:
                     for near, far in _alongside(staged, host.runs(entries)):
                         far.copy_(near, non_blocking=True)
         return blocks
+
+
+@contextmanager
+def _on(stream: torch.Stream | None) -> Iterator[None]:
+    if stream is None:
+        yield
+        return
+    before = torch.accelerator.current_stream()
+    torch.accelerator.set_stream(stream)
+    try:
+        yield
+    finally:
+        torch.accelerator.set_stream(before)
 
 
 def _alongside(staged: Tensor, runs: Iterator[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,5 +1,6 @@
 """Blocks in host memory."""
 
+import logging
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from vllm.api import BlockKey
+
+logger = logging.getLogger(__name__)
 
 _SEGMENT_BYTES = 2**28  # PyTorch rounds pinned memory up to a power of two.
 _SEGMENT_SHIFT = 40  # A page's number has its segment's above this bit.
@@ -159,7 +162,15 @@ class HostCache:
         with self._growing:
             if not self._coming:
                 return False
-            segment, first = self._coming.popleft().result(), len(self._segments) << _SEGMENT_SHIFT
+            try:
+                segment = self._coming.popleft().result()
+            except RuntimeError as error:
+                held = sum(map(len, self._segments)) / 2**30
+                logger.warning("Offloading goes on with %.2f GiB of host memory: %s", held, error)
+                while self._coming:
+                    self._coming.pop().cancel()
+                return False
+            first = len(self._segments) << _SEGMENT_SHIFT
             self._segments.append(segment)
             with self._lock:
                 self._free[:0] = reversed(range(first, first + len(segment) // self.page))

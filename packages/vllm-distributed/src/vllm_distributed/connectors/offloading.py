@@ -1,9 +1,8 @@
 """`OffloadingConnector`: keeps blocks in host memory, and perhaps on disk."""
 
-import logging
+import os
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -18,14 +17,13 @@ from vllm_distributed.connectors.copier import Copier, steps_so_far
 from vllm_distributed.connectors.disk import DiskCache
 from vllm_distributed.connectors.host import Entry, HostCache, page_bytes
 
-logger = logging.getLogger(__name__)
-
 Keys = Future[Collection[BlockKey]]
 
 _DEFAULT_BYTES = 4 * 2**30  # For each rank.
 _LOAD_THREADS = 4  # So that a load from disk holds up none from memory.
 _READ_THREADS = 8
 _READ_BLOCKS = 64  # At a time.
+_COUNTERS = [f"kv_offload_{way}_{what}" for way in ("load", "store") for what in ("bytes", "time")]
 
 
 class OffloadingConnector(CacheConnector):
@@ -46,7 +44,7 @@ class OffloadingConnector(CacheConnector):
         assert config.connector_config is not None
         self.settings, parallel = config.connector_config, config.parallel_config
         self.rank, self.index = rank, (parallel.replica or 0) * parallel.world_size + rank
-        self.counters = Counter(dict.fromkeys(_COUNTERS, 0))
+        self.counters = dict.fromkeys(_COUNTERS, 0.0)
         if device.type != "cpu" and device.index is None:
             device = torch.device(device.type, torch.accelerator.current_device_index())
         self._device, self._page = device, page_bytes(block_bytes)
@@ -57,6 +55,9 @@ class OffloadingConnector(CacheConnector):
         if self._capacity < 2 * largest:
             expected = f"at least {2 * largest * parallel.world_size / 2**30:.2g} GiB, two blocks"
             checks.refuse("kv_offloading_size", (self.settings.host_bytes or 0) / 2**30, expected)
+        if self._capacity > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+            expected = f"GiB that fit in this machine's {memory / 2**30:.0f}"
+            checks.refuse("kv_offloading_size", self._capacity / 2**30, expected)
         self._disk = None
         if path := self.settings.disk_path:
             limit = self.settings.disk_bytes // parallel.world_size
@@ -166,7 +167,8 @@ class OffloadingConnector(CacheConnector):
 
     def count(self, **amounts: float) -> None:
         with self._counting:
-            self.counters.update(amounts)
+            totals = {name: self.counters.get(name, 0) + x for name, x in amounts.items()}
+            self.counters = {**self.counters, **totals}
 
     def _now(self) -> tuple[Any, int, bytes | None]:
         """What a transfer must remember of the time that it was asked for."""
@@ -201,6 +203,3 @@ class OffloadingConnector(CacheConnector):
         if new:
             disk.touch(namespace, keys)
             self.host.release(self.host.acquire(keys, generation))
-
-
-_COUNTERS = [f"kv_offload_{way}_{what}" for way in ("load", "store") for what in ("bytes", "time")]

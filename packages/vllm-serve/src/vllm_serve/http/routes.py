@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from vllm.api import VERSION, CheckpointError, NotEnoughMemoryError, checks, resolve_chat_template
 from vllm_serve.adapters import LoadAdapterRequest, UnloadAdapterRequest
 from vllm_serve.dialects.fields import Object
-from vllm_serve.dialects.openai.pooling import BODIES, PoolingRequest
+from vllm_serve.dialects.openai.pooling import BODIES
 from vllm_serve.dialects.openai.protocol import (
     ChatCompletionRequest,
     CompletionRequest,
@@ -120,9 +120,7 @@ def operation_routes(service: Service, options: ServerOptions) -> APIRouter:
         """Healthy only if the model gives a result."""
         if engine.errored:
             return Response(status_code=503)
-        body: Any = CompletionRequest(prompt=[0], max_tokens=1)
-        body = PoolingRequest(input=[0]) if engine.model_config.pooling else body
-        await service.whole(await service.prepare(body))
+        await service.probe()
         return Response()
 
     @router.get("/version")
@@ -165,11 +163,11 @@ def adapter_routes(service: Service, options: ServerOptions) -> APIRouter:
 def development_routes(service: Service, options: ServerOptions) -> APIRouter:
     router, engine = APIRouter(), service.engine
 
-    async def reset_prefix_cache() -> Response:
-        return JsonResponse({"success": await engine.reset_prefix_cache()})
+    async def reset_prefix_cache(reset_running_requests: bool = False) -> Response:
+        return JsonResponse({"success": await engine.reset_prefix_cache(reset_running_requests)})
 
-    async def sleep(level: int = 1) -> Response:
-        await engine.sleep(level)
+    async def sleep(level: int = 1, mode: str = "wait") -> Response:
+        await engine.sleep(level, mode)
         return Response()
 
     async def wake_up(request: Request) -> Response:
