@@ -5,25 +5,18 @@
 
 No schema or call can be completed within the output's length, so each token needs a real mask.
 With tools that need not be called, the text is only watched for a call's start. Runs alternate, and
-the median of each kind is reported. The last run's tokens are then replayed with no model, which
-shows a server's time on a step's masks: it gives each sequence a thread.
+the median of each kind is reported, through `LLM.generate` and step by step.
 """
 
 import json
-import math
 import statistics
 import time
 from pathlib import Path
 
-import numpy as np
-
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.config.parser import FlexibleArgumentParser
-from vllm.engine.mask_workers import MaskWorkers, Task
-from vllm.frontend.constraints import SpecBuilder
 from vllm.parsers.plan import Parsers
-from vllm.sampling_params import StructuredOutputsParams
-from vllm.structured.compiler import GrammarCompiler
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm_tools.bench import workloads
 
 
@@ -66,8 +59,22 @@ def constraints(tokenizer):
     }
 
 
-def run(llm, args, constraint, seed):
-    """Seconds, and each request's tokens."""
+def generate(llm, prompts, params):
+    return llm.generate(prompts, params, use_tqdm=False)
+
+
+def step(llm, prompts, params):
+    """As a server's engine runs them: no step waits long for a mask."""
+    engine, finished = llm.llm_engine, []
+    for index, prompt in enumerate(prompts):
+        engine.add_request(str(index), prompt, params)
+    while engine.has_unfinished_requests():
+        finished += [output for output in engine.step() if output.finished]
+    return finished
+
+
+def run(llm, args, way, constraint, seed):
+    """In seconds."""
     lengths = (args.input_len,) * 2, (args.output_len,) * 2
     requests = workloads.synthetic(args.requests, *lengths, llm.model_config.vocab_size, seed)
     params = SamplingParams(
@@ -75,45 +82,14 @@ def run(llm, args, constraint, seed):
         max_tokens=args.output_len,
         ignore_eos=True,
         structured_outputs=constraint,
+        output_kind=RequestOutputKind.FINAL_ONLY,
     )
     start = time.perf_counter()
-    outputs = llm.generate([prompt for prompt, _ in requests], params, use_tqdm=False)
+    outputs = way(llm, [prompt for prompt, _ in requests], params)
     seconds = time.perf_counter() - start
-    tokens = [output.outputs[0].token_ids for output in outputs]
-    if {len(each) for each in tokens} != {args.output_len}:
+    if {len(output.outputs[0].token_ids) for output in outputs} != {args.output_len}:
         raise RuntimeError(f"A request ended early: {[output.error for output in outputs]}")
-    return seconds, tokens
-
-
-class Replayed(Task):
-    def __init__(self, constraint, tokens, words):
-        self.constraint, self.tokens = constraint, iter(tokens)
-        self.mask = np.empty(words, np.int32)
-
-    def run(self):
-        self.constraint.fill_mask(self.mask)
-        self.constraint.advance(next(self.tokens))
-        return 1
-
-
-def replay(llm, constraint, tokens):
-    """Milliseconds in each step on building masks and taking tokens."""
-    config, tokenizer = llm.llm_engine.vllm_config, llm.get_tokenizer()
-    spec = SpecBuilder(config, tokenizer).build(constraint, [])
-    compiler = GrammarCompiler(config, tokenizer)
-    words = -(-config.model_config.vocab_size // 32)
-    tasks = [Replayed(compiler.constraint(spec), each, words) for each in tokens]
-    workers, spent = MaskWorkers(), []
-    time.sleep(1)  # A backend may prepare in the background, as it does during the prompts' step.
-    for _ in tokens[0]:
-        start = time.perf_counter()
-        workers.submit(tasks, urgent=True)
-        workers.wait(tasks, math.inf)
-        spent.append((time.perf_counter() - start) * 1e3)
-        if error := next((task.error for task in tasks if task.error), None):
-            raise error
-    compiler.close()
-    return spent
+    return seconds
 
 
 def main():
@@ -124,22 +100,18 @@ def main():
     args = EngineArgs.add_cli_args(parser).parse_args()
     with LLM(**vars(EngineArgs.from_cli_args(args))) as llm:
         kinds = constraints(llm.get_tokenizer())
-        seconds, tokens, report = {name: [] for name in kinds}, {}, {}
-        for seed, name in enumerate([*kinds] * (1 + args.runs)):
-            elapsed, tokens[name] = run(llm, args, kinds[name], seed)
-            seconds[name].append(elapsed)
-            print(f"{name}: {elapsed:.3f} s", flush=True)
-        for name, constraint in kinds.items():
-            rate = args.requests * args.output_len / statistics.median(seconds[name][1:])
-            report[name] = result = {"rate": rate, "runs": seconds[name][1:]}
-            line = f"{name}: {rate:,.0f} tokens/s"
-            if constraint:
-                spent = replay(llm, constraint, tokens[name])
-                result["cost"] = 1 - rate / report["none"]["rate"]
-                result["mask_ms"] = {"mean": statistics.fmean(spent), "most": max(spent)}
-                line += f", a cost of {result['cost']:.1%}; masks take "
-                line += "{mean:.2f} ms a step, and at most {most:.2f}".format(**result["mask_ms"])
-            print(line, flush=True)
+        cases = [(way, name) for way in (generate, step) for name in kinds]
+        seconds, report = {case: [] for case in cases}, {"generate": {}, "step": {}}
+        warm_up = cases[: len(kinds)]
+        for seed, (way, name) in enumerate(warm_up + cases * args.runs):
+            seconds[way, name].append(elapsed := run(llm, args, way, kinds[name], seed))
+            print(f"{way.__name__}, {name}: {elapsed:.3f} s", flush=True)
+    for (way, name), times in seconds.items():
+        rate = args.requests * args.output_len / statistics.median(times[-args.runs :])
+        results = report[way.__name__]
+        results[name] = {"rate": rate, "runs": times[-args.runs :]}
+        results[name]["cost"] = cost = 1 - rate / results["none"]["rate"]
+        print(f"{way.__name__}, {name}: {rate:,.0f} tokens/s, a cost of {cost:.1%}")
     if args.output_json:
         Path(args.output_json).write_text(json.dumps(report, indent=2) + "\n")
 

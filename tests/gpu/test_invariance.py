@@ -8,6 +8,7 @@ import pytest
 from support.checkpoints import random_prompts, save_checkpoint
 from support.gpu import needs_hopper
 from support.oracle import Oracle
+from support.speculation import counts
 from vllm import LLM, SamplingParams
 from vllm.exceptions import VLLMValidationError
 
@@ -98,7 +99,7 @@ def test_however_a_request_is_run(case, tmp_path):
     drafts = {"method": "draft_model", "model": folder, "num_speculative_tokens": 4}
     with LLM(folder, speculative_config=drafts, max_num_seqs=8, **settings) as llm:
         found["with speculation"] = same(llm.generate(PROMPTS, PARAMS), alone)
-        assert llm.llm_engine.stats().accepted_tokens
+        assert counts(llm)["accepted_tokens"]
 
     assert {name: each for name, each in found.items() if not all(each)} == {}
     assert preemptions or case != "llama"

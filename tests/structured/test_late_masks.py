@@ -207,6 +207,14 @@ def test_only_a_request_that_was_to_blame_stays_wary(gate, monkeypatch, to_blame
         assert all(engine.step() for _ in range(4)) != to_blame
 
 
+def test_the_odd_slow_mask_is_waited_for(gate, monkeypatch):
+    monkeypatch.setattr(masks, "_MAX_PATIENCE_SECONDS", TIMEOUT)
+    with toy_engine() as llm:
+        llm.llm_engine.add_request("stuck", "a", under("stuck", 1))
+        threading.Timer(0.1, lambda: gate.stopped.get(timeout=TIMEOUT).set()).start()
+        assert llm.llm_engine.step()[0].finished
+
+
 def test_a_late_mask_that_fails_ends_its_request_alone(gate):
     with toy_engine(**OVERLAP) as llm:
         engine, outputs = llm.llm_engine, {}

@@ -10,9 +10,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from typing import cast
 
 SLOW_SECONDS = 0.005  # A mask that takes longer is a slow one.
-_MAX_THREADS = 12
+_MIN_THREADS, _MAX_THREADS = 3, 12
+_LOCKED_SECONDS = 25e-6  # Of a task, about how much holds the interpreter's lock.
 _IDLE_SECONDS = 2.0  # A thread with no work for this long ends.
 _NICENESS = 10  # Of slow work, which then gets a tenth of a core that the model wants too.
 _SLOW_FROM, _MAX_OVERRUNS, _DECAY = 1.5, 3, 0.9  # So a lone slow mask changes no task's pool.
@@ -34,6 +36,11 @@ class Task(ABC):
         """Returns the number of masks computed."""
 
 
+class _Worker(threading.Thread):
+    began: float | None = None  # Its task, if it has one.
+    dismissed = False
+
+
 class _Pool:
     def __init__(self, width: int) -> None:
         self.width = width
@@ -41,7 +48,7 @@ class _Pool:
 
     def reset(self, lock: threading.Lock) -> None:
         self.has_tasks = threading.Condition(lock)
-        self.threads: dict[threading.Thread, float | None] = {}  # When each began its task, if any.
+        self.threads: set[_Worker] = set()
 
 
 class MaskWorkers:
@@ -49,14 +56,18 @@ class MaskWorkers:
 
     A thread whose task turns out slow leaves the fast pool, and a new one takes its place.
     All methods are for the engine's thread.
+
+    A thread goes from task to task without the lock, by steps that are each atomic. One that woke
+    with the lock would wait for the interpreter's, and the others would then queue up behind it.
     """
 
     def __init__(self) -> None:
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        self._fast, self._slow = _Pool(min(cores, _MAX_THREADS)), _Pool(max(1, cores // 2))
+        self._most_fast = min(cores, _MAX_THREADS)
+        self._fast, self._slow = _Pool(self._most_fast), _Pool(max(1, cores // 2))
         self._numbers = itertools.count()
-        self._running: set[Task] = set()
-        self._awaited: set[Task] = set()
+        self._running: dict[_Worker, Task] = {}
+        self._awaited: set[Task] = set()  # Only a hint of when to look at them again.
         self._may_remain = 0  # Of those, when the wait ends.
         self._reset()
 
@@ -72,6 +83,10 @@ class MaskWorkers:
                 # The later of many slow tasks yield for longer, so that none blocks a quick one.
                 turn = now + _COST_WEIGHT * task.cost * (1 + len(pool.queue))
                 heapq.heappush(pool.queue, (turn, next(self._numbers), task))
+            if costs := [task.cost for *_, task in self._fast.queue.copy()]:
+                # More threads would only hand the interpreter's lock around, which is slow.
+                useful = max(_MIN_THREADS, round(sum(costs) / len(costs) / _LOCKED_SECONDS))
+                self._fast.width = min(self._most_fast, useful)
             self._start_threads()
 
     def wait(self, tasks: Collection[Task], seconds: float, first: bool = False) -> None:
@@ -79,15 +94,20 @@ class MaskWorkers:
         self._check_fork()
         deadline = time.perf_counter() + seconds
         with self._lock:
-            self._awaited = {task for task in tasks if task.busy}
             self._may_remain = max(len(tasks) - 1, 0) if first else 0
-            while len(self._awaited) > self._may_remain:
+            while self._await(tasks) > self._may_remain:
                 if seconds < math.inf:
                     self._replace_stragglers()
                 if (left := deadline - time.perf_counter()) <= 0:
                     break
                 self._done.wait(min(left, SLOW_SECONDS))
             self._awaited = set()
+
+    def _await(self, tasks: Collection[Task]) -> int:
+        self._awaited = set(tasks)  # First, so that none finishes unnoticed.
+        done = [task for task in tasks if not task.busy]
+        self._awaited.difference_update(done)
+        return len(tasks) - len(done)
 
     def _reset(self) -> None:
         self._process, self._lock = os.getpid(), threading.Lock()
@@ -101,8 +121,8 @@ class MaskWorkers:
             return
         self._reset()
         while self._running:
-            task = self._running.pop()
-            for each in task, *task.members:
+            _, task = self._running.popitem()
+            for each in [each for each in (task, *task.members) if each.busy]:
                 each.busy = False
                 each.error = RuntimeError("The process forked during a grammar's mask.")
         with self._lock:
@@ -112,55 +132,56 @@ class MaskWorkers:
         for pool in self._fast, self._slow:
             if not pool.queue:
                 continue
-            pool.has_tasks.notify(len(pool.queue))
-            working = sum(began is not None for began in pool.threads.values())
+            working = sum(thread.began is not None for thread in pool.threads)
+            pool.has_tasks.notify(max(1, min(pool.width - working, len(pool.queue))))
             while len(pool.threads) < min(pool.width, working + len(pool.queue)):
-                thread = threading.Thread(target=self._work, args=[pool], name="mask", daemon=True)
+                thread = _Worker(target=self._work, args=[pool], name="mask", daemon=True)
                 thread.start()
-                pool.threads[thread] = None
+                pool.threads.add(thread)
 
     def _replace_stragglers(self) -> None:
         threads, limit = self._fast.threads, time.perf_counter() - SLOW_SECONDS
-        if stragglers := [thread for thread, began in threads.items() if began and began < limit]:
+        if stragglers := [thread for thread in threads if (thread.began or limit) < limit]:
             for thread in stragglers:
-                del threads[thread]
+                threads.remove(thread)
+                thread.dismissed = True
                 _lower_priority(thread)
             self._start_threads()
 
     def _work(self, pool: _Pool) -> None:
-        thread, task = threading.current_thread(), None
+        thread = cast(_Worker, threading.current_thread())
         if pool is self._slow:
             _lower_priority(thread)
-        while True:
-            with self._lock:
-                if task is not None:
-                    self._finish(task)
-                task = None  # An idle thread keeps no grammar alive.
-                if (task := self._take(pool, thread)) is None:
-                    return
-            if not task.cancelled:
-                _run(task)
+        while not thread.dismissed:
+            if not self._run_next(pool, thread):
+                self._rest(pool, thread)
 
-    def _take(self, pool: _Pool, thread: threading.Thread) -> Task | None:
-        if thread not in pool.threads:
-            return None
-        pool.threads[thread] = None
-        while not pool.queue:
-            if not pool.has_tasks.wait(_IDLE_SECONDS) and not pool.queue:
-                del pool.threads[thread]
-                return None
-        pool.threads[thread] = time.perf_counter()
-        self._running.add(task := heapq.heappop(pool.queue)[-1])
-        return task
-
-    def _finish(self, task: Task) -> None:
-        self._running.remove(task)
-        awaited = len(self._awaited)
-        for each in task, *task.members:
+    def _run_next(self, pool: _Pool, thread: _Worker) -> bool:
+        """False if there is none."""
+        thread.began = time.perf_counter()
+        try:
+            self._running[thread] = task = heapq.heappop(pool.queue)[-1]
+        except IndexError:
+            return False
+        if not task.cancelled:
+            _run(task)
+        for each in (done := (task, *task.members)):
             each.busy = False
-            self._awaited.discard(each)
-        if len(self._awaited) <= self._may_remain < awaited:
-            self._done.notify()
+        del self._running[thread]
+        if not (awaited := self._awaited).isdisjoint(done):
+            awaited.difference_update(done)
+            if len(awaited) <= self._may_remain:
+                with self._lock:
+                    self._done.notify()
+        return True
+
+    def _rest(self, pool: _Pool, thread: _Worker) -> None:
+        with self._lock:
+            thread.began = None
+            while not (pool.queue or thread.dismissed):
+                if not pool.has_tasks.wait(_IDLE_SECONDS) and not pool.queue:
+                    pool.threads.remove(thread)
+                    thread.dismissed = True
 
 
 def as_exception(error: BaseException) -> Exception:

@@ -22,8 +22,10 @@ from vllm.types.constraint import TokenConstraint
 from vllm.types.messages import EngineOutput, EngineRequest
 
 GRACE_SECONDS = 0.002  # How long the device may be left idle for a step's masks.
+# For the odd slow mask it may idle longer: this share of the time, saved up to so many seconds.
+_PATIENCE_SHARE, _MAX_PATIENCE_SECONDS = 0.05, 0.02
 IDLE_SECONDS = 0.005  # With nothing to run, the longest wait for a mask before the caller's turn.
-BLAMELESS_SECONDS = 0.0005  # A late mask that cost less than this was held up by something else.
+BLAMELESS_SECONDS = GRACE_SECONDS  # A late mask that cost less was held up by something else.
 _MIN_BATCH = 8  # Fewer sequences do as well with a thread each.
 _BLOCKED_SECONDS = 0.0002  # A longer wait for a result shows that the device was still at work.
 
@@ -110,6 +112,7 @@ class Constraints:
         self._sequences: dict[int, _MaskTask] = {}
         self._held: dict[int, _MaskTask] = {}  # Those that wait for nothing but their masks.
         self._overlap_seconds = 0.0  # A wait this long lately cost the device nothing.
+        self._patience, self._patience_at = 0.0, -math.inf
 
     def __bool__(self) -> bool:
         return bool(self._sequences)
@@ -162,7 +165,11 @@ class Constraints:
             if (sequence := self._sequences.get(request_id)) is not None:
                 samples.setdefault(sequence, []).append(index)
         began = time.perf_counter()
-        late = self._wait(list(samples), began + self._overlap_seconds + GRACE_SECONDS)
+        earned = _PATIENCE_SHARE * (began - self._patience_at)
+        patience, self._patience_at = min(self._patience + earned, _MAX_PATIENCE_SECONDS), began
+        due = began + self._overlap_seconds + GRACE_SECONDS
+        late = self._wait(list(samples), due + patience)
+        self._patience = max(0, patience - max(0, time.perf_counter() - due))
         drafted = {
             index: sequence
             for index, draft in plan.drafts.items()
@@ -206,8 +213,8 @@ class Constraints:
         """Before the step's commit. `blocked` is how long its result was waited for."""
         if blocked > _BLOCKED_SECONDS:
             self._overlap_seconds = step.waited + blocked
-        else:
-            self._overlap_seconds /= 2
+        else:  # Forget a prompt's long step at once, but not the slack that decoding has.
+            self._overlap_seconds *= 0.5 if self._overlap_seconds > SLOW_SECONDS else 0.97
         if step.masks is not None:
             _fail_ruled_out(result, step.masks)
             result.errors.update(step.causes)

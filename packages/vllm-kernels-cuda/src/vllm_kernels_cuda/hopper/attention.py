@@ -90,8 +90,7 @@ class HopperAttention(AttentionBackend):
         self._prefill_kernel = self._kernel("prefill", _PAGE if self._invariant else keys)
         tiles = (_QUERIES + 4 * keys) * 2 * spec.head_dim  # Then the results, and alignment.
         self._prefill_bytes = tiles + _QUERIES * (2 * columns + 16) + 1024
-        fusions = {False, not self._invariant}  # Whether the decode kernel writes the cache.
-        self._decode_kernels = {stores: self._decode_kernel(stores) for stores in fusions}
+        self._decode_kernels = {only: self._decode_kernel(only) for only in (False, True)}
         self._draft_tokens = 1 if spec.cache_dtype else _MAX_QUERIES // group  # To a query tile.
         shape = 2 * self._blocks, self._draft_tokens * group, spec.head_dim + 4
         self._partials = torch.empty(shape, device=device)
@@ -103,16 +102,17 @@ class HopperAttention(AttentionBackend):
 
     @cached_property
     def _verify_kernel(self) -> Kernel:
-        return self._decode_kernel(stores=False, tokens=self._draft_tokens)
+        return self._decode_kernel(decode_only=False, tokens=self._draft_tokens)
 
-    def _decode_kernel(self, stores: bool, tokens: int = 1) -> Kernel:
-        spec = self.spec
+    def _decode_kernel(self, decode_only: bool, tokens: int = 1) -> Kernel:
+        spec, stores = self.spec, decode_only and not self._invariant
         return self._kernel(
             "decode_fp8" if spec.cache_dtype else "decode",
             _PAGE,
             SHARED_BYTES=self._decode_bytes,
             BLOCKS=self._blocks,
             TOKENS=tokens,
+            DECODE_ONLY=int(decode_only),
             STORES=int(stores),
             ROTARY=stores * spec.rotary_dim,
             NORMED=int((stores or spec.value_norm) and spec.qk_norm_eps is not None),
@@ -203,12 +203,14 @@ class HopperAttention(AttentionBackend):
 
     def forward(self, qkv: Tensor, weights: AttentionWeights, cache: Tensor, plan: Plan) -> Tensor:
         spec, layout, qkv = self.spec, plan.layout, qkv.contiguous()
-        table, fused = layout.device_table, layout.shape.decode_only and not self._invariant
+        table, decode_only = layout.device_table, layout.shape.decode_only
         out = qkv.new_empty(len(qkv), spec.num_heads * spec.head_dim)
         pages = self._page_map(cache)
-        if not fused:
+        if self._invariant or not decode_only:
             store_step(spec, self.tuning, qkv, weights, cache, layout)
-        decode = self._verify_kernel if layout.shape.verifying else self._decode_kernels[fused]
+        decode = (
+            self._verify_kernel if layout.shape.verifying else self._decode_kernels[decode_only]
+        )
         decode.launch(
             (len(plan.bounds) // 2 - 1, 1, 1),
             threads=160,

@@ -65,7 +65,7 @@ struct Split {
 };
 
 INLINE void load(const Arguments& a, u32 tiles) {
-  if (!STORES) pdl_wait();  // Else all that is cached comes from earlier steps.
+  if (!DECODE_ONLY) pdl_wait();  // Else only a head's last page may change in this step.
   u64 policy = cache_policy(true);
   int lane = threadIdx.x % 32;
   PipelineState pipe;
@@ -75,6 +75,7 @@ INLINE void load(const Arguments& a, u32 tiles) {
       if (!place)
         blocks = a.table[u64(p.row) * a.table_columns + p.skipped + min(page + lane, p.last - 1)];
       int plane = (__shfl_sync(~0u, blocks, place) * KV_HEADS + p.head) * 2;
+      if (INVARIANT && page == p.pages - 1) pdl_wait();
       UNROLL for (int kind = 0; kind < 2; kind += STAGE_TILES, pipe.advance(STAGES)) {
         if (!elect_one()) continue;
         empty[pipe.stage].wait(pipe.parity ^ 1);

@@ -21,7 +21,8 @@ from vllm_kernels_triton.invariant import InvariantQuantizedExperts, InvariantQu
 from vllm_kernels_triton.launch import TritonOp
 from vllm_kernels_triton.quantized.linear import Weights
 
-_SIZES = *SIZES, 320, 384, 448, 512, 640, 768, 896, 1024
+# In a model, tiles of 16 tokens are slower than those of 32.
+_SIZES = *SIZES[1:], 320, 384, 448, 512, 640, 768, 896, 1024
 _FULL_ENOUGH = 0.8  # From this utilization on, the persistent GEMM is the faster.
 
 
