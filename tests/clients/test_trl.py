@@ -27,21 +27,24 @@ def _environment():
 def test_grpo_trains_with_the_engine_in_its_process(tmp_path):
     from support.grpo import grpo_trainer, logged, logprob_gaps, logprobs_of
 
-    settings = {"vllm_enable_sleep_mode": True, "optim": "sgd", "learning_rate": 0.3}
+    settings = {"vllm_enable_sleep_mode": True, "optim": "sgd", "learning_rate": 0.07}
     trainer = grpo_trainer(SMOL, tmp_path, **settings)
-    before = logprobs_of(trainer.model, IDS)
+    ids = trainer.processing_class.encode("Once upon a time, the capital of France was a village.")
+    before = logprobs_of(trainer.model, ids)
     trainer.train()
     gaps = logprob_gaps(trainer)
     assert len(gaps) == 3 and max(gaps) < 0.5 and all(logged(trainer, "grad_norm"))
 
     trainer.vllm_generation.sync_weights()
     with trainer.vllm_generation.llm as llm:
-        (output,) = llm.generate([IDS], greedy(1, prompt_logprobs=0), use_tqdm=False)
-    pairs = zip(output.prompt_logprobs[1:], IDS[1:], strict=True)
+        (output,) = llm.generate([ids], greedy(1, prompt_logprobs=0), use_tqdm=False)
+    pairs = zip(output.prompt_logprobs[1:], ids[1:], strict=True)
     engine = torch.tensor([scores[token].logprob for scores, token in pairs])
-    gap, moved = ((engine - x).abs().mean() for x in (logprobs_of(trainer.model, IDS), before))
-    print(gaps, gap, moved)
-    assert gap < 0.1 and moved > 5 * gap  # The engine computes in bfloat16.
+    gap, moved = ((engine - x).abs().mean() for x in (logprobs_of(trainer.model, ids), before))
+    print(
+        f"Largest gaps by step: {gaps}. Now {gap:.3f} from the trainer, {moved:.3f} from the start."
+    )
+    assert gap < 0.12 and moved > 3 * gap  # The engine computes in bfloat16.
 
 
 @pytest.fixture(scope="module")

@@ -244,3 +244,20 @@ def test_the_context_length(monkeypatch):
     assert length("llama-linear") == 2 * CONTEXT
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
     assert length(max_model_len="1k") == 1000
+
+
+def test_upstreams_variables_and_platform(monkeypatch):
+    from vllm import envs
+    from vllm.platforms import current_platform
+
+    assert not envs.VLLM_BATCH_INVARIANT and not hasattr(envs, "VLLM_NONESUCH")
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert envs.VLLM_BATCH_INVARIANT is True
+    assert current_platform.is_cpu() != torch.cuda.is_available() and not current_platform.is_tpu()
+
+
+def test_an_internal_that_is_only_a_name_refuses_a_call():
+    from vllm.entrypoints.cli.serve import run_headless
+
+    with pytest.raises(NotImplementedError, match="run_headless"):
+        run_headless(None)

@@ -176,6 +176,21 @@ def test_calls_reach_each_rank_and_their_errors_harm_none(llm):
     generate(llm)
 
 
+def test_a_call_that_fails_after_loading_on_one_rank_stops_generation(llm, new):
+    last, norm = llm.llm_engine.vllm_config.parallel_config.world_size - 1, new[NORM]
+
+    def load_then_fail(worker):
+        if worker.rank == last:
+            worker.load_weights({NORM: norm})
+        if worker.rank == 0:
+            raise ConnectionError("planted")
+
+    with pytest.raises(ConnectionError):
+        llm.collective_rpc(load_then_fail)
+    with pytest.raises(WeightsUnavailableError, match="planted"):
+        generate(llm)
+
+
 def test_a_worker_extension(old, new):
     with pytest.raises(VLLMValidationError, match="worker_extension_cls"):
         start(worker_extension_cls="support.training.Nonesuch")
@@ -207,6 +222,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_ranks_of_an_external_launcher_sample_alike(old, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -10,6 +11,7 @@ from support.reloading import disturb, tensors_of
 from support.servers import COMPLETIONS, Server, wait_for
 from support.training import NORM, sender
 from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
+from vllm_serve import training_routes
 
 pytestmark = pytest.mark.thorough
 
@@ -33,7 +35,9 @@ def trained(model):
 def trainer(trained, model):
     trainer = sender(HTTPVLLMWeightSyncClient(trained.url, api_key=KEY), tensors_of(model))
     trainer.send_weights()
-    return trainer
+    yield trainer
+    trained.json("/abort_requests")
+    trained.json("/resume")
 
 
 def check(server, model):
@@ -60,21 +64,15 @@ def in_flight(server, pool, tokens):
     return started
 
 
-def test_the_routes_need_the_switch_and_the_key(trained, guarded):
-    posts = "pause resume update_weights init_weight_transfer_engine collective_rpc abort_requests"
-    gets = "server_info get_world_size is_paused"
-    for method, routes in ("POST", posts), ("GET", gets):
-        for route in routes.split():
-            assert (
-                guarded.http.request(
-                    method, f"{guarded.url}/{route}", verify=guarded.http.verify
-                ).status_code
-                == 404
-            )
-            keyless = trained.http.request(
-                method, f"{trained.url}/{route}", headers={"Authorization": None}
-            )
-            assert keyless.status_code == 401
+def test_the_routes_need_the_switch_and_the_key(trained, monkeypatch):
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
+    routes = training_routes.routes(mock.Mock()).routes
+    assert {"/pause", "/update_weights", "/server_info"} < {route.path for route in routes}
+    for route in routes:
+        (method,), url = route.methods, trained.url + route.path
+        assert trained.http.request(method, url, headers={"Authorization": None}).status_code == 401
+    monkeypatch.delenv("VLLM_SERVER_DEV_MODE")
+    assert not training_routes.routes(mock.Mock()).routes
 
 
 def test_what_a_trainer_asks_first(trained):
@@ -161,7 +159,15 @@ def test_pausing_ends_requests_or_waits_for_them(trained, trainer, mode, reason)
         running = in_flight(trained, pool, 100_000 if mode == "abort" else 1000)
         trained.json(f"/pause?mode={mode}")
         assert running.result().json()["choices"][0]["finish_reason"] == reason
-    trained.json("/resume")
+
+
+def test_a_chat_that_is_aborted_before_its_first_token(trained, trainer):
+    trained.json("/pause")
+    with ThreadPoolExecutor() as pool:
+        queued = pool.submit(trained.chat, logprobs=True)
+        wait_for(lambda: trained.metric("num_requests_waiting") == 1)
+        trained.json("/abort_requests")
+        assert queued.result()["choices"][0]["finish_reason"] == "abort"
 
 
 def test_dropped_weights_are_named(trained, trainer, model):

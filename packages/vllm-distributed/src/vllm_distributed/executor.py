@@ -85,6 +85,7 @@ class RanksExecutor(Executor):
 
     supports_logits_processors = False
     has_controls = True
+    _timed_out: RankError | None = None
     make_ranks: Callable[[], Ranks]
 
     def __init__(self, config: EngineConfig) -> None:
@@ -143,7 +144,8 @@ class RanksExecutor(Executor):
             answers = [wait(timeout) for wait in waits]
         except TimeoutError:
             self._ranks.kill()
-            raise RankError(f"The ranks did not answer in {timeout} s.") from None
+            self._timed_out = RankError(f"The ranks did not answer a call in {timeout} s.")
+            raise self._timed_out from None
         except Exception as error:
             self._fail(error)
         except BaseException:  # The answers would be taken for those of the next call.
@@ -156,6 +158,8 @@ class RanksExecutor(Executor):
         return [result for result, _ in outcomes]
 
     def check(self) -> None:
+        if self._timed_out is not None:
+            raise self._timed_out
         if self._monitor.failure is not None:
             self._fail(self._monitor.failure)
 

@@ -65,7 +65,7 @@ _HOMES = {
     "process_weights_after_loading": "vllm.compat.workers",
     "Worker": "vllm.compat.workers:UpstreamWorker",
     "LinearBase": "vllm.layers.linear:Linear",
-    "WeightTransferConfig": "vllm.config.training_args",
+    "WeightTransferConfig": "vllm.config",
     **dict.fromkeys(
         ("get_ip", "get_open_port", "print_embeddings", "UsageContext"), "vllm.compat.names"
     ),

@@ -3,16 +3,12 @@
 # ruff: noqa: RUF009 (the calls make dataclass fields)
 
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 from vllm import checks
+from vllm.config import WeightTransferConfig
 from vllm.config.options import option
 
 LOGPROBS_MODES = "raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"
-
-
-class WeightTransferConfig(SimpleNamespace):
-    """The argument `weight_transfer_config`, for those who would rather not pass a dict."""
 
 
 @dataclass(kw_only=True)

@@ -74,7 +74,6 @@ class RankControl:
         self._runner.forget()
 
     def begin_update(self) -> None:
-        self.reloader.check_shapes({})
         self.reloader.break_off("another began before it was finished")
         self.reloader.ledger.begin()
 

@@ -239,7 +239,7 @@ class Engine(WeightUpdates):
             finally:
                 self._settle(executor)
         except NotEnoughMemoryError:
-            if not self._as_started or self._scheduler.has_requests():
+            if not self._as_started or executor.lockstep or self._scheduler.has_requests():
                 raise
         else:
             if waking == self._sleeping:
@@ -325,12 +325,12 @@ class Engine(WeightUpdates):
 
     def _settle(self, executor: Executor) -> None:
         try:
-            statuses = executor.on_ranks("settle")
-        except ValueError:  # The new weights can't be used, which the rank will now say.
-            statuses = executor.on_ranks("settle")
+            statuses, failed = executor.on_ranks("settle"), False
+        except Exception:  # The new weights can't be used, which a rank that lives will now say.
+            statuses, failed = executor.on_ranks("settle"), True
         self._updating = any(each.updating for each in statuses)
         self.refusal = next((each.refusal for each in statuses if each.refusal), None)
-        if any(each.changed for each in statuses):
+        if failed or any(each.changed for each in statuses):
             self._scheduler.drop_prefixes(preempt=not self._keeps_kv)
 
     def _drain(self) -> None:

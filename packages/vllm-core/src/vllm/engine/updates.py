@@ -49,7 +49,7 @@ class WeightUpdates(ABC):
         if timeout is not None:
             checks.number("timeout", timeout, 0, 10**6, open_low=True)
         keywords = checks.mapping("kwargs", {} if kwargs is None else kwargs)
-        with self._between_steps() as executor:
+        with self._update() as executor:  # It may load weights, and then fail half-way.
             return executor.on_ranks("call", method, args, keywords, timeout=timeout)
 
     def load_weights(self, weights: NamedTensors) -> set[str]:
@@ -82,6 +82,7 @@ class WeightUpdates(ABC):
 
     def start_weight_update(self) -> None:
         with self._between_steps() as executor:
+            executor.on_ranks("check", {})
             executor.on_ranks("begin_update")
 
     def update_weights(self, request: Any) -> None:
