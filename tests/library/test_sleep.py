@@ -1,4 +1,4 @@
-"""`sleep` and `wake_up`."""
+"""`sleep` and `wake_up`. tests/gpu/test_training.py has those of a GPU's memory."""
 
 import weakref
 from pathlib import Path

@@ -6,11 +6,13 @@ from unittest import mock
 
 import pytest
 
+from support.manual import blocks
 from support.oracle import oracle
 from support.reloading import disturb, tensors_of
 from support.servers import COMPLETIONS, Server, wait_for
 from support.training import NORM, sender
 from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
+from vllm.utils.network_utils import get_open_port
 from vllm_serve import training_routes
 
 pytestmark = pytest.mark.thorough
@@ -177,4 +179,13 @@ def test_dropped_weights_are_named(trained, trainer, model):
     status, message = refusal(trained.post(COMPLETIONS, {"prompt": "a"}))
     assert status == 503 and "dropped by sleep(level=2)" in message
     trainer.send_weights()
+    check(trained, model)
+
+
+def test_the_manuals_sender(trained, trainer, model):
+    disturb(trainer.source.tensors)
+    trainer.send_weights()
+    code = blocks("training", "python")[1].replace("51216", str(get_open_port()))
+    code = code.replace('"http://127.0.0.1:8000"', f"{trained.url!r}, api_key={KEY!r}")
+    exec(code, {"policy": oracle(model).model})
     check(trained, model)
