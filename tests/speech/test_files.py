@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from support.speech import RATE, audio_file, sound, video_file
-from vllm.api import MediaConfig, VLLMValidationError, decode_audio
+from vllm.api import EngineArgs, MediaConfig, VLLMValidationError, decode_audio
+from vllm.config.media import media_settings
 from vllm.frontend.media import split_items, video
 from vllm.frontend.media.sources import reading
 
@@ -155,6 +156,16 @@ def test_a_phones_video_is_turned_upright(turns):
 def test_frames_that_would_fill_memory_are_scaled_down(monkeypatch):
     monkeypatch.setattr(video, "_MAX_PIXELS", 32 * 48)
     assert seen(video_file(film(4))).frames.shape == (4, 16, 24, 3)
+
+
+def test_media_io_kwargs_thin_the_frames_out():
+    for given, expected in [
+        ({"num_frames": 3}, [0, 10, 20]),
+        ({"num_frames": -1, "fps": 1}, [0, 20]),
+        ({"num_frames": 99}, list(range(21))),
+    ]:
+        settings = media_settings(EngineArgs(media_io_kwargs={"video": given}))
+        assert seen(video_file(film(21)), **settings).indices == expected
 
 
 def test_frames_as_arrays():

@@ -8,6 +8,7 @@ import pytest
 import transformers
 
 from support.clients import openai_client
+from support.manual import blocks
 from support.servers import Server
 from support.speech import RATE, SpeechOracle, audio_file
 from vllm.api import MediaConfig, decode_audio
@@ -20,7 +21,17 @@ pytestmark = [
 MODEL = "openai/whisper-base"
 ENGLISH = "Good morning. The train to London leaves at nine, and the weather will be warm today."
 GERMAN = "Guten Morgen. Ich habe heute keine Zeit, weil ich in der Schule arbeiten muss."
-WORDS = ["morning", "water", "family", "music", "country", "window", "summer", "people", "doctor"]
+SENTENCES = {  # By a word that only it has.
+    "morning": "Good morning, and welcome to the program.",
+    "water": "Please bring a glass of cold water.",
+    "family": "My family lives in a small house.",
+    "music": "We like to listen to music at night.",
+    "country": "This is a very large country.",
+    "window": "Could you open the window for me?",
+    "summer": "Last summer it was hot every day.",
+    "people": "Many people came to see the game.",
+    "doctor": "You should go and talk to a doctor.",
+}
 
 
 def spoken(text, voice="en-us"):
@@ -31,9 +42,14 @@ def spoken(text, voice="en-us"):
 
 
 @pytest.fixture(scope="module")
-def audio():
+def server():
     with Server(MODEL, "--kv-cache-memory-bytes", "512M") as server:
-        yield openai_client(server.ready()).audio
+        yield server.ready()
+
+
+@pytest.fixture(scope="module")
+def audio(server):
+    return openai_client(server).audio
 
 
 @pytest.fixture(scope="module")
@@ -77,13 +93,25 @@ def test_timestamps(audio, theirs):
 
 
 def test_a_long_file_loses_nothing(audio):
-    parts = [
-        spoken(f"The next word on the list is {word}. Please write it down now.") for word in WORDS
-    ]
-    parts = [np.pad(part, (0, 7 * RATE - len(part))) for part in parts]
+    parts = list(map(spoken, SENTENCES.values()))
+    parts = [np.pad(part, (0, 5 * RATE - len(part))) for part in parts]
     reply = ask(audio.transcriptions, np.concatenate(parts), response_format="verbose_json")
-    for number, word in enumerate(WORDS):
+    for number, word in enumerate(SENTENCES):
         (segment,) = (each for each in reply.segments if word in each.text.lower())
-        assert segment.start - 1 < 7 * number + 2 < segment.end + 1
+        assert segment.start - 1 < 5 * number + 1 < segment.end + 1
     *_, done = ask(audio.transcriptions, np.concatenate(parts), stream=True)
-    assert [word for word in WORDS if word in done.text.lower()] == WORDS
+    assert [word for word in SENTENCES if word in done.text.lower()] == list(SENTENCES)
+
+
+def test_silence_is_no_text(audio):
+    assert ask(audio.transcriptions, np.zeros(5 * RATE), response_format="srt") == ""
+
+
+def test_the_manuals_examples(server, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
+    (tmp_path / "talk.mp3").write_bytes(audio_file(spoken(ENGLISH), RATE, "mp3", "libmp3lame"))
+    for example in blocks("speech", "python"):
+        exec(example.replace("http://localhost:8000", server.url), names := {})
+        names.get("llm", names.get("client")).close()
+        assert "train to London" in capsys.readouterr().out

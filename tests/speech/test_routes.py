@@ -115,14 +115,26 @@ def test_text_stays_text_in_subtitles():
     assert formats.vtt(segments) == f"WEBVTT\n\n{cue}\n\n"
 
 
-def test_an_unlikely_answer_is_sampled_again_hotter(audio):
-    reply = audio.transcriptions.create(
-        model="m",
-        file=FILE,
-        response_format="verbose_json",
-        extra_body={"seed": 0, "max_completion_tokens": 12},
-    )
-    assert {each.temperature for each in reply.segments} == {1}
+def test_unlikely_answers_are_sampled_again_hotter_and_the_likeliest_is_kept(server):
+    def answer(temperature):
+        fields = {"temperature": temperature, "seed": 0, "max_completion_tokens": 12}
+        before = server.metric("generation_tokens_total")
+        reply = server.http.post(
+            server.url + PATH, files={"file": FILE}, data=fields | {"ignore_eos": True}
+        )
+        return reply.json()["text"], server.metric("generation_tokens_total") - before
+
+    (greedy, once), (hot, _) = answer(1e-4), answer(1)
+    assert greedy != hot and once == 12
+    text, tokens = answer(0)
+    assert text != hot and tokens == 6 * once
+
+
+def test_a_window_with_more_text_than_the_context_holds_is_heard_in_parts(server):
+    fields = {"temperature": 1, "ignore_eos": True}
+    before = server.metric("generation_tokens_total")
+    assert server.http.post(server.url + PATH, files={"file": FILE}, data=fields).json()["text"]
+    assert server.metric("generation_tokens_total") - before >= 3 * 64
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -181,7 +193,6 @@ def test_a_client_that_leaves_ends_its_windows(server):
     assert server.metric("generation_tokens_total") > before and "Traceback" not in server.log
 
 
-@pytest.mark.slow
 def test_a_decoder_that_takes_audio_transcribes_as_it_chats():
     content = audio_file(sound(2.5))
     with Server(qwen3_asr(), "--served-model-name", "m") as server:

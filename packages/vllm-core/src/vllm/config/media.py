@@ -19,8 +19,14 @@ def media_settings(args: EngineArgs) -> dict[str, Any]:
         if args.language_model_only:
             limits[modality] = 0
     settings: dict[str, Any] = {"limit_mm_per_prompt": limits}
-    if checks.mapping("media_io_kwargs", args.media_io_kwargs or {}).get("image"):
+    decoding = checks.mapping("media_io_kwargs", args.media_io_kwargs or {})
+    if decoding.get("image"):
         checks.unsupported("media_io_kwargs.image", "settings for decoding images")
+    video = checks.mapping("media_io_kwargs.video", decoding.get("video") or {})
+    if (frames := video.get("num_frames")) not in (None, -1):
+        settings["video_num_frames"] = checks.integer("media_io_kwargs.video", frames, 1)
+    if (fps := video.get("fps")) not in (None, -1):
+        settings["video_fps"] = checks.number("media_io_kwargs.video", fps, 0, open_low=True)
     if given := args.allowed_local_media_path:
         if not (folder := Path(given).expanduser()).is_dir():
             checks.refuse("allowed_local_media_path", given, "a folder")

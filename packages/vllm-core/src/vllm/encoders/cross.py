@@ -82,7 +82,7 @@ class CrossAttentionCache(RunnerFeature):
         self._table = np.insert(blocks, _NO_SLOT, NULL_BLOCK, axis=0)
         self._device_table = platform.upload(self._table)
         self._batch_size = min(
-            max(map(len, encoder.fullest_batches()), default=1), config.step_tokens
+            max(map(len, encoder.fullest_batches()), default=1), rows, config.step_tokens
         )
         tokens = self._batch_size * first.length
         self._staging = Staging(
@@ -99,6 +99,9 @@ class CrossAttentionCache(RunnerFeature):
         for batch in self._encoder.fullest_batches():
             batch = batch[: self._batch_size]
             self._fill(batch, np.full(len(batch), _NO_SLOT, np.int32))
+
+    def forget(self) -> None:
+        self._slots.forget()
 
     def admit(self, admission: Admission) -> None:
         row = admission.row

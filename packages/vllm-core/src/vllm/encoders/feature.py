@@ -51,15 +51,18 @@ class InputFeatures(RunnerFeature):
         return self._axes * max_tokens
 
     def reserve_memory(self) -> Tensor | None:
-        """Encodes the largest inputs, while it holds as much as may ever be kept."""
+        """Encodes the largest inputs. The result is as large as all that may be kept."""
         if not (fullest := self._encoder.fullest_batches()):
             return None
         largest = max(batch[0].tokens for batch in fullest)
-        probe = self._encoder.run(fullest[0][:1])[0]
-        kept = probe.new_empty(largest + self._capacity + self._step_tokens, probe.shape[1])
-        for batch in fullest:
-            self._encoder.run(batch)
-        return kept
+        blank = max(
+            (self._encoder.run(batch)[0][:0].clone() for batch in fullest), key=lambda x: x.shape[1]
+        )
+        return blank.new_empty(largest + self._capacity + self._step_tokens, blank.shape[1])
+
+    def forget(self) -> None:
+        self._cache.clear()
+        self._cached_tokens = 0
 
     def admit(self, admission: Admission) -> None:
         row, inputs = admission.row, admission.encoder_inputs

@@ -1,6 +1,9 @@
 """A prompt's images, videos and sounds: checked, processed, and given their tokens."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from hashlib import sha256
 from itertools import groupby, takewhile
@@ -14,7 +17,7 @@ from vllm.frontend.media.audio import read_audio
 from vllm.frontend.media.images import open_image, to_rgb
 from vllm.frontend.media.sources import UnusableError, reading, refuse_item
 from vllm.frontend.media.video import read_video
-from vllm.frontend.placeholders import Item, check_placeholders, expand, place
+from vllm.frontend.placeholders import Item, Items, check_placeholders, expand, place
 from vllm.frontend.prompts import Retokenize
 from vllm.frontend.turns import LowDetail
 from vllm.layers.multimodal import load_processors
@@ -23,6 +26,7 @@ from vllm.types.encoder_input import EncoderInput, PackedArray
 
 _MAX_ASPECT = 200  # Fitting a sliver's short side would make its long one huge.
 _LOW_DETAIL_SIZE = 512, 512  # As OpenAI's.
+_THREADS = min(os.cpu_count() or 1, 8)
 _PLURALS = {"image": "images", "video": "videos", "audio": "sounds"}
 
 
@@ -53,21 +57,18 @@ class MediaReader:
         salt: str | None,
         retokenize: Retokenize | None = None,
     ) -> tuple[list[int], tuple[EncoderInput, ...]]:
-        """`ids` has one placeholder for each item, or already all the tokens of each."""
-        sources = self._sources(data)
+        """`ids` has one placeholder for each item, or already all the tokens of each.
+
+        With no item of its modality, a placeholder is a token like any other.
+        """
+        if isinstance(data, Future):
+            items: Items = data.result()
+        else:
+            items = self._load(data, options, salt, ids)
         if self.cross is not None:
-            return ids, (self._cross_input(sources, options, salt),)
-        for modality, processor in self.processors.items():
-            check_placeholders(ids, processor, len(sources.get(modality, ())))
-        if not sources:
+            return ids, tuple(x for (item,) in items.values() for x, _ in item.inputs)
+        if not items:
             return ids, ()
-        items: dict[InputProcessor, list[Item]] = {}
-        used = 0
-        for processor in self._processors_for(options):
-            for number, source in enumerate(sources.get(processor.modality, ())):
-                item = self._item(processor, number, source, used, salt)
-                items.setdefault(processor, []).append(item)
-                used += len(item.token_ids)
         ids = expand(ids, items, self._tokenizer, retokenize)
         inputs = place(ids, items)
         for each in inputs:
@@ -93,18 +94,50 @@ class MediaReader:
                 )
         return tuple(x.moved(-start) for x in inputs if not x.runs or start <= x.start < end)
 
-    def _cross_input(
-        self, sources: Mapping[str, list[Any]], options: Any, salt: str | None
-    ) -> EncoderInput:
-        (processor,) = self._processors_for(options)
-        if len(given := sources.get(processor.modality, [])) != 1:
+    def read_ahead(self, prompts: Iterable[Any]) -> Iterator[Any]:
+        """As `Preparer.read_ahead`. A prompt's data becomes a `Future`, which `read` takes."""
+        pool, ahead = ThreadPoolExecutor(_THREADS, "media"), deque[Any]()
+        try:
+            for prompt in prompts:
+                if (
+                    isinstance(prompt, Mapping)
+                    and isinstance(data := prompt.get("multi_modal_data"), Mapping)
+                    and data
+                ):
+                    options, salt = prompt.get("mm_processor_kwargs"), prompt.get("cache_salt")
+                    prompt = {
+                        **prompt,
+                        "multi_modal_data": pool.submit(self._load, data, options, salt),
+                    }
+                ahead.append(prompt)
+                if len(ahead) > 2 * _THREADS:
+                    yield ahead.popleft()
+            yield from ahead
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _load(
+        self, data: Any, options: Any, salt: str | None, ids: list[int] | None = None
+    ) -> Items:
+        """With the prompt's `ids`, one that lacks placeholders is refused before any decoding."""
+        sources = self._sources(data)
+        if self.cross is not None and (count := len(sources.get(self.cross.modality, ()))) != 1:
             raise VLLMValidationError(
-                f"Each prompt of this model needs exactly one {processor.modality} item in "
-                f"multi_modal_data, and this has {len(given)}.",
+                f"Each prompt of this model needs exactly one {self.cross.modality} item in "
+                f"multi_modal_data, and this has {count}.",
                 parameter="multi_modal_data",
             )
-        ((packed, _),) = self._item(processor, 0, given[0], 0, salt).inputs
-        return packed
+        if self.cross is None and ids is not None:
+            for modality, given in sources.items():
+                check_placeholders(ids, self.processors[modality], len(given))
+        items: dict[InputProcessor, list[Item]] = {}
+        used = 0
+        for processor in self._processors_for(options) if sources else ():
+            for number, source in enumerate(sources.get(processor.modality, ())):
+                item = self._item(processor, number, source, used, salt)
+                items.setdefault(processor, []).append(item)
+                used += len(item.token_ids)
+        return items
 
     def _sources(self, data: Any) -> dict[str, list[Any]]:
         sources = {}

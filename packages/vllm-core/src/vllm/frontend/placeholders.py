@@ -32,7 +32,7 @@ Items = Mapping[InputProcessor, list[Item]]
 def check_placeholders(ids: list[int], processor: InputProcessor, items: int) -> None:
     """What can be refused before any item is decoded."""
     found = max(len(_starts(ids, processor.replaced_ids)), ids.count(processor.token_id))
-    if found < items or (found and not items):
+    if found < items:
         _miscounted(processor, found, items)
 
 

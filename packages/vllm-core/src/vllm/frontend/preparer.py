@@ -3,6 +3,7 @@
 import itertools
 import random
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -105,6 +106,10 @@ class Preparer:
             return ids
         retokenize = Retokenize(text, lambda longer: self.chat_ids(longer, None))
         return self.media.read(ids, data, options, None, retokenize)[0]
+
+    def read_ahead(self, prompts: list[Any]) -> Iterable[Any]:
+        """The same prompts, for `prepare`, while threads work on the media of those to come."""
+        return self.media.read_ahead(prompts) if self.media and len(prompts) > 1 else prompts
 
     def prepare(
         self,

@@ -1,6 +1,7 @@
 """From what a request gives as an image, to its pixels."""
 
 import io
+import threading
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from vllm.frontend.media.sources import UnusableError, read_source
 
 # Pillow knows many more, and runs another program for some of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_LOADING = threading.Lock()  # Many prompts may have one image, whose file Pillow has yet to read.
 
 
 def open_image(source: Any, config: MediaConfig) -> Image.Image:
     """An image whose size is known and allowed. Its pixels may not be decoded yet."""
+    is_shared = isinstance(source, Image.Image)
     if (content := read_source(source, "image", config)) is not None:
         try:
             source = Image.open(io.BytesIO(content), formats=_FORMATS)
@@ -22,13 +25,16 @@ def open_image(source: Any, config: MediaConfig) -> Image.Image:
             raise UnusableError(f"it is damaged, or is none of {', '.join(_FORMATS)}") from None
         except Image.DecompressionBombError:
             raise UnusableError("it has more pixels than Pillow will decode. Shrink it") from None
-    elif not isinstance(source, Image.Image):
+    elif not is_shared:
         source = _from_array(source)
     if not 0 < source.width * source.height <= config.max_image_pixels:
         raise UnusableError(
             f"it is {source.width} x {source.height} pixels, and must have 1 to "
             f"{config.max_image_pixels} (max_image_pixels)"
         )
+    if is_shared:
+        with _LOADING:
+            source.load()
     return source
 
 

@@ -32,7 +32,7 @@ def read_video(source: Any, config: MediaConfig, choose: ChooseFrames) -> Video:
             )
         times, keyframes, seconds = _index(stream, config)
     fps = len(times) / seconds
-    indices = [int(index) for index in choose(len(times), fps)]
+    indices = _thinned(list(map(int, choose(len(times), fps))), seconds, config)
     _check_count(len(indices), config)
     with open_stream(content, "video", config.max_video_seconds) as stream:
         stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
@@ -42,6 +42,12 @@ def read_video(source: Any, config: MediaConfig, choose: ChooseFrames) -> Video:
             fps,
             len(times),
         )
+
+
+def _thinned(indices: list[int], seconds: float, config: MediaConfig) -> list[int]:
+    at_rate = config.video_fps and max(1, int(min(config.video_fps * seconds, len(indices))))
+    count = min(len(indices), config.video_num_frames or len(indices), at_rate or len(indices))
+    return [indices[int(each)] for each in np.linspace(0, len(indices) - 1, count).round()]
 
 
 def _index(stream: Any, config: MediaConfig) -> tuple[list[int], list[int], float]:

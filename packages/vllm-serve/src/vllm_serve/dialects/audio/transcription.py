@@ -166,13 +166,15 @@ class Transcription:
         return is_long and not (self._body.stream or self._body.max_completion_tokens)
 
     async def _best(self, window: range, queue: asyncio.Queue[str | None]) -> _Attempt:
-        body = self._body
+        body, attempts = self._body, []
         retries = not (body.stream or body.temperature)
         for temperature in _TEMPERATURES if retries else [body.temperature]:
             await self._sample(window, attempt := _Attempt(temperature), queue)
             if attempt.is_silence or not attempt.is_doubtful:
-                break
-        return attempt
+                return attempt
+            attempts.append(attempt)
+        # People do repeat themselves. A model that is stuck doesn't stop.
+        return max(attempts, key=lambda each: (not each.ran_out, each.avg_logprob))
 
     async def _sample(
         self, window: range, attempt: _Attempt, queue: asyncio.Queue[str | None]
