@@ -6,7 +6,9 @@ import random
 import stat
 
 import pytest
+import torch
 
+from support.adapters import adapter
 from support.checkpoints import checkpoint, copy_checkpoint, edit_tensors, random_prompts
 from support.engines import greedy, start
 from support.oracle import oracle
@@ -205,3 +207,24 @@ def test_host_memory_outlasts_a_sleep():
         llm.sleep()
         llm.wake_up()
         assert cached(llm) == 96
+
+
+def test_an_adapters_blocks_are_its_own(kept):
+    request, reference = adapter()
+    with on_disk(kept, enable_lora=True) as llm:
+        for hit in 0, 96:
+            (output,) = llm.generate([PROMPT], greedy(4, logprobs=1), lora_request=request)
+            reference.check(output)
+            assert output.num_cached_tokens == hit
+            evict(llm)
+        assert cached(llm) == 96
+
+
+def test_blocks_of_a_request_that_overflows_are_in_no_tier(tmp_path):
+    with edit_tensors(model := copy_checkpoint(tmp_path / "poisoned")) as tensors:
+        tensors["model.embed_tokens.weight"][3] = torch.nan
+        tensors["lm_head.weight"][3] = 0
+    with on_disk(tmp_path / "cache", model) as llm:
+        assert llm.generate([[*PROMPT, 3]], greedy(4))[0].error is not None
+        evict(llm)
+        assert cached(llm, str(model)) == 0

@@ -148,3 +148,14 @@ def test_the_loss_of_a_machine_ends_the_other(fleet):
     assert fleet.leader.process.wait(60) == 1
     assert "The machine of rank 1 has stopped" in fleet.leader.log
     wait_for(lambda: all(map(has_ended, processes)))
+
+
+@pytest.mark.slow
+def test_machines_whose_flags_differ_both_say_so():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        flags = [checkpoint(), "-tp", 2, "--nnodes", 2, "--master-port", free.getsockname()[1]]
+    with Server(*flags) as leader, Server(*flags, "-r", 1, "--max-model-len", 64) as worker:
+        for server in leader, worker:
+            assert server.process.wait(300)
+            assert "max_model_len is 512 or 64" in server.log
+            assert "Traceback" not in server.log

@@ -13,6 +13,6 @@ def read_transfer_params(params: SamplingParams, config: EngineConfig) -> dict[s
         return None
     given = checks.mapping("kv_transfer_params", given)
     if config.connector_config is None:
-        checks.refuse("kv_transfer_params", given, "unset without --kv-transfer-config")
+        checks.reject("kv_transfer_params", "is not supported without --kv-transfer-config.")
     checked = CACHE_CONNECTORS.load(config.connector_config.name).read_params(given)
     return None if params.use_beam_search else checked  # Each beam would exchange its own.
