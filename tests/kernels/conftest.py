@@ -17,21 +17,8 @@ def _exact_fp8(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _patched_once_a_launch(monkeypatch):
-    """The interpreter patches Triton's language anew for each call, in a quarter of its time."""
-    from triton.runtime import interpreter
+def _quicker_interpreter(monkeypatch):
+    if not torch.cuda.is_available():
+        from support.interpreter import speed_up
 
-    modules, launch = set(), interpreter.GridExecutor.__call__
-
-    def start(self, *arguments, **keywords):
-        modules.clear()
-        return launch(self, *arguments, **keywords)
-
-    def call(self, *arguments, **keywords):
-        if self.fn.__module__ not in modules:
-            modules.add(self.fn.__module__)
-            interpreter._patch_lang(self.fn)
-        return self.rewrite()(*arguments, **keywords)
-
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", start)
-    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
+        speed_up(monkeypatch)

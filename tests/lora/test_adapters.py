@@ -13,6 +13,7 @@ from support.adapters import adapter
 from support.checkpoints import CONTEXT, checkpoint, edit_json, random_prompts
 from support.engines import drain, greedy, start
 from support.gpu import REAL, Interpreted
+from support.interpreter import speed_up
 from support.oracle import oracle
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
@@ -94,6 +95,7 @@ def test_other_families(family, targets):
 def test_replayed_steps_on_the_triton_kernels(adapters, monkeypatch):
     monkeypatch.setattr(PLATFORMS, "_claims", dict(PLATFORMS._claims))
     PLATFORMS.register("interpreted", Interpreted)
+    speed_up(monkeypatch)
     sizes = {"max_num_seqs": 3, "max_num_batched_tokens": 12, "max_cudagraph_capture_size": 32}
     with start(device="interpreted", enable_lora=True, max_loras=2, **sizes) as llm:
         assert "LoraOp: TritonLora" in llm.llm_engine.info.kernels
