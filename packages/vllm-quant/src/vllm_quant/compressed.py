@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.api import CheckpointError, ModelConfig, StoredModule, StoredWeight, pack_bits
 from vllm_quant.fp4 import MX_GROUP, NV_GROUP, Nvfp4Names, mxfp4, nvfp4
 from vllm_quant.groups import Groups, as_bytes, unpack_words
-from vllm_quant.settings import SavedMethod, Settings, names
+from vllm_quant.settings import NameList, SavedMethod, Settings
 from vllm_quant.stored import (
     per_channel,
     positive,
@@ -36,6 +36,7 @@ class CompressedTensors(SavedMethod):
         self._groups = [Settings(values, f"config group {name}") for name, values in groups.items()]
         for group in self._groups:
             group["format"] = (group if "format" in group else settings).choice("format", _FORMATS)
+        self._targets = [NameList(group.get("targets", ())) for group in self._groups]
 
     def weight(self, module: StoredModule) -> StoredWeight | None:
         if not self._groups or not self.is_quantized(module, "weight_scale"):
@@ -105,8 +106,8 @@ class CompressedTensors(SavedMethod):
         """A target that names the module wins over one that names its class."""
         kind = "Embedding" if module.role == "embedding" else "Linear"
         for name in module.name, kind:
-            for group in self._groups:
-                if any(names(str(target), name) for target in group.get("targets", ())):
+            for group, targets in zip(self._groups, self._targets, strict=True):
+                if targets.first(name):
                     return group
         if len(self._groups) > 1:
             raise CheckpointError(

@@ -3,7 +3,7 @@
 from vllm.api import ModelConfig, StoredModule, StoredWeight
 from vllm_quant.fp4 import NV_GROUP, Nvfp4Names, nvfp4
 from vllm_quant.fp8 import saved_fp8
-from vllm_quant.settings import SavedMethod, Settings, names
+from vllm_quant.settings import NameList, SavedMethod, Settings
 from vllm_quant.stored import present
 
 _NAMES = Nvfp4Names("weight", "weight_scale_2", "input_scale", inverted=False)
@@ -22,6 +22,7 @@ class ModelOpt(SavedMethod):
             name: _algorithm(Settings(values, f"entry for {name}"))
             for name, values in layers.items()
         }
+        self._layers = NameList(layers)
 
     def weight(self, module: StoredModule) -> StoredWeight | None:
         if not self.is_quantized(module, "weight_scale"):
@@ -36,7 +37,7 @@ class ModelOpt(SavedMethod):
     def _algorithm_of(self, module: StoredModule) -> str | None:
         """The files decide where there are any, as entries don't name experts alike."""
         if module.tensors is None:
-            return next((x for name, x in self._by_layer.items() if names(name, module.name)), None)
+            return self._by_layer.get(self._layers.first(module.name) or "")
         static = present(module, _NAMES.input_scale)
         if present(module, _NAMES.global_scale):
             return "nvfp4" if static else "w4a16_nvfp4"

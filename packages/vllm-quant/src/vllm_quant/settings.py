@@ -1,8 +1,10 @@
 """A checkpoint's `quantization_config`, and which of its modules it applies to."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
+from functools import cached_property
+from itertools import combinations
 from typing import Any, ClassVar, NoReturn
 
 from vllm.api import CheckpointError, ModelConfig, QuantizationMethod, StoredModule
@@ -75,16 +77,15 @@ class SavedMethod(QuantizationMethod):
             )
         self.settings = Settings(values)
 
+    @cached_property
+    def _excluded(self) -> "NameList":
+        return NameList(name for key in _EXCLUSIONS for name in self.settings.get(key, ()))
+
     def is_quantized(self, module: StoredModule, *marks: str) -> bool:
         """The files decide, by holding one of the tensors `marks`. Dummy weights have none."""
         if module.tensors is None:
-            excluded = (name for key in _EXCLUSIONS for name in self.settings.get(key, ()))
-            wanted = module.role == "linear"
-            return (
-                wanted
-                and is_quantizable(module)
-                and not any(names(e, module.name) for e in excluded)
-            )
+            wanted = module.role == "linear" and is_quantizable(module)
+            return wanted and self._excluded.first(module.name) is None
         # Bytes mean nothing without their scales, whose absence is then reported.
         narrow = "weight" in module.tensors and module.tensors["weight"].itemsize == 1
         if not (narrow or any(mark in module.tensors for mark in marks)):
@@ -101,12 +102,36 @@ def is_quantizable(module: StoredModule) -> bool:
     return module.inputs % 8 == 0 and module.outputs >= _LEAST_OUTPUTS
 
 
-def names(entry: str, name: str) -> bool:
-    """Whether a list's entry means `name`: a dotted part of it, with wildcards, or "re:PATTERN"."""
-    if entry.startswith("re:"):
-        return matches(entry[3:], name)
-    part = f".{entry.removesuffix('.weight').strip('.')}."
-    return fnmatchcase(f".{name}.", f"*{part}*") if "*" in part else part in f".{name}."
+class NameList:
+    """Entries that each mean modules: by a dotted part of a name, with wildcards, or "re:PATTERN".
+
+    A list may name each of a model's thousands of experts, so plain entries are looked up.
+    """
+
+    def __init__(self, entries: Iterable[object]) -> None:
+        self._entries = list(map(str, entries))
+        self._plain: dict[str, int] = {}
+        self._patterns: list[tuple[int, str]] = []
+        for index, entry in enumerate(self._entries):
+            part = entry.removesuffix(".weight").strip(".")
+            if entry.startswith("re:"):
+                self._patterns.append((index, entry))
+            elif "*" in part:
+                self._patterns.append((index, f"*.{part}.*"))
+            else:
+                self._plain.setdefault(part, index)
+
+    def first(self, name: str) -> str | None:
+        """The first entry that means `name`."""
+        words = name.split(".")
+        parts = (".".join(words[i:j]) for i, j in combinations(range(len(words) + 1), 2))
+        found = [self._plain[part] for part in parts if part in self._plain]
+        found += [
+            index
+            for index, each in self._patterns
+            if (matches(each[3:], name) if each[:3] == "re:" else fnmatchcase(f".{name}.", each))
+        ]
+        return self._entries[min(found)] if found else None
 
 
 def matches(pattern: str, name: str) -> bool:
