@@ -1,15 +1,16 @@
 """NVIDIA GPUs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from vllm.api import CacheConfig, EngineConfig, Group
+from vllm.api import CacheConfig, EngineConfig, Group, wants_batch_invariance
 from vllm_kernels_cuda.tuning import tuning_for
 from vllm_kernels_triton.platform import GpuPlatform, gpu_card
 from vllm_kernels_triton.tuning import Tuning
+from vllm_kernels_triton.variance import variant_op
 
 if TYPE_CHECKING:
     from vllm_kernels_cuda.hopper.chain import Chains
@@ -19,7 +20,7 @@ _MIN_CAPABILITY = 8, 0
 
 
 class CudaPlatform(GpuPlatform):
-    attention_backends = ("hopper", "hopper_mla", *GpuPlatform.attention_backends)
+    attention_backends: Sequence[str] = ("hopper", "hopper_mla", *GpuPlatform.attention_backends)
     cards = (
         gpu_card("B200", 178.3, 7.7, 2250),
         gpu_card("B300", 267.7, 7.7, 2250),
@@ -35,6 +36,12 @@ class CudaPlatform(GpuPlatform):
         gpu_card("RTX-4090", 23.5, 1.01, 165),
         gpu_card("RTX-3090", 23.5, 0.936, 71, fp8=False),
     )
+    batch_invariant = True  # On Hopper. Another card is refused for lack of an attention backend.
+
+    def __init__(self) -> None:
+        super().__init__()
+        if wants_batch_invariance():
+            self.attention_backends = ("hopper_invariant",)
 
     @classmethod
     def unavailable(cls) -> str | None:
@@ -78,6 +85,9 @@ class CudaPlatform(GpuPlatform):
 
             finish_compiling()
         return budget
+
+    def batch_variance(self, step: Callable[[], torch.Tensor]) -> str | None:
+        return variant_op(step)
 
     def tune(self) -> str:
         if not self.is_hopper:

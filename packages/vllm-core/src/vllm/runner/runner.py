@@ -213,7 +213,13 @@ class Runner:
     def _check_batch_invariance(self) -> None:
         for op, _, kernel in (line.partition(": ") for line in self.kernels):
             if kernel.startswith("reference"):
-                refuse_batch_invariance(f"{op} runs on its PyTorch reference")
+                why = kernel.removeprefix("reference")
+                refuse_batch_invariance(
+                    f"{op} has no kernel for that, only its PyTorch reference{why}"
+                )
+        backend = self._config.device_config.attention_backend
+        if backend and backend not in self._platform.attention_backends:
+            refuse_batch_invariance(f"the attention backend {backend!r} doesn't promise that")
         batch = self._dummy_batch(1, StepShape(1, True))
         if what := self._platform.batch_variance(lambda: self.model.logits(self._run_model(batch))):
             refuse_batch_invariance(f"the model uses {what}")
