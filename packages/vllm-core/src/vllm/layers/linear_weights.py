@@ -75,12 +75,16 @@ class LinearWeights:
             self._stored[name] = module, stored
 
     def targets(
-        self, sources: Mapping[str, int], tensors: Tensors, transposed: bool = False
+        self,
+        sources: Mapping[str, int],
+        tensors: Tensors,
+        transposed: bool = False,
+        twin: Tensors | None = None,
     ) -> TargetGroups:
         """How a checkpoint fills one layer's `tensors`. `transposed` is about plain weights."""
         weights: list[dict[str, Target]] = []
         biases: list[dict[str, Target]] = []
-        destination, start, offset = Destination(self.scheme, tensors), 0, 0
+        destination, start, offset = Destination(self.scheme, tensors, twin), 0, 0
         for part, (name, size) in enumerate(sources.items()):
             rows = self._rows and self._rows.within(offset, size)
             kept = slice(start, start + (rows.local_size if rows else size))

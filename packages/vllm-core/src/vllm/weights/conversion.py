@@ -19,8 +19,11 @@ _CHUNK = 2**22  # Weights that are rounded at a time.
 class Destination:
     """One layer's tensors, which its modules fill side by side. With no scheme, a plain weight."""
 
-    def __init__(self, scheme: QuantScheme | None, tensors: Tensors) -> None:
-        self.scheme, self.tensors = scheme, tensors
+    def __init__(
+        self, scheme: QuantScheme | None, tensors: Tensors, twin: Tensors | None = None
+    ) -> None:
+        """Dummy weights may be copies of `twin`, which is filled earlier."""
+        self.scheme, self.tensors, self.twin = scheme, tensors, twin
         self.device = tensors["weight"].device
         self.lock = threading.Lock()
         self._modules: list[str] = []  # That have written the shared tensors, in this load.
@@ -140,7 +143,13 @@ class Inlet:
         self._conversion.receive(self._kind, tensor)
 
     def normal_(self, *, std: float, generator: torch.Generator) -> None:
-        self.copy_(torch.empty(self.shape, device=self.device).normal_(0, std, generator=generator))
+        destination = self._conversion.destination
+        if destination.twin is None:
+            values = torch.empty(self.shape, device=self.device)
+            self.copy_(values.normal_(0, std, generator=generator))
+        elif not self._conversion.start:
+            for kind, tensor in destination.twin.items():
+                destination.tensors[kind].copy_(tensor)
 
 
 def dummy_weight(scheme: QuantScheme, module: StoredModule) -> StoredWeight:
