@@ -20,6 +20,7 @@ def test_it_sleeps_once_open_requests_end_and_wakes_as_it_was(server):
     assert server.get("/health").status_code == 200
     queries = server.metric("prefix_cache_queries_total")
     assert server.post("/wake_up?tags=weights").status_code == 200
-    assert server.get("/is_sleeping").json() == {"is_sleeping": False}
+    assert server.get("/is_sleeping").json() == {"is_sleeping": True}
     assert server.complete(temperature=0)["choices"] == expected
+    assert server.get("/is_sleeping").json() == {"is_sleeping": False}
     assert server.metric("prefix_cache_queries_total") > queries

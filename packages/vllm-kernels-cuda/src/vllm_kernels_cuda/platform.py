@@ -89,6 +89,11 @@ class CudaPlatform(GpuPlatform):
     def batch_variance(self, step: Callable[[], torch.Tensor]) -> str | None:
         return variant_op(step)
 
+    def drop_graphs(self) -> bool:
+        if "chains" in vars(self):
+            self.chains._open = None  # It holds tensors of the last graph.
+        return super().drop_graphs()
+
     def tune(self) -> str:
         if not self.is_hopper:
             return super().tune()

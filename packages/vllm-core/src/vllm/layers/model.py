@@ -18,6 +18,7 @@ from vllm.layers.rope import RopeTables
 from vllm.ops.base import OpBinder
 from vllm.platform import Platform
 from vllm.plugins.kinds import MODELS, WEIGHT_LOADERS
+from vllm.weights.named import NamedTensors
 from vllm.weights.reloading import Reloader
 from vllm.weights.slots import Slots
 
@@ -70,6 +71,10 @@ class CausalLM(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)
+
+    def load_weights(self, weights: NamedTensors) -> set[str]:
+        """For trainers: replace any of the checkpoint's tensors, in place."""
+        return self.reloader.load_weights(weights)
 
     def replace_head(self, labels: int | None) -> None:
         """Before loading a model that pools: drop its head, and add any that classifies."""

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import time
 from bisect import insort
 from collections.abc import Collection, Sequence
@@ -238,6 +239,14 @@ class Scheduler:
         if not self._running:
             self._cache.reset_prefix_cache()
         return not self._running
+
+    def drop_prefixes(self, preempt: bool) -> None:
+        """Let no later request reuse anything computed so far. No plan may be uncommitted."""
+        while preempt and self._running:
+            self._preempt()
+        for request in self._running:  # What they add depends on their old blocks.
+            request.block_hashes.restart(os.urandom(16))
+        self._cache.reset_prefix_cache()
 
     def _sample_owners(
         self, plan: StepPlan, result: StepResult, dropped: Collection[int]

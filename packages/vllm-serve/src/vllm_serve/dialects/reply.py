@@ -47,6 +47,7 @@ class GenerationReply(ABC):
     """
 
     id_prefix: ClassVar[str]
+    _failures: ClassVar[tuple[str, ...]] = "error", "abort"  # Endings that its API has no word for.
     _strict_calls: StrictCalls | None = None
 
     def __init__(self, service: Service, body: SamplingFields, request_id: str | None) -> None:
@@ -199,7 +200,7 @@ class GenerationReply(ABC):
             if request_index not in self._cached_tokens:
                 completions = self._begin(request_index, output)
             for completion in completions:
-                if completion.finish_reason in ("error", "abort"):
+                if completion.finish_reason in self._failures:
                     raise self._failure(request_index, output.error)
                 yield request_index, completion
                 self._completion_tokens += len(completion.token_ids)
