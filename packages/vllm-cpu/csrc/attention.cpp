@@ -109,7 +109,7 @@ Call attend(Array out, Array qkv, Array cache, Array requests, Array table, Opti
             OptionalArray q_norm, OptionalArray k_norm, OptionalArray cache_scales,
             OptionalArray sinks, OptionalArray bias, OptionalArray slopes, int heads, int head_dim,
             float scale, float eps, std::optional<int> window, float soft_cap, bool interleaved,
-            bool bidirectional, bool chunked, bool value_norm) {
+            bool bidirectional, bool chunked, bool value_norm, OptionalArray rope_rows) {
   out.expect_rows("The output");
   require(heads > 0 && head_dim > 0 && window.value_or(1) > 0,
           "The heads, their size and the window must be positive.");
@@ -135,12 +135,16 @@ Call attend(Array out, Array qkv, Array cache, Array requests, Array table, Opti
   Size positions = std::min(table.columns() * block_size, kMaxExtent), rotary_dim = 0;
   if (rope) {
     rope->expect("The RoPE table", Type::f32, {kAny, kAny});
-    positions = std::min(positions, rope->shape[0]);
+    if (!rope_rows) positions = std::min(positions, rope->shape[0]);
     rotary_dim = rope->columns();
     require(rotary_dim % 2 == 0 && rotary_dim <= head_dim,
             "RoPE must rotate an even number of features, and no more than a head has.");
   }
+  require(rope || !rope_rows, "Rows of RoPE need its table.");
+  if (rope_rows) rope_rows->expect("The rows of RoPE", Type::i32, {tokens});
   return {[=](Machine& machine) {
+    std::vector<std::int32_t> rows;
+    if (rope_rows) rows = rope_rows->indices("A row of RoPE", 0, rope->shape[0]);
     const Kernels& kernels = machine.kernels(out.type);
     Scratch<float> queries(tokens * heads * width / (fp8 ? 1 : kernels.depth));
     const float unit = cache.type == Type::e4m3 ? 256 : 1;  // As simd/fp8.h counts.
@@ -157,6 +161,7 @@ Call attend(Array out, Array qkv, Array cache, Array requests, Array table, Opti
         .rope = rope ? rope->as<float>() : nullptr,
         .slopes = slopes ? slopes->as<float>() : nullptr,
         .sinks = sinks ? sinks->as<float>() : nullptr, .bias = bias ? bias->as<float>() : nullptr,
+        .rope_rows = rope_rows ? rows.data() : nullptr,
         .queries = queries.get(), .cache = cache.data, .out = out.data,
     };
     const Step step(job, requests, table, positions, cache.shape[0]);

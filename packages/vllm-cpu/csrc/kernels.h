@@ -139,6 +139,7 @@ struct Attention {
   float key_scale, value_scale;  // They are cached in these units. `scale` includes the first.
   const void *qkv, *q_norm, *k_norm;
   const float *rope, *slopes, *sinks, *bias;
+  const std::int32_t* rope_rows;  // By token. If null, they are the positions.
   void* queries;  // Operands, [KV head][token][head in its group][width].
   void *cache, *out;
 };

@@ -94,7 +94,7 @@ Call attend(Array out, Array qkv, Array cache, Array requests, Array table, Opti
             OptionalArray q_norm, OptionalArray k_norm, OptionalArray cache_scales,
             OptionalArray sinks, OptionalArray bias, OptionalArray slopes, int heads, int head_dim,
             float scale, float eps, std::optional<int> window, float soft_cap, bool interleaved,
-            bool bidirectional, bool chunked, bool value_norm);
+            bool bidirectional, bool chunked, bool value_norm, OptionalArray rope_rows);
 
 // sampling.cpp
 Call penalize(Array logits, Array index, Array seen, Array rows, Array penalties);

@@ -76,7 +76,8 @@ void store_heads_as(const Attention& job, const QueryTile& q_tile, Size kv_head,
   for (Size i = 0; i < q_tile.count; i++) {
     const Size token = q_tile.token + i, position = q_tile.position + i, slot = position % kKeyTile;
     const T* qkv = static_cast<const T*>(job.qkv) + token * heads * dim;
-    const float* angles = job.rope ? job.rope + position * job.rotary_dim : nullptr;
+    const Size rope_row = job.rope_rows ? job.rope_rows[token] : position;
+    const float* angles = job.rope ? job.rope + rope_row * job.rotary_dim : nullptr;
     for (Size head = 0; head < group; head++) {
       prepare_head(job, qkv + (kv_head * group + head) * dim, job.q_norm, angles, x);
       convert(x, queries<Cached>(job, token, kv_head) + head * width, width);

@@ -1,11 +1,13 @@
 """Paged attention, with each head's norm, RoPE and the cache write in the same call."""
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from vllm.api import (
     AttentionBackend,
@@ -43,6 +45,8 @@ class CpuAttention(AttentionBackend):
         "value_norm",
         "keys_as_values",
         "shared_cache",
+        "rope_rows",
+        "readable",
     )
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
@@ -73,6 +77,29 @@ class CpuAttention(AttentionBackend):
     def allocate(self, num_blocks: int) -> Tensor:
         pages = reserve(num_blocks * self.block_bytes(), huge_pages=False)
         return pages.view(self._cached).view(num_blocks, *self._block_shape)
+
+    def read(self, cache: Tensor, blocks: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """The layout is in csrc/kernels.h."""
+        spec, width, depth = self.spec, self._block_shape[2] // 2, self._depth
+        tiles, slots = offsets // _TILE, offsets % _TILE
+        keys, values = cache.flatten(2).unflatten(2, (-1, 2, _TILE * width)).unbind(3)
+        key = keys.unflatten(3, (-1, _TILE, depth))[blocks, :, tiles, :, slots].flatten(-2)
+        values = values.unflatten(3, (-1, width, depth))
+        value = values[blocks, :, tiles, slots // depth, :, slots % depth]
+        key, value = key[..., : spec.head_dim].to(spec.dtype), value[..., : spec.head_dim]
+        if spec.rotary_interleaved:  # The kernel puts each pair's first features first.
+            pairs = key[..., : spec.rotary_dim]
+            pairs.copy_(pairs.unflatten(-1, (2, -1)).mT.flatten(-2).clone())
+        return key, value.to(spec.dtype)
+
+    @cached_property
+    def _depth(self) -> int:
+        """How many features of a key lie together, as in a step of a matmul's packed weights."""
+        if self.spec.cache_dtype:
+            return 1
+        ones = (torch.empty(1, 1, dtype=each) for each in (self.spec.dtype, torch.float32))
+        own, plain = (self._runtime.machine.packed_shape(to_dlpack(x), False)[2] for x in ones)
+        return own // plain
 
     def staging_words(self, max_tokens: int) -> int:
         return 3 * self.spec.max_num_seqs
@@ -110,5 +137,6 @@ class CpuAttention(AttentionBackend):
             spec.bidirectional,
             spec.chunked,
             spec.value_norm,
+            weights.rope_rows,
         )
         return out

@@ -12,11 +12,13 @@ from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
 _HEADS = tl.constexpr(16)  # For each program.
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["token_stride", "axis_stride"])
 def _grid_rope(
     x: tl.tensor,
     table: tl.tensor,
     coordinates: tl.tensor,
+    token_stride: int,
+    axis_stride: int,
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -30,7 +32,7 @@ def _grid_rope(
     token, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
     positions = tl.zeros([1, WIDTH], tl.int32)
     for axis in tl.static_range(AXES):
-        position = tl.load(coordinates + token * AXES + axis)
+        position = tl.load(coordinates + token * token_stride + axis * axis_stride)
         positions = tl.where(pairs >= STARTS[axis], position, positions)
     angles = table + positions.to(tl.int64) * (2 * HALF) + pairs
     cos, sin = tl.load(angles, pairs < HALF), tl.load(angles + HALF, pairs < HALF)
@@ -49,6 +51,7 @@ class TritonGridRope(TritonOp, GridRopeOp):
             x,
             table,
             coordinates,
+            *coordinates.stride(),
             STRIDE=x.stride(0),
             HEADS=self.heads,
             HALF=half,

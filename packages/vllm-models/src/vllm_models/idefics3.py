@@ -19,7 +19,7 @@ from vllm.api import (
 )
 from vllm_models.llama import Llama
 from vllm_models.text_half import text_config
-from vllm_models.vision import ClipLayer, PatchEmbedding
+from vllm_models.vision import Siglip, squares
 
 _AROUND, _TILE = "<fake_token_around_image>", "<image>"
 _MAX_EDGE = 4096  # Transformers' processor goes no further.
@@ -94,35 +94,20 @@ def _layout(rows: int, columns: int) -> str:
     return "\n".join([*lines, "", whole]) if lines else whole
 
 
-class Siglip(nn.Module):
+class BucketedSiglip(Siglip):
+    """It looks positions up by fractions of a side, where rounding may slip by one."""
+
     def __init__(self, config: Any) -> None:
-        super().__init__()
-        size, self.across = config.hidden_size, config.image_size // config.patch_size
-        self.embeddings: Any = nn.Module()
-        self.embeddings.patch_embedding = PatchEmbedding(size, config.patch_size, bias=True)
-        self.embeddings.position_embedding = nn.Embedding(self.across**2, size)
-        self.encoder: Any = nn.Module()
-        self.encoder.layers = nn.ModuleList(
-            ClipLayer(config) for _ in range(config.num_hidden_layers)
-        )
-        self.post_layernorm = LayerNorm(size, config.layer_norm_eps)
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        """To [tiles, rows, columns, features]. Pixels beyond the last whole patch are left out."""
-        embed, across = self.embeddings.patch_embedding, self.across
-        side, positions = across * embed.patch, self._positions().to(pixels.device)
-        x = embed(pixels[:, :side, :side]) + self.embeddings.position_embedding(positions)
-        x, residual = x.flatten(0, 1), None
-        for layer in self.encoder.layers:
-            x, residual = layer(x, residual, across**2)
-        return self.post_layernorm(x, residual)[0].unflatten(0, (-1, across, across))
-
-    def _positions(self) -> Tensor:
-        """The model looks them up by fractions of a side, where rounding may slip by one."""
+        super().__init__(config)
         step = 1 / self.across
-        fractions = torch.arange(self.across) * torch.tensor(float(self.across)).reciprocal()
-        places = torch.bucketize(fractions, torch.arange(step, 1, step), right=True)
-        return (places[:, None] * self.across + places).flatten()
+        with torch.device("cpu"):
+            fractions = torch.arange(self.across) * torch.tensor(float(self.across)).reciprocal()
+            places = torch.bucketize(fractions, torch.arange(step, 1, step), right=True)
+        rows = (places[:, None] * self.across + places).flatten()
+        self._rows = rows.to(self.embeddings.position_embedding.weight.device)
+
+    def positions(self) -> Tensor:
+        return super().positions()[self._rows]
 
 
 class Idefics3(VisionLM):
@@ -143,14 +128,13 @@ class Idefics3(VisionLM):
             raise CheckpointError(
                 f"Idefics3 needs llama for its text, and config.json has {text.model_type}."
             )
-        self.language_model, self.vision_model = Llama(text), Siglip(vision)
+        self.language_model, self.vision_model = Llama(text), BucketedSiglip(vision)
         self.connector = Linear(vision.hidden_size * self._merged**2, text.hidden_size)
 
     def encode(self, pixels: Tensor) -> Tensor:
         """A token is a square of patches."""
-        grid, side = self.vision_model(pixels), self._merged
-        squares = grid.unflatten(2, (-1, side)).unflatten(1, (-1, side)).transpose(2, 3)
-        return self.connector(squares.flatten(3).flatten(0, 2)).unflatten(0, (len(pixels), -1))
+        tokens = squares(self.vision_model(pixels), self._merged).flatten(1)
+        return self.connector(tokens).unflatten(0, (len(pixels), -1))
 
     def forward(self, batch: Batch) -> Tensor:
         return self.language_model(batch)

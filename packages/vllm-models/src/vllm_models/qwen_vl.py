@@ -26,9 +26,9 @@ from vllm.api import (
 )
 from vllm_models.qwen import Qwen2
 from vllm_models.text_half import text_config
-from vllm_models.vision import PatchEmbedding, attend_within
+from vllm_models.vision import GridRope, PatchEmbedding, attend_within, rope_frequencies
 
-_VISION_EPS, _VISION_THETA = 1e-6, 10000.0
+_VISION_EPS = 1e-6
 
 
 class ScaleProcessor(ImageProcessor):
@@ -74,27 +74,15 @@ class ScaleProcessor(ImageProcessor):
         return np.indices((1, height // self._side, width // self._side)).reshape(3, -1).T
 
 
-class GridRope(Layer):
-    """Holds the op that rotates the queries and keys in `qkv`."""
-
-    def __init__(self, heads: int, head_dim: int, sections: tuple[int, ...]) -> None:
-        super().__init__()
-        self.sizes = heads, head_dim, sections
-
-    def bind(self, context: BuildContext, name: str) -> None:
-        self.op = context.ops.bind(GridRopeOp(*self.sizes, context.dtype))
-
-
 class VisionBlock(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         size, self.heads = config.hidden_size, config.num_heads
-        head_dim = size // self.heads
         self.norm1, self.norm2 = RMSNorm(size, _VISION_EPS), RMSNorm(size, _VISION_EPS)
         self.attn = nn.ModuleDict(
             {"qkv": Linear(size, 3 * size, bias=True), "proj": Linear(size, size, bias=True)}
         )
-        self.rope = GridRope(2 * self.heads, head_dim, (head_dim // 4,) * 2)
+        self.rope = GridRope(2 * self.heads, size // self.heads)
         self.mlp = GatedMLP(size, config.intermediate_size, config.hidden_act, bias=True)
 
     def forward(
@@ -152,8 +140,7 @@ class VisionEncoder(nn.Module):
         """Rows and columns each get all of the frequencies."""
         config = self.config
         pairs = config.hidden_size // config.num_heads // 4
-        theta = (getattr(config, "rope_parameters", None) or {}).get("rope_theta", _VISION_THETA)
-        frequencies = 1 / theta ** (torch.arange(pairs, device=device) / pairs)
+        frequencies = rope_frequencies(config, pairs, device)
         angles = torch.arange(length, device=device).float().outer(frequencies.repeat(2))
         return torch.cat([angles.cos(), angles.sin()], dim=1)
 

@@ -15,8 +15,9 @@ from vllm.layers.batch import Batch
 from vllm.layers.cache_scales import CacheScales, cache_dtype
 from vllm.layers.norm import RMSNorm
 from vllm.layers.relative_bias import RelativeBias
-from vllm.layers.rope import Rope
+from vllm.layers.rope import MRope, Rope
 from vllm.ops.attention import AttentionSpec, AttentionWeights
+from vllm.ops.image_attention import ImageAttention
 from vllm.sharding.group import Group
 from vllm.sharding.split import Part, Shard, Sharding, Split
 
@@ -26,7 +27,8 @@ class Attention(Layer):
 
     `qk_norms` are applied to each head's query and key before `rope`. The caller keeps them as
     submodules, under the checkpoint's names. `sinks` are read from the tensor of that name in the
-    module that holds this one. `AttentionSpec` describes the other options.
+    module that holds this one. With `bidirectional_images`, an image's token sees all of that image
+    that isn't behind its window. `AttentionSpec` describes the other options.
 
     If a parallel linear layer names it as its `heads`, ranks shard those before `bind`. From then
     on, `num_heads` and `num_kv_heads` count one rank's, and `heads` and `kv_heads` say which.
@@ -56,6 +58,7 @@ class Attention(Layer):
         chunked: bool = False,
         value_norm: bool = False,
         keys_as_values: bool = False,
+        bidirectional_images: bool = False,
     ) -> None:
         super().__init__()
         if num_heads % num_kv_heads:
@@ -64,6 +67,9 @@ class Attention(Layer):
             raise ValueError("value_norm takes its epsilon from qk_norms, and there are none.")
         if not bidirectional and (radius is not None or relative_bias):
             raise ValueError("Only bidirectional attention takes a radius or a relative_bias.")
+        if bidirectional_images and (soft_cap or alibi_slopes or sinks or chunked):
+            raise ValueError("bidirectional_images takes no soft cap, slopes, sinks or chunks.")
+        self.bidirectional_images = bidirectional_images
         self.radius, self._biases = radius, [relative_bias] if relative_bias else []  # No module.
         self.num_heads, self.num_kv_heads, self.head_dim = num_heads, num_kv_heads, head_dim
         self.scale = head_dim**-0.5 if scale is None else scale
@@ -103,6 +109,7 @@ class Attention(Layer):
         config, rope = context.config, self.rope
         length = config.model_config.max_model_len
         window = self.window if self.window and self.window < length else None
+        images = config.image_config.max_images > 0
         return AttentionSpec(
             num_heads=self.num_heads,
             num_kv_heads=self.num_kv_heads,
@@ -126,6 +133,8 @@ class Attention(Layer):
             value_norm=self.value_norm,
             keys_as_values=self.keys_as_values,
             shared_cache=self.shared_cache,
+            rope_rows=images and isinstance(rope, MRope),
+            readable=images and self.bidirectional_images,
         )
 
     def bind(self, context: BuildContext, name: str) -> None:
@@ -139,6 +148,8 @@ class Attention(Layer):
             tabulate = partial(rope.table, device=context.platform.device)
             add = partial(context.rope_tables.add, tabulate, rope.config, rope.layer_type)
             self._table = context.shared(rope.key, add)
+        if isinstance(rope, MRope):
+            self._axes = torch.tensor(rope.axes * 2, device=context.platform.device)
 
     def prepare(self) -> None:
         gains = [norm.weight for norm in self.qk_norms] if self.qk_norms else [None, None]
@@ -157,7 +168,18 @@ class Attention(Layer):
         return self._biases[0].table()[first:][: self.num_heads] if self._biases else None
 
     def forward(self, qkv: Tensor, batch: Batch) -> Tensor:
-        return self.backend.forward(qkv, self.weights, self.cache, batch.plans[self.backend])
+        return self._attend(qkv, self.weights, batch)
+
+    def _attend(self, qkv: Tensor, weights: Any, batch: Batch) -> Tensor:
+        backend = self.backend
+        if isinstance(self.rope, MRope) and backend.spec.rope_rows:
+            table, rows = self.rope.look_up(weights.rope, self._axes, batch)
+            weights = weights._replace(rope=table, rope_rows=rows)
+        forward = backend.forward
+        if batch.media and self.bidirectional_images:
+            plan = partial(ImageAttention, backend, batch.layouts[backend], batch.media)
+            forward = batch.derive(backend, plan).forward
+        return forward(qkv, weights, self.cache, batch.plans[backend])
 
 
 class SharedAttention(Layer):
@@ -190,6 +212,4 @@ class SharedAttention(Layer):
     refresh = Layer.refresh
 
     def forward(self, queries: Tensor, batch: Batch) -> Tensor:
-        source = self._others[0]
-        plan = batch.plans[source.backend]
-        return source.backend.forward(queries, self.weights, source.cache, plan)
+        return self._others[0]._attend(queries, self.weights, batch)

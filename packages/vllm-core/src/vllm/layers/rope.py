@@ -1,12 +1,13 @@
 """Rotary position embeddings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vllm.exceptions import CheckpointError
+from vllm.layers.batch import Batch
 
 
 class Rope:
@@ -58,6 +59,36 @@ class Rope:
         positions = torch.arange(length, dtype=torch.float32, device=device)
         angles = positions.outer(frequencies.to(device))
         return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(gain)
+
+
+class MRope(Rope):
+    """M-RoPE: frequency i turns with a token's coordinate on the axis `axes[i]`.
+
+    Text has one coordinate on all axes, which is just a row of the table. So only a step with an
+    image's tokens does more work than with plain RoPE, and it does that once for all layers.
+    """
+
+    def __init__(self, hf_config: Any, head_dim: int, axes: Sequence[int], **options: Any) -> None:
+        super().__init__(hf_config, head_dim, **options)
+        self.axes = list(axes)
+        if 2 * len(axes) != self.dim:
+            raise CheckpointError(
+                f"mrope_section in config.json covers {len(axes)} frequencies, and the model's "
+                f"RoPE has {self.dim // 2}."
+            )
+
+    def look_up(self, table: Tensor, axes: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """A table for the step, and each token's row of it. `axes` has that of each column."""
+        if (coordinates := batch.coordinates) is None:  # A draft model's step.
+            return table, batch.positions
+        if not batch.media:
+            return table, coordinates[:, 0]
+
+        def by_token() -> tuple[Tensor, Tensor]:
+            rows = torch.arange(len(coordinates), dtype=torch.int32, device=table.device)
+            return table.gather(0, coordinates.long()[:, axes]), rows
+
+        return batch.derive(self.key, by_token)
 
 
 def original_length(hf_config: Any, layer_type: str | None = None) -> int | None:

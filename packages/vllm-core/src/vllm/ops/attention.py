@@ -54,6 +54,9 @@ class AttentionSpec:
     keys_as_values: bool = False
     # Later layers read this one's cache. They call `forward` with it, and with only their queries.
     shared_cache: bool = False
+    # A token is rotated by the row of the RoPE table that `AttentionWeights.rope_rows` gives it.
+    rope_rows: bool = False
+    readable: bool = False  # The layer also reads the cache itself, through the backend's `read`.
 
     def kv_parts(self, qkv: Tensor) -> int:
         """What follows the queries: 2 for keys and values, 1 for keys, or 0 for nothing."""
@@ -82,6 +85,7 @@ class AttentionWeights(NamedTuple):
     cache_scales: Tensor | None = None  # float32 [2]: of keys, and of values.
     sinks: Tensor | None = None  # float32 [heads]
     relative_bias: Tensor | None = None  # float32 [heads, 2 * bias_reach + 1]
+    rope_rows: Tensor | None = None  # int32 [tokens], contiguous. It differs from step to step.
 
 
 @dataclass(slots=True)
@@ -143,6 +147,8 @@ class AttentionBackend:
         "value_norm",
         "keys_as_values",
         "shared_cache",
+        "rope_rows",
+        "readable",
     )
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
@@ -194,15 +200,8 @@ class AttentionBackend:
     def store(self, qkv: Tensor, weights: AttentionWeights, cache: Tensor, plan: Any) -> Tensor:
         """Normalize, rotate, and write the cache. Returns queries, [tokens, heads, head_dim]."""
         spec = self.spec
-
-        def prepared(x: Tensor, gains: Tensor | None) -> Tensor:
-            if spec.qk_norm_eps and gains is not None:
-                x = rms_norm(x, gains, spec.qk_norm_eps)
-            if weights.rope is None:
-                return x
-            cos, sin = weights.rope[plan.positions, None].chunk(2, dim=-1)
-            return rotate(x, cos, sin, spec.rotary_interleaved)
-
+        rows = weights.rope_rows if spec.rope_rows else plan.positions
+        prepared = partial(prepare_heads, spec, weights.rope, rows)
         heads = [spec.num_heads, *[spec.num_kv_heads] * spec.kv_parts(qkv)]
         query, *parts = qkv.unflatten(1, (-1, spec.head_dim)).split(heads, dim=1)
         query = prepared(query, weights.q_norm)
@@ -218,6 +217,15 @@ class AttentionBackend:
             pairs = (pairs / weights.cache_scales[:, None]).clamp_(-limit, limit).to(cache.dtype)
         cache[slots // spec.block_size, :, :, slots % spec.block_size] = pairs
         return query
+
+    def read(self, cache: Tensor, blocks: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and values in some slots, each [*blocks.shape, KV heads, head_dim].
+
+        `cache` may be cut down to some of the KV heads, along its second axis. An 8-bit cache's
+        results are still to be multiplied by its scales.
+        """
+        key, value = cache[blocks, :, :, offsets].to(self.spec.dtype).unbind(-2)
+        return key, value
 
     def attend(self, query: Tensor, cache: Tensor, plan: Any) -> Tensor:
         return self._attend(query, cache, plan, AttentionWeights(None, None, None))
@@ -291,6 +299,18 @@ class AttentionBackend:
             totals = scores.logsumexp(-1, keepdim=True)
             shares *= (totals - weights.sinks.view(spec.num_kv_heads, -1, 1, 1)).sigmoid()
         return torch.einsum("hgqk,hkd->qhgd", shares, value.float()).flatten(1, 2).to(query.dtype)
+
+
+def prepare_heads(
+    spec: AttentionSpec, rope: Tensor | None, rows: Tensor | None, x: Tensor, gains: Tensor | None
+) -> Tensor:
+    """The norm and RoPE of queries or keys, [tokens, heads, head_dim], by `rows` of the table."""
+    if spec.qk_norm_eps and gains is not None:
+        x = rms_norm(x, gains, spec.qk_norm_eps)
+    if rope is None:
+        return x
+    cos, sin = rope[rows, None].chunk(2, dim=-1)
+    return rotate(x, cos, sin, spec.rotary_interleaved)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:

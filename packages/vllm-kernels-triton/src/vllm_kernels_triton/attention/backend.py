@@ -50,6 +50,8 @@ class TritonAttention(AttentionBackend):
         "value_norm",
         "keys_as_values",
         "shared_cache",
+        "rope_rows",
+        "readable",
     )
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
@@ -183,6 +185,7 @@ class TritonAttention(AttentionBackend):
             CAP=self._soft_cap,
             slopes=self._alibi_slopes,
             sinks=weights.sinks,
+            rope_rows=weights.rope_rows,
             KV_PARTS=parts,
             VALUE_NORM=spec.value_norm,
             FROM_CACHE=slots is None and parts < 2,

@@ -108,6 +108,7 @@ def decode(
     CAP: tl.constexpr,
     slopes: tl.tensor,
     sinks: tl.tensor,
+    rope_rows: tl.tensor,
     KV_PARTS: tl.constexpr,
     VALUE_NORM: tl.constexpr,
     FROM_CACHE: tl.constexpr,
@@ -125,6 +126,9 @@ def decode(
     pdl_wait(PDL)
     if num_splits == 0:
         return
+    rope_row = position
+    if rope_rows is not None:
+        rope_row = tl.load(rope_rows + token)
 
     group: tl.constexpr = HEADS // KV_HEADS
     members = tl.arange(0, max(16, GROUP_WIDTH))[:, None]
@@ -132,7 +136,7 @@ def decode(
     qkv += token * ((HEADS + KV_PARTS * KV_HEADS) * DIM)
     queries = qkv + (head * group + members) * DIM
     query = load_heads(
-        queries, members < group, q_norm, rope, position, DIM, WIDTH, ROTARY, INTERLEAVED, EPS
+        queries, members < group, q_norm, rope, rope_row, DIM, WIDTH, ROTARY, INTERLEAVED, EPS
     )
 
     # The last split starts from the new token, which the cache may not have yet.
@@ -144,7 +148,7 @@ def decode(
         value = tl.load(own + BLOCK * DIM, is_last & (features < DIM), other=0.0)
     else:
         own = qkv + (HEADS + head + tl.zeros([1, 1], tl.int32)) * DIM
-        key = load_heads(own, is_last, k_norm, rope, position, DIM, WIDTH, ROTARY, INTERLEAVED, EPS)
+        key = load_heads(own, is_last, k_norm, rope, rope_row, DIM, WIDTH, ROTARY, INTERLEAVED, EPS)
         values = own + (KV_PARTS - 1) * KV_HEADS * DIM + features
         value = tl.load(values, is_last & (features < DIM), other=0)
         if VALUE_NORM:

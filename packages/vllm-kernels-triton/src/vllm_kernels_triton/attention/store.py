@@ -180,7 +180,7 @@ def store_step(
         weights.q_norm,
         weights.k_norm,
         weights.cache_scales,
-        layout.positions,
+        weights.rope_rows if spec.rope_rows else layout.positions,
         layout.slots,
         HEADS=spec.num_heads,
         KV_HEADS=spec.num_kv_heads,

@@ -8,18 +8,18 @@ const conversations = Object.fromEntries(
 const conversation = () => conversations[$("mode").value];
 let running = null; // The open request's AbortController and Exchange.
 
-/** The path and body that ask for a reply to `text`, after the exchanges `earlier`. */
-function requestFor(text, earlier) {
+/** The path and body that ask for a reply to `asked`, a message and its images, after the exchanges `earlier`. */
+function requestFor(asked, earlier) {
   const body = { model: $("model").value, stream: true, stream_options: { include_usage: true }, ...sampling() };
   body.return_tokens_as_token_ids = false;
   const count = $("scored").checked ? ALTERNATIVES : null;
-  if ($("mode").value === "completion") return ["v1/completions", { ...body, prompt: text, logprobs: count }];
+  if ($("mode").value === "completion") return ["v1/completions", { ...body, prompt: asked.message, logprobs: count }];
   const system = $("system").value ? [{ role: "system", content: $("system").value }] : [];
   const turns = earlier.flatMap(({ record }) => [
-    { role: "user", content: record.message },
+    { role: "user", content: contentOf(record) },
     { role: "assistant", content: record.text },
   ]);
-  const messages = [...system, ...turns, { role: "user", content: text }];
+  const messages = [...system, ...turns, { role: "user", content: contentOf(asked) }];
   return ["v1/chat/completions", { ...body, messages, logprobs: count !== null, top_logprobs: count }];
 }
 
@@ -31,15 +31,15 @@ function setRunning(request) {
   $("log").ariaBusy = Boolean(running);
 }
 
-async function send(message) {
-  const [earlier, exchange, controller] = [conversation(), new Exchange({ message }), new AbortController()];
+async function send(asked) {
+  const [earlier, exchange, controller] = [conversation(), new Exchange(asked), new AbortController()];
   $("log").querySelector(".unsent")?.remove();
   show(...exchange.nodes);
   setRunning({ controller, exchange });
   let failure = null;
   try {
     if (contextLength === undefined) await connect();
-    const [path, body] = requestFor(message, earlier);
+    const [path, body] = requestFor(asked, earlier);
     const options = { method: "POST", body: JSON.stringify(body), signal: controller.signal };
     for await (const chunk of chunks(await call(path, options))) exchange.add(chunk);
   } catch (error) {
@@ -60,6 +60,7 @@ async function send(message) {
 function takeBack(exchange, error) {
   for (const node of exchange.nodes) node.remove();
   $("prompt").value = withDraft(exchange.record.message);
+  setAttached([...exchange.record.images, ...attached]);
   if (error.name !== "AbortError") show(element("article", "assistant unsent", element("p", "error", explain(error))));
 }
 
@@ -74,15 +75,20 @@ function explain({ message }) {
 }
 
 function save() {
-  const state = { fields: fieldValues(), model: $("model").value || saved.model };
+  const state = { fields: fieldValues(), model: $("model").value || saved.model, images: attached };
   for (const mode in conversations) state[mode] = conversations[mode].map(({ record }) => record);
   if (running?.exchange.begun) state[$("mode").value].push(running.exchange.record);
-  else if (running) state.fields.prompt = withDraft(running.exchange.record.message);
-  try {
-    sessionStorage.setItem(STATE_NAME, JSON.stringify(state));
-  } catch {
-    // The browser's quota is full, and tokens' probabilities take nearly all of it.
-    sessionStorage.setItem(STATE_NAME, JSON.stringify(state, (name, value) => (name === "tokens" ? [] : value)));
+  else if (running) {
+    state.fields.prompt = withDraft(running.exchange.record.message);
+    state.images = [...running.exchange.record.images, ...attached];
+  }
+  // If the browser's quota is full, tokens' probabilities and images take nearly all of it.
+  for (const dropped of [[], ["tokens"], ["tokens", "images"]]) {
+    try {
+      return sessionStorage.setItem(STATE_NAME, JSON.stringify(state, (name, value) => (dropped.includes(name) ? [] : value)));
+    } catch {
+      continue;
+    }
   }
 }
 
@@ -115,16 +121,18 @@ function showConversation() {
   resizes.observe($("log"));
   $("log").replaceChildren();
   show(...conversation().flatMap(({ nodes }) => nodes));
-  $("system").disabled = $("mode").value === "completion";
+  $("system").disabled = $("attach").hidden = $("attached").hidden = $("mode").value === "completion";
 }
 
-$("composer").addEventListener("submit", (event) => {
+$("composer").addEventListener("submit", async (event) => {
   event.preventDefault();
-  const text = $("prompt").value;
-  if (running || !text.trim() || !$("settings").reportValidity()) return;
+  await reading;
+  const [message, images] = [$("prompt").value, $("attach").hidden ? [] : attached];
+  if (running || !(message.trim() || images.length) || !$("settings").reportValidity()) return;
   $("prompt").value = "";
   $("prompt").focus();
-  send(text);
+  setAttached(attached.slice(images.length));
+  send({ message, images });
 });
 $("prompt").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

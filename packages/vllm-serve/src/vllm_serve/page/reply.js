@@ -12,10 +12,10 @@ class Exchange {
   #usage = null;
   #reason = null;
 
-  /** `record` is all that is saved. It has only `message`, unless it comes from before a reload. */
-  constructor({ message, text = "", reasoning = "", tokens = [], note, failed }) {
-    this.record = { message, text: "", reasoning: "", tokens: [], note: "Stopped", failed: false };
-    this.nodes = [element("article", "user", new TextView(message).node), this.#reply];
+  /** `record` is all that is saved. It has only `message` and `images`, unless it comes from before a reload. */
+  constructor({ message, images = [], text = "", reasoning = "", tokens = [], note, failed }) {
+    this.record = { message, images, text: "", reasoning: "", tokens: [], note: "Stopped", failed: false };
+    this.nodes = [element("article", "user", ...images.map(thumbnail), new TextView(message).node), this.#reply];
     Object.assign(this.#reasoning, { hidden: true, open: true });
     this.#show(text, reasoning, tokens);
     if (note) this.#end(note, failed);
