@@ -72,8 +72,8 @@ def site():
 def seen(llm, source):
     """The pixels that the engine is given."""
     request = llm.llm_engine.preparer.prepare("0", with_images(FAMILY, 1, source), greedy())
-    (image,) = request.engine_requests[0].images
-    return np.frombuffer(image.pixels, np.uint8).reshape(image.height, image.width, 3).astype(int)
+    (image,) = request.engine_requests[0].encoder_inputs
+    return image.arrays["pixels"].unpack().astype(int)
 
 
 def on_its_side():

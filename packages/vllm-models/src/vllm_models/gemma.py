@@ -1,6 +1,6 @@
 """Gemma. The second adds norms, soft caps and windows. The third normalizes queries and keys."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -19,8 +19,10 @@ from vllm.api import (
     SelfAttention,
     layer_window,
 )
+from vllm_models.gemma3_vision import Projector, SquareProcessor
 from vllm_models.llama import Llama
-from vllm_models.text_half import TextHalf
+from vllm_models.text_half import WithTower
+from vllm_models.vision import Siglip
 
 GemmaNorm = partial(RMSNorm, plus_one=True)
 
@@ -76,16 +78,19 @@ class Gemma2(Gemma):
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
 
-class Gemma3(TextHalf, Gemma2):
+class Gemma3(WithTower, Gemma2):
     """With bidirectional attention, it is EmbeddingGemma."""
 
+    processor_classes = (SquareProcessor,)
+    renames: ClassVar = Gemma2.renames | {r"\.vision_model\.": "."}
+    ignored = (*Gemma2.ignored, r"^vision_tower\.head\.", r"\.position_ids$")
     fixed_options: ClassVar = {"is_causal": True, "attn_logit_softcapping": None}
 
     @classmethod
     def translate_config(cls, values: dict[str, Any]) -> dict[str, Any]:
         """Releases of Transformers halve such a model's window in different ways."""
         if not values.get("use_bidirectional_attention"):
-            return values
+            return super().translate_config(values)
         return values | {"attention_radius": values.get("sliding_window", 4096) // 2}
 
     @classmethod
@@ -94,14 +99,15 @@ class Gemma3(TextHalf, Gemma2):
 
     def make_attention(self, index: int) -> nn.Module:
         config, style = self.config, self.style(index)
+        scale = config.query_pre_attn_scalar**-0.5
         if not config.use_bidirectional_attention:
-            return super().make_attention(index)
+            return SelfAttention(config, style, scale=scale, bidirectional_images=self.has_tower)
         if not hasattr(config, "attention_radius"):
             raise CheckpointError("use_bidirectional_attention is only for a model of text alone.")
         return SelfAttention(
             config,
             replace(style, window=None),
-            scale=config.query_pre_attn_scalar**-0.5,
+            scale=scale,
             bidirectional=True,
             radius=config.attention_radius if style.window else None,
         )
@@ -109,3 +115,11 @@ class Gemma3(TextHalf, Gemma2):
     def style(self, index: int) -> AttentionStyle:
         rope = partial(Rope, layer_type=self.config.layer_types[index])
         return replace(super().style(index), qk_norm=GemmaNorm, rope=rope)
+
+    def make_encoders(self, config: Any) -> Mapping[str, nn.Module]:
+        tower = Siglip(config.vision_config)
+        return {"vision_tower": tower, "multi_modal_projector": Projector(config)}
+
+    def encode(self, stacks: Sequence[Tensor]) -> Sequence[Tensor]:
+        own: Any = self
+        return [own.multi_modal_projector(own.vision_tower(pixels)) for pixels in stacks]

@@ -35,15 +35,16 @@ from vllm.api import (
     layer_window,
 )
 from vllm_models.gemma import Gemma2
-from vllm_models.text_half import TextHalf
+from vllm_models.gemma4_vision import Gemma4Vision
 
 
 class Gemma4Attention(nn.Module):
-    def __init__(self, config: Any, index: int) -> None:
+    def __init__(self, config: Any, index: int, has_tower: bool) -> None:
         super().__init__()
         own, window = config.per_layer_config[index], layer_window(config, index)
         heads, kv_heads, dim = own.num_attention_heads, own.num_key_value_heads, own.head_dim
         self.q_norm, self.k_norm = (RMSNorm(dim, config.rms_norm_eps) for _ in range(2))
+        both_ways = has_tower and config.use_bidirectional_attention == "vision"
         attn = Attention(
             heads,
             kv_heads,
@@ -54,6 +55,7 @@ class Gemma4Attention(nn.Module):
             qk_norms=(self.q_norm, self.k_norm),
             value_norm=True,
             keys_as_values=config.attention_k_eq_v and not window,
+            bidirectional_images=both_ways and (window is not None or _is_unified(config)),
         )
         sources = {"q_proj": heads * dim, "k_proj": kv_heads * dim}
         if not attn.keys_as_values:
@@ -209,6 +211,7 @@ class PerLayerDecoder(Decoder):
                 f"{config.vocab_size_per_layer_input}. It must cover all {config.vocab_size} ids."
             )
         size, self.width = config.hidden_size, _per_layer_width(config)
+        self.pad_id = config.pad_token_id or 0  # It stands in for an image's tokens.
         total = len(self.layers) * self.width
         self.embed_tokens_per_layer = Embedding(
             config.vocab_size_per_layer_input, total, scale=self.width**0.5
@@ -221,7 +224,10 @@ class PerLayerDecoder(Decoder):
     def forward(self, batch: Batch) -> Tensor:
         x, residual = batch.embed(self.embed_tokens), None
         projected = self.per_layer_model_projection(x).view(-1, self.width)
-        looked_up = self.embed_tokens_per_layer(batch.token_ids).view(-1, self.width)
+        ids = batch.token_ids.clone() if batch.inputs else batch.token_ids
+        for image in batch.inputs:
+            ids[image.first : image.end].fill_(self.pad_id)
+        looked_up = self.embed_tokens_per_layer(ids).view(-1, self.width)
         inputs = self.blend(self.per_layer_projection_norm(projected)[0], looked_up)
         by_layer = inputs.view(len(x), -1).split(self.width, dim=1)
         for layer, own_input in zip(self.layers, by_layer, strict=True):
@@ -229,9 +235,12 @@ class PerLayerDecoder(Decoder):
         return self.norm(x, residual)[0]
 
 
-class Gemma4(TextHalf, Gemma2):
-    renames: ClassVar = Gemma2.renames | {r"\.router\.proj\.": ".router."}
-    ignored = (*Gemma2.ignored, r"^model\.vision_embedder\.")
+class Gemma4(Gemma4Vision, Gemma2):
+    renames: ClassVar = Gemma2.renames | {
+        r"\.router\.proj\.": ".router.",
+        r"^vision_embedder\.|^embed_vision\.(?=patch_|pos_)": "vision_tower.",
+        r"\.multimodal_embedder\.": ".",
+    }
     # With "vision", only an image's tokens see those after them.
     fixed_options: ClassVar = {"use_bidirectional_attention": "vision", "is_causal": True}
 
@@ -261,7 +270,7 @@ class Gemma4(TextHalf, Gemma2):
     def make_attention(self, index: int) -> nn.Module:
         config, kind = self.config, self.config.layer_types[index]
         if not self._is_cacheless(index):
-            attention = Gemma4Attention(config, index)
+            attention = Gemma4Attention(config, index, self.has_tower)
             self._sources[kind] = attention.attn
             return attention
         if kind not in self._sources:
@@ -280,5 +289,8 @@ class Gemma4(TextHalf, Gemma2):
 
 def _per_layer_width(config: Any) -> int:
     """The unified models have none, whatever their config.json says."""
-    unified = config.model_type == "gemma4_unified_text"
-    return 0 if unified else config.hidden_size_per_layer_input or 0
+    return 0 if _is_unified(config) else config.hidden_size_per_layer_input or 0
+
+
+def _is_unified(config: Any) -> bool:
+    return config.model_type == "gemma4_unified_text"

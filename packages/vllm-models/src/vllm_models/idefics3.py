@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vllm.api import (
     Batch,
     CheckpointError,
     Expansion,
     ImageProcessor,
-    LayerNorm,
     Linear,
     VisionLM,
     VLLMValidationError,

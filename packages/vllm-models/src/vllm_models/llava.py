@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from vllm.api import Batch, CheckpointError, ImageProcessor, LayerNorm, Linear, VisionLM
+from vllm.api import Batch, ImageProcessor, LayerNorm, Linear, VisionLM
 from vllm_models.llama import Llama, Mistral
 from vllm_models.qwen import Qwen2
 from vllm_models.text_half import text_config
@@ -87,14 +87,18 @@ class Llava(VisionLM):
     }
     ignored = (r"\.rotary_emb\.", r"\.position_ids$", r"^vision_tower\.post_layernorm\.")
 
+    @classmethod
+    def translate_config(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """The architecture wraps any tower and decoder. Others run on Transformers' code."""
+        text = (values.get("text_config") or {}).get("model_type", "llama")
+        vision = (values.get("vision_config") or {}).get("model_type", "clip_vision_model")
+        if text in _LANGUAGE_MODELS and vision == "clip_vision_model":
+            return values
+        return values | {"architectures": ["fallback"]}
+
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         text, vision = text_config(config), config.vision_config
-        if text.model_type not in _LANGUAGE_MODELS or vision.model_type != "clip_vision_model":
-            raise CheckpointError(
-                f"LLaVA needs clip_vision_model and one of {', '.join(_LANGUAGE_MODELS)}, and "
-                f"config.json has {vision.model_type} and {text.model_type}."
-            )
         self.language_model = _LANGUAGE_MODELS[text.model_type](text)
         self.vision_tower = Clip(vision)
         chosen, depths = config.vision_feature_layer, range(vision.num_hidden_layers + 1)

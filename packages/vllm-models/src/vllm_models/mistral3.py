@@ -8,8 +8,8 @@ from torch import nn
 from vllm.api import CheckpointError, Rope, Router, Routing, SelfAttention, Stacking
 from vllm_models.deepseek import DeepseekAttention, DeepseekV3
 from vllm_models.llama import Mistral
+from vllm_models.pixtral import PixtralVision
 from vllm_models.query_scale import QueryScale, ScaledAttention, ScaledMLAAttention
-from vllm_models.text_half import TextHalf
 
 _DENSE_TYPES = "mistral", "ministral", "ministral3"
 
@@ -26,10 +26,11 @@ def _query_scale(config: Any) -> QueryScale | None:
     return QueryScale(beta, period)
 
 
-class Mistral3(TextHalf, Mistral):
+class Mistral3(PixtralVision, Mistral):
     @classmethod
     def translate_config(cls, values: dict[str, Any]) -> dict[str, Any]:
         """One architecture wraps every text model of theirs."""
+        values = super().translate_config(values)
         kind = (values.get("text_config") or {}).get("model_type", "mistral")
         if kind == "mistral4":
             return values | {"architectures": ["Mistral4ForCausalLM"]}
@@ -42,7 +43,7 @@ class Mistral3(TextHalf, Mistral):
         return SelfAttention(self.config, self.style(index), ScaledAttention, query_scale=scale)
 
 
-class Mistral4(TextHalf, DeepseekV3):
+class Mistral4(PixtralVision, DeepseekV3):
     """Its router has a softmax and no bias, and its config gives RoPE's share of a whole head."""
 
     stacking = Stacking()

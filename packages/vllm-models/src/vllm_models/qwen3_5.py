@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -26,8 +27,8 @@ from vllm.api import (
     RowParallelLinear,
     SelfAttention,
 )
+from vllm_models.qwen3_vl import Qwen3Vision
 from vllm_models.qwen_moe import Qwen2MoeBlock, has_experts
-from vllm_models.text_half import TextHalf
 
 ZeroCenteredNorm = partial(RMSNorm, plus_one=True)
 
@@ -101,7 +102,8 @@ class LinearAttentionLayer(nn.Module):
         return self.mlp(x, batch), stream
 
 
-class Qwen3_5(TextHalf, DecoderLM):
+class Qwen3_5(Qwen3Vision, DecoderLM):
+    sections = 11, 11, 10
     ignored = (*DecoderLM.ignored, r"^(model\.)?mtp\.")
     fixed_options: ClassVar = DecoderLM.fixed_options | {
         "attn_output_gate": True,
@@ -142,8 +144,7 @@ class Qwen3_5(TextHalf, DecoderLM):
         return SelfAttention(self.config, self.style(index), GatedAttention)
 
     def style(self, index: int) -> AttentionStyle:
-        bias = self.config.attention_bias
-        return AttentionStyle(qkv_bias=bias, output_bias=bias, qk_norm=ZeroCenteredNorm)
+        return replace(super().style(index), qk_norm=ZeroCenteredNorm, rope=self.make_rope)
 
 
 class Qwen3_5Moe(Qwen3_5):

@@ -1,7 +1,7 @@
 """Qwen2.5-VL: images keep their size and shape, and RoPE knows each token's row and column."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -17,12 +17,12 @@ from vllm.api import (
     GatedMLP,
     GridRopeOp,
     ImageProcessor,
-    Layer,
     Linear,
     RMSNorm,
     Rope,
     SelfAttention,
     VisionLM,
+    checks,
 )
 from vllm_models.qwen import Qwen2
 from vllm_models.text_half import text_config
@@ -34,12 +34,12 @@ _VISION_EPS = 1e-6
 class ScaleProcessor(ImageProcessor):
     """Rounds each side to whole tokens, within bounds on the area."""
 
-    options = ("min_pixels", "max_pixels", "fps")  # The last is for videos, and does nothing.
+    options: ClassVar[Sequence[str]] = ("min_pixels", "max_pixels", "fps")  # The last does nothing.
     axes = 3  # Time, row and column.
 
     def __init__(self, config: Any, settings: Mapping[str, Any]) -> None:
         super().__init__(config, settings)
-        vision, size = config.vision_config, settings.get("size", {})
+        vision, size = config.vision_config, checks.mapping("size", settings.get("size", {}))
         self.token_id = config.image_token_id
         around = config.vision_start_token_id, config.vision_end_token_id
         self.placeholder_ids = [around[0], self.token_id, around[1]]
@@ -53,13 +53,16 @@ class ScaleProcessor(ImageProcessor):
         self._min_pixels = min(self.count("min_pixels", min_pixels), self._max_pixels)
 
     def size_for(self, width: int, height: int) -> tuple[int, int]:
+        return self._scaled(width, height, 1, self._max_pixels)
+
+    def _scaled(self, width: int, height: int, frames: int, max_pixels: int) -> tuple[int, int]:
         side, sizes = self._side, (width, height)
         columns, rows = (round(each / side) for each in sizes)
-        if columns * rows * side**2 > self._max_pixels:
-            shrink = math.sqrt(width * height / self._max_pixels)
+        if frames * columns * rows * side**2 > max_pixels:
+            shrink = math.sqrt(frames * width * height / max_pixels)
             columns, rows = (max(1, math.floor(each / shrink / side)) for each in sizes)
-        elif columns * rows * side**2 < self._min_pixels:
-            grow = math.sqrt(self._min_pixels / (width * height))
+        elif frames * columns * rows * side**2 < self._min_pixels:
+            grow = math.sqrt(self._min_pixels / (frames * width * height))
             columns, rows = (math.ceil(each * grow / side) for each in sizes)
         return columns * side, rows * side
 

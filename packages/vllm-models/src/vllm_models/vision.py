@@ -8,10 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from vllm.api import BuildContext, GridRopeOp, Layer, LayerNorm, Linear
+from vllm.api import BuildContext, GridRopeOp, Layer, LayerNorm, Linear, VLLMValidationError
 
 # Not cuDNN's, which compiles for each new size of image.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def encode_text(tokenizer: Any, text: str) -> list[int]:
+    """The ids of some text that goes with an image."""
+    if tokenizer is None:
+        message = "This model's images and videos need a tokenizer. Unset skip_tokenizer_init."
+        raise VLLMValidationError(message, parameter="multi_modal_data")
+    return tokenizer.encode(text, add_special_tokens=False)
 
 
 class PatchEmbedding(nn.Module):

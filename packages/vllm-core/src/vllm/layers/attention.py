@@ -109,7 +109,7 @@ class Attention(Layer):
         config, rope = context.config, self.rope
         length = config.model_config.max_model_len
         window = self.window if self.window and self.window < length else None
-        images = config.image_config.max_images > 0
+        limits = config.media_config.limit_mm_per_prompt
         return AttentionSpec(
             num_heads=self.num_heads,
             num_kv_heads=self.num_kv_heads,
@@ -133,8 +133,8 @@ class Attention(Layer):
             value_norm=self.value_norm,
             keys_as_values=self.keys_as_values,
             shared_cache=self.shared_cache,
-            rope_rows=images and isinstance(rope, MRope),
-            readable=images and self.bidirectional_images,
+            rope_rows=isinstance(rope, MRope) and limits["image"] + limits["video"] > 0,
+            readable=self.bidirectional_images and limits["image"] > 0,
         )
 
     def bind(self, context: BuildContext, name: str) -> None:
@@ -176,8 +176,9 @@ class Attention(Layer):
             table, rows = self.rope.look_up(weights.rope, self._axes, batch)
             weights = weights._replace(rope=table, rope_rows=rows)
         forward = backend.forward
-        if batch.media and self.bidirectional_images:
-            plan = partial(ImageAttention, backend, batch.layouts[backend], batch.media)
+        if batch.inputs and self.bidirectional_images:
+            images = ((each.first, each.end - each.first) for each in batch.inputs)
+            plan = partial(ImageAttention, backend, batch.layouts[backend], images)
             forward = batch.derive(backend, plan).forward
         return forward(qkv, weights, self.cache, batch.plans[backend])
 

@@ -1,13 +1,25 @@
 """One step's input, as a model sees it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from vllm.ops.attention import AttentionBackend
+from vllm.ops.attention import AttentionBackend, BatchLayout
 from vllm.ops.state import StateLayout
+
+T = TypeVar("T")
+
+
+class InputSpan(NamedTuple):
+    """Where an encoder input lies in a step, from its first feature there to its last."""
+
+    modality: str
+    first: int  # Among the step's tokens.
+    end: int
+    row: int  # Its request's,
+    position: int  # and where `first` is in that.
 
 
 @dataclass(slots=True)
@@ -21,16 +33,27 @@ class Batch:
     narrowed: bool = False
     states: StateLayout | None = None  # If the model has recurrent layers.
     count: Tensor | None = None  # int32 [1]. If set, the tokens from this one on are padding.
-    coordinates: Tensor | None = None  # int32 [tokens, axes], if its `ImageProcessor` has axes.
-    # Images' features, each with the first token that it replaces. Such a step is never replayed.
+    # int32 [tokens, axes], if its `InputProcessor` has axes. Each axis is contiguous.
+    coordinates: Tensor | None = None
+    # Encoders' features, each with the first token that it replaces. Only a pipeline's first stage
+    # has them, and every stage has `inputs`. A step with either is never replayed.
     features: Sequence[tuple[int, Tensor]] = ()
+    inputs: Sequence[InputSpan] = ()
     token_types: Tensor | None = None  # If the model pools: 1 in a pair's second text, or else 0.
+    layouts: dict[AttentionBackend, BatchLayout] = field(default_factory=dict)  # Behind `plans`.
+    _derived: dict[Hashable, Any] = field(default_factory=dict)
+
+    def derive(self, key: Hashable, make: Callable[[], T]) -> T:
+        """One value for all layers that ask with `key`. Only for a step that is never replayed."""
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
 
     def embed(self, embedding: Callable[[Tensor], Tensor]) -> Tensor:
-        """The tokens' embeddings, with those of images in their places."""
+        """The tokens' embeddings, with features in their places, cut to the hidden size."""
         x = embedding(self.token_ids)
         for first, rows in self.features:
-            x[first : first + len(rows)] = rows
+            x[first : first + len(rows)] = rows[:, : x.shape[1]]
         return x
 
     def narrow(self, *tensors: Tensor) -> tuple[Tensor, ...]:

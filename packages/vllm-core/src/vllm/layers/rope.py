@@ -71,6 +71,9 @@ class MRope(Rope):
     def __init__(self, hf_config: Any, head_dim: int, axes: Sequence[int], **options: Any) -> None:
         super().__init__(hf_config, head_dim, **options)
         self.axes = list(axes)
+        if original_length(hf_config, self.layer_type):
+            kind = self._parameters["rope_type"]
+            raise CheckpointError(f"The RoPE scaling {kind!r} isn't implemented with M-RoPE.")
         if 2 * len(axes) != self.dim:
             raise CheckpointError(
                 f"mrope_section in config.json covers {len(axes)} frequencies, and the model's "
@@ -81,7 +84,7 @@ class MRope(Rope):
         """A table for the step, and each token's row of it. `axes` has that of each column."""
         if (coordinates := batch.coordinates) is None:  # A draft model's step.
             return table, batch.positions
-        if not batch.media:
+        if not batch.inputs:
             return table, coordinates[:, 0]
 
         def by_token() -> tuple[Tensor, Tensor]:

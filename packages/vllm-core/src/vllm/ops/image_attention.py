@@ -4,7 +4,7 @@ The backend first attends causally, which stores every key. The images' tokens t
 to a copy of the keys from their window's start to their image's end.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +45,7 @@ class ImageAttention:
     """One step's plan for one backend. `images` are (first token, count), each to its own end."""
 
     def __init__(
-        self, backend: AttentionBackend, layout: BatchLayout, images: Sequence[tuple[int, int]]
+        self, backend: AttentionBackend, layout: BatchLayout, images: Iterable[tuple[int, int]]
     ) -> None:
         self._backend, self._layout, spec = backend, layout, backend.spec
         self._group = spec.num_heads // spec.num_kv_heads
@@ -60,7 +60,7 @@ class ImageAttention:
             together[-1].append(run)
         self._calls = [self._call(runs) for runs in together]
 
-    def _runs(self, images: Sequence[tuple[int, int]]) -> Iterator[_Run]:
+    def _runs(self, images: Iterable[tuple[int, int]]) -> Iterator[_Run]:
         layout, ends = self._layout, self._layout.counts.cumsum()
         for token, count in images:
             request = ends.searchsorted(token, side="right")
@@ -85,7 +85,9 @@ class ImageAttention:
         )
         return _Call(*(self._backend.platform.upload(each.astype(np.int64)) for each in arrays))
 
-    def forward(self, qkv: Tensor, weights: AttentionWeights, cache: Tensor, plan: object) -> Tensor:
+    def forward(
+        self, qkv: Tensor, weights: AttentionWeights, cache: Tensor, plan: object
+    ) -> Tensor:
         """In place of the backend's."""
         spec = self._backend.spec
         heads = qkv.unflatten(1, (-1, spec.head_dim))[:, : spec.num_heads]

@@ -31,5 +31,10 @@ if TYPE_CHECKING:
     from vllm.testing.routes import RouteClient as RouteClient
     from vllm.testing.routes import RouteSuite as RouteSuite
     from vllm.testing.tensors import assert_rows_close as assert_rows_close
+    from vllm.testing.vision import ImageOracle as ImageOracle
+    from vllm.testing.vision import ImagePrompt as ImagePrompt
+    from vllm.testing.vision import VisionCase as VisionCase
+    from vllm.testing.vision import VisionSuite as VisionSuite
+    from vllm.testing.vision import random_image as random_image
 else:
     __all__, __getattr__ = export(__name__)

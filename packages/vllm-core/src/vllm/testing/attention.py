@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vllm.cache.spec import Retention
 from vllm.ops.attention import AttentionBackend, AttentionSpec, AttentionWeights, BatchLayout
+from vllm.ops.image_attention import ImageAttention
 from vllm.ops.mla import MLASpec, MLAWeights
 from vllm.ops.staging import STAGING_SLACK, Staging
 from vllm.platform import Platform, StepShape
@@ -44,6 +45,7 @@ SPECS = {
     "sinks": replace(_WINDOWED, num_heads=8, num_kv_heads=1, sinks=True),
     "chunked": replace(_WINDOWED, retention=Retention(72), chunked=True),
     "shared": replace(_WINDOWED, qk_norm_eps=1e-6, value_norm=True, shared_cache=True),
+    "images": replace(_WINDOWED, qk_norm_eps=1e-6, rotary_dim=32, rope_rows=True, readable=True),
     "widest": replace(
         PLAIN,
         num_heads=2,
@@ -90,7 +92,12 @@ class AttentionRun:
         layout = BatchLayout(shape, rows, starts, counts, self.table, table, *placed)
         plan = self.backend.plan(layout, staging)
         staging.flush()
-        return self.backend.forward(qkv, weights, self.cache, plan)[: len(positions)]
+        forward = self.backend.forward
+        if self.backend.spec.readable:  # The middle of each long run of tokens is an image.
+            runs = zip((counts.cumsum() - counts).tolist(), counts.tolist(), strict=True)
+            images = [(first + count // 4, count // 2) for first, count in runs if count > 8]
+            forward = ImageAttention(self.backend, layout, images).forward
+        return forward(qkv, weights, self.cache, plan)[: len(positions)]
 
     def drop_blocks(self, lengths: np.ndarray) -> None:
         """Spoil those behind each row's window, as their next owner might."""
@@ -153,6 +160,9 @@ def check_attention(
             larger = (each for each in platform.graph_shapes() if each.tokens > shape.tokens)
             shape = min((each for each in larger if each[1:] == shape[1:]), default=shape)
         where = rows, lengths[rows], step[rows], shape
+        if spec.rope_rows:
+            chosen = torch.randint(len(angles), (shape.tokens,), dtype=torch.int32, device=device)
+            weights, exact = (each._replace(rope_rows=chosen) for each in (weights, exact))
         for features in widths:
             qkv = torch.randn(shape.tokens, features, device=device).to(spec.dtype)
             expected = reference.step(qkv.to(torch.float32, copy=True), exact, *where)

@@ -1,7 +1,7 @@
 """A checkpoint to test on, with its oracle."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -48,17 +48,24 @@ def random_model(values: Mapping[str, Any]) -> Any:
 
 def random_checkpoint(folder: Path, **config: Any) -> str:
     """Write a tiny model with random weights, and a tokenizer with a token for each byte."""
+    random_model(TINY | config).save_pretrained(folder)
+    save_tokenizer(folder)
+    return str(folder)
+
+
+def save_tokenizer(folder: Path | str, special_tokens: Sequence[str] = ()) -> Any:
+    """BOS, EOS and the 256 bytes, and then `special_tokens`."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    random_model(TINY | config).save_pretrained(folder)
     pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+    tokenizer.add_tokens(list(special_tokens), special_tokens=True)
     tokenizer.save_pretrained(folder)
-    return str(folder)
+    return tokenizer
 
 
 def random_prompts(*lengths: int, seed: int = 0, vocab_size: int = VOCAB_SIZE) -> list[list[int]]:

@@ -2,18 +2,27 @@
 
 import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from vllm.api import Batch, BuildContext, CausalLM, CheckpointError, Layer
+from vllm.api import (
+    Batch,
+    BuildContext,
+    CheckpointError,
+    InputProcessor,
+    Layer,
+    ModelConfig,
+    MultiModalLM,
+)
 from vllm_models.fallback.bridge import Halves
+from vllm_models.fallback.images import Tower, has_tower, processor_class
 from vllm_models.fallback.parts import Remainder, replace_products, restore_read_products
 from vllm_models.fallback.probe import probe
 from vllm_models.fallback.rope import TabledRope
@@ -24,7 +33,9 @@ logger = logging.getLogger(__name__)
 _WIDE_TYPES = "gemma2", "gemma3", "gemma4", "vaultgemma", "glm4"
 
 
-class TransformersModel(CausalLM, Layer):
+class TransformersModel(MultiModalLM, Layer):
+    tower: Tower | None
+
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         try:
@@ -41,10 +52,16 @@ class TransformersModel(CausalLM, Layer):
     def overflows_float16(cls, config: Any) -> bool:
         return config.get_text_config().model_type.startswith(_WIDE_TYPES)
 
+    @classmethod
+    def input_processors(cls, model: ModelConfig) -> Sequence[InputProcessor]:
+        return [processor_class(model.hf_config).load(model)] if has_tower(model.hf_config) else []
+
     def _build(self, config: Any) -> None:
+        sees = has_tower(config)
+        kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
         with torch.device("meta"):
             plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **plain).eval()
+            model = kind.from_config(config, dtype=torch.float32, **plain).eval()
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.zeros_like(buffer, device="cpu"))
@@ -52,15 +69,31 @@ class TransformersModel(CausalLM, Layer):
 
         renames, expert_names = _stored_names(model)
         self.ignored = (r"\.rotary_emb\.", *(model._keys_to_ignore_on_load_unexpected or ()))
-        replace_products(model, expert_names)
+        self._halves = Halves(model, sees)
+        towers = Tower.parts(self._halves).values() if sees else ()
+        kept = {module for part in towers for module in part.modules()}
+        for module in kept:
+            if getattr(module, "_supports_sdpa", False):
+                module.config._attn_implementation = "sdpa"
+        replace_products(model, expert_names, kept)
         vars(self)["renames"] = {r".+": lambda name: renames(name[0])}
         self._ropes = [TabledRope(each) for each in model.modules() if TabledRope.suits(each)]
-        self._halves = Halves(model)
         layers, self.capturable = probe(self._halves)
         restore_read_products(model)
         for name, child in model.named_children():
             self.add_module(name, child)
         self.paged_attention, self.remainder = nn.ModuleList(layers), Remainder(model)
+        self.tower = Tower(self._halves) if sees else None
+
+    def drop_encoders(self) -> None:
+        if self.tower:
+            self.ignored, self.tower = (*self.ignored, *self.tower.drop()), None
+            for name, child in self._halves.model.named_children():
+                self.add_module(name, child)
+
+    def encode_pieces(self, processor: Any, pieces: Sequence[dict[str, Any]]) -> list[Tensor]:
+        assert self.tower
+        return [self.tower.encode(piece, processor.token_id) for piece in pieces]
 
     def bind(self, context: BuildContext, name: str) -> None:
         context.ops.capturable &= self.capturable
@@ -86,7 +119,11 @@ class TransformersModel(CausalLM, Layer):
             out = layer(heads.flatten(1).to(layer.backend.spec.dtype), batch)
             return out.unflatten(1, (layer.num_heads, -1))[None, ..., :width].to(value.dtype)
 
-        return self._halves.hidden(batch.token_ids, batch.positions, attend)
+        tokens = batch.token_ids
+        if batch.features:
+            tokens = batch.embed(self._halves.decoder.get_input_embeddings())
+        positions = batch.positions if batch.coordinates is None else batch.coordinates.T
+        return self._halves.hidden(tokens, positions, attend)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._halves.logits(hidden)

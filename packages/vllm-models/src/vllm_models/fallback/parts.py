@@ -4,7 +4,7 @@ Until they have weights, they give cheap results of the right shape, for the pro
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,10 +51,12 @@ class AnyExperts(Experts):
         return super().forward(x, ids.int(), topk_weights.float())
 
 
-def replace_products(model: Any, expert_names: Sequence[str]) -> None:
+def replace_products(model: Any, expert_names: Sequence[str], kept: Collection[nn.Module]) -> None:
     """A weight that modules share stays with them, as does an expert unlike ours."""
     uses = [id(each) for _, each in model.named_parameters(remove_duplicate=False)]
     for name, module in list(model.named_modules()):
+        if module in kept:
+            continue
         if type(module) in (nn.Linear, Conv1D) and uses.count(id(module.weight)) == 1:
             kind = AnyHead if module is model.get_output_embeddings() else AnyLinear
             model.set_submodule(name, kind(module))

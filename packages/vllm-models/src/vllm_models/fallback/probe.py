@@ -14,7 +14,7 @@ from vllm.api import Attention
 from vllm_models.fallback.bridge import IMPLEMENTATION, Halves, attention_function, call
 from vllm_models.fallback.parts import stand_in, unreplaced
 
-_WITH_MASKS = "vllm_masks"
+WITH_MASKS = "vllm_masks"
 _OWN_ATTENTION = "it doesn't use Transformers' attention interface"
 _HEAD_ROWS = 64
 _HARMLESS = {"position_ids", "cache_position"}  # Among the tensors that attention is given.
@@ -47,8 +47,8 @@ def _describe_mask(mask_function: Callable[..., Tensor], local_size: int = 0, **
     return Mask(local_size or None, causal=seen == [False, True, True, not local_size])
 
 
-AttentionInterface.register(_WITH_MASKS, attention_function)
-AttentionMaskInterface.register(_WITH_MASKS, _describe_mask)
+AttentionInterface.register(WITH_MASKS, attention_function)
+AttentionMaskInterface.register(WITH_MASKS, _describe_mask)
 
 
 def probe(halves: Halves) -> tuple[list[Attention], bool]:
@@ -60,15 +60,15 @@ def probe(halves: Halves) -> tuple[list[Attention], bool]:
         return _each_alone(*args)
 
     ids, positions = torch.arange(3, 8), torch.arange(5)
-    last = getattr(model.config, "max_position_embeddings", 2048) - 1
+    last = getattr(halves.decoder.config, "max_position_embeddings", 2048) - 1
     # The same tokens, backwards, and after one from the far end of another request.
     others = torch.cat([ids[:1], ids.flip(0)]), torch.cat([torch.tensor([last]), positions.flip(0)])
     with _stand_ins(model), torch.no_grad():
-        model.config._attn_implementation = _WITH_MASKS
+        halves.attend_by(WITH_MASKS)
         whole = call(model, ids, positions, note).logits[0]
         if not layers:
             raise UnsuitableError(_OWN_ATTENTION)
-        model.config._attn_implementation = IMPLEMENTATION
+        halves.attend_by(IMPLEMENTATION)
         with _HostSyncDetector() as watch:
             hidden = halves.hidden(*others, _each_alone)
         if not _agree(whole, halves.logits(hidden)[1:].flip(0)):
@@ -87,9 +87,9 @@ def _check_against_own_forward(halves: Halves, layers: list[Attention], ids: Ten
         return _attend_as(next(remaining), query, key, value)
 
     ours = halves.logits(halves.hidden(ids, torch.arange(len(ids)), attend))
-    model.config._attn_implementation = "eager"
+    halves.attend_by("eager")
     own = model(input_ids=ids[None], use_cache=False).logits[0]
-    model.config._attn_implementation = IMPLEMENTATION
+    halves.attend_by(IMPLEMENTATION)
     if not _agree(own, ours):
         raise UnsuitableError(
             "its own forward pass gives other logits than positions from 0 and plain attention do"

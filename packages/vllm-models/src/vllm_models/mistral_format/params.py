@@ -48,13 +48,33 @@ def transformers_config(values: dict[str, Any]) -> dict[str, Any]:
         config = {
             "model_type": "mistral3",
             "text_config": config,
-            "vision_config": params.take("vision_encoder", dict),
             "tie_word_embeddings": config["tie_word_embeddings"],
+            **_vision(params.section("vision_encoder")),
         }
     config["architectures"] = [_ARCHITECTURES[config["model_type"]]]
     config["dtype"] = params.take("dtype", str, "bfloat16")
     config |= _quantization(params)
     params.finish()
+    return config
+
+
+def _vision(tower: Section) -> dict[str, Any]:
+    """Pixtral 12B and Large merge no patches, and only their text halves are loaded."""
+    if tower.take("mm_projector_id", str, "") != "patch_merge":
+        return {}
+    tower.require(num_channels=3, add_pre_mm_projector_layer_norm=True)
+    tower.drop("image_break_token_id", "image_end_token_id")  # The tokenizer has them.
+    sizes = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+    vision = {key: tower.size(key) for key in (*sizes, "patch_size", "image_size")}
+    vision["image_size"] = tower.size("max_image_size", vision["image_size"])
+    vision |= {"rope_theta": tower.take("rope_theta", float), "hidden_act": "silu"}
+    config = {
+        "vision_config": vision,
+        "image_token_index": tower.take("image_token_id", int),
+        "spatial_merge_size": tower.size("spatial_merge_size", 1),
+        "multimodal_projector_bias": tower.take("adapter_bias", bool, True),
+    }
+    tower.finish()
     return config
 
 

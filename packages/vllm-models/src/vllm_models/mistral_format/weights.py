@@ -7,6 +7,7 @@ from torch import Tensor
 
 from vllm.api import CheckpointError, SafetensorsLoader
 from vllm_models.mistral_format import MistralFormat
+from vllm_models.text_half import has_tower
 
 _OUTSIDE_LAYERS = {
     "tok_embeddings": "model.embed_tokens",
@@ -32,7 +33,12 @@ _ATTENTION = {
 _MLP = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 _SCALES = {"qscale_weight": "weight_scale", "qscale_act": "input_scale"}
 
-_ROTATED = re.compile(r"layers\.\d+\.attention\.w(?P<projection>[qk])\.(?P<kind>.+)")
+_IN_TOWER = _ATTENTION | _MLP | {"w_in": "linear_1", "w_out": "linear_2"} | _SCALES
+
+_TOWER = "vision_encoder.transformer."
+_ROTATED = re.compile(
+    rf"({re.escape(_TOWER)})?layers\.\d+\.attention\.w(?P<projection>[qk])\.(?P<kind>.+)"
+)
 _WEIGHT_SCALES = "qscale_weight", "weight_scale", "weight_scale_inv"
 
 
@@ -46,7 +52,7 @@ class ConsolidatedLoader(SafetensorsLoader):
             case ["layers", index, *module, kind] if inner := _in_layer(module, kind):
                 return f"model.layers.{index}.{inner}"
             case [first, *rest] if first in _OUTSIDE_LAYERS:
-                return ".".join([_OUTSIDE_LAYERS[first], *(_SCALES.get(x, x) for x in rest)])
+                return ".".join([_OUTSIDE_LAYERS[first], *(_IN_TOWER.get(x, x) for x in rest)])
         return name
 
     def map_file(self, path: Path) -> dict[str, Tensor]:
@@ -60,7 +66,7 @@ class ConsolidatedLoader(SafetensorsLoader):
         tensors = super().read(path, tensors)
         for name, tensor in tensors.items():
             if self._has_paired_rows(name, tensor):
-                pairs = tensor.unflatten(0, (-1, self._head_dim() // 2, 2))
+                pairs = tensor.unflatten(0, (-1, self._head_dim(name) // 2, 2))
                 tensors[name] = pairs.transpose(1, 2).flatten(0, 2)
         return tensors
 
@@ -68,11 +74,13 @@ class ConsolidatedLoader(SafetensorsLoader):
         """Whether it has a row for each of the queries' or the keys' features."""
         if not (match := _ROTATED.fullmatch(name)):
             return False
+        if match[1] and not has_tower(self.config.hf_config):
+            return False
         if (kind := match["kind"]) in ("weight", "bias"):
             return True
         if tensor.numel() == 1:
             return False
-        config, head_dim = self.config.hf_config.get_text_config(), self._head_dim()
+        config, head_dim = self.config.hf_config.get_text_config(), self._head_dim(name)
         is_query = match["projection"] == "q"
         heads = config.num_attention_heads if is_query else config.num_key_value_heads
         if kind in _WEIGHT_SCALES:
@@ -86,8 +94,9 @@ class ConsolidatedLoader(SafetensorsLoader):
             "blocks of whole heads. Use the model's files in Transformers' format."
         )
 
-    def _head_dim(self) -> int:
-        config = self.config.hf_config.get_text_config()
+    def _head_dim(self, name: str) -> int:
+        whole = self.config.hf_config
+        config = whole.vision_config if name.startswith(_TOWER) else whole.get_text_config()
         return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
     def _block_rows(self) -> list[int]:
