@@ -13,6 +13,7 @@ from vllm_kernels_triton.grid_rope import TritonGridRope
 )
 def test_matches_the_reference(op):
     x, table = randn(9, (op.heads + 2) * op.head_dim, dtype=op.dtype), randn(50, op.head_dim)
-    coordinates = torch.randint(50, (9, len(op.sections)), dtype=torch.int32, device=DEVICE)
+    coordinates = torch.randint(50, (len(op.sections), 9), dtype=torch.int32, device=DEVICE).T
+    coordinates = coordinates.contiguous() if len(op.sections) == 2 else coordinates
     expected = op(x.float().clone(), table, coordinates)
     assert_rows_close(kernel_for(op, TritonGridRope)(x, table, coordinates), expected)

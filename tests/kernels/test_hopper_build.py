@@ -40,6 +40,7 @@ def assert_built(*kernels):
 
 
 _WINDOWED = {"retention": Retention(128), "sinks": True, "value_norm": True, "rotary_dim": 64}
+_WINDOWED |= {"rope_rows": True}
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import re
 import shutil
 import tempfile
 from contextlib import contextmanager
@@ -12,7 +13,8 @@ import torch
 
 from support.tokenizers import byte_level_tokenizer
 from support.twins import DISGUISES, disguise
-from support.vision import FIRST_SPECIAL, TILED, VISION, save_processor
+from support.vision import FIRST_SPECIAL, IMAGE, TILED, VIDEO, VISION, save_processor
+from support.vision_families import WITH_PROCESSORS, save_processor_files
 from vllm.testing import case
 from vllm.testing.case import random_prompts as random_prompts
 
@@ -87,7 +89,8 @@ def _mistral3(**text):
     tower |= {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 4}
     text |= {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS}
     text |= {"rope_parameters": yarn}
-    return "mistral3", {"text_config": text, "vision_config": tower, "tie_word_embeddings": False}
+    whole = {"tie_word_embeddings": False, "image_token_index": VOCAB_SIZE}  # In no prompt.
+    return "mistral3", {"text_config": text, "vision_config": tower, **whole}
 
 
 # name: (model type, config values). For a row of `support.twins`, they describe its twin.
@@ -276,6 +279,7 @@ FAMILIES = {
     "qwen2-dual-chunk": ("qwen2", _DENSE | {"dual_chunk_attention_config": _CHUNKS}),
     **VISION,
     **TILED,
+    **{name: WITH_PROCESSORS[name] for name in ("qwen3-vl", "qwen3-vl-moe")},
 }
 
 RECURRENT = {"qwen3.5", "qwen3.5-moe-with-vision", "qwen3-next"} | {"mamba", "jamba", "baichuan-m1"}
@@ -283,7 +287,7 @@ RECURRENT = {"qwen3.5", "qwen3.5-moe-with-vision", "qwen3-next"} | {"mamba", "ja
 
 def random_model(family, **overrides):
     """A float32 model in which every tensor matters, norms and biases included."""
-    model_type, values = FAMILIES[family]
+    model_type, values = FAMILIES.get(family) or WITH_PROCESSORS[family]
     values = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS, **values}
     model = case.random_model({"model_type": model_type} | values | overrides)
     generator = torch.Generator().manual_seed(1)
@@ -292,11 +296,9 @@ def random_model(family, **overrides):
             tensor.data -= 4
         if name.endswith("linear_attn.dt_bias"):  # From a short memory to a long one.
             tensor.data -= torch.linspace(0, 6, len(tensor))
-        if "linear_num_key_heads" in values and "norm" in name and "linear_attn" not in name:
-            tensor.data -= 1  # As in Gemma.
-        if (
-            "norm" in name and "gemma" in model_type and "4" not in model_type
-        ):  # It stores its gains less one.
+        is_delta = "linear_num_key_heads" in values.get("text_config", values)
+        less_one = is_delta or ("gemma" in model_type and "4" not in model_type)  # Stored gains.
+        if less_one and "norm" in name and not re.search("linear_attn|visual|vision_tower", name):
             tensor.data -= 1
         if name.endswith(("router.scale", "per_expert_scale")):
             tensor.data += 1
@@ -309,8 +311,11 @@ def random_model(family, **overrides):
             tensor.normal_(0, 0.2, generator=generator)
         if name.endswith("layer_scalar"):
             tensor.uniform_(0.4, 1.4, generator=generator)
-    if family in VISION | TILED:  # So that it never writes a placeholder.
-        model.lm_head.weight.data[FIRST_SPECIAL:] = 0
+        if name.endswith(("put_min", "put_max", "std_bias", "std_scale")):
+            tensor.uniform_(1, 2, generator=generator).mul_(-1 if name.endswith("min") else 1)
+    if family in VISION | TILED | WITH_PROCESSORS:  # So that it never writes a placeholder.
+        head = model.lm_head.weight.data  # It may be the embedding too.
+        head[[IMAGE, VIDEO] if family in WITH_PROCESSORS else slice(FIRST_SPECIAL, None)] = 0
     return model.eval()
 
 
@@ -328,6 +333,8 @@ def save_checkpoint(folder, family="llama", *, pickled=False, shards=1, **overri
     byte_level_tokenizer().save_pretrained(folder)
     if family in VISION | TILED:
         save_processor(folder, family)
+    if family in WITH_PROCESSORS:
+        save_processor_files(folder, family)
     return str(folder)
 
 

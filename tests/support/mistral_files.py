@@ -20,6 +20,9 @@ _RENAMES = {
     "^vision_tower": "vision_encoder",
     r"^multi_modal_projector\.norm": "pre_mm_projector_norm",
     r"^multi_modal_projector\.patch_merger": "patch_merger",
+    r"linear_1": "w_in",
+    r"linear_2": "w_out",
+    r"\.attention\.([qkvo])_proj": r".attention.w\1",
     "^multi_modal_projector": "vision_language_adapter",
     "input_layernorm": "attention_norm",
     "post_attention_layernorm": "ffn_norm",
@@ -37,12 +40,15 @@ _RENAMES = {
 
 def consolidated(tensors, params):
     """Transformers' tensors under Mistral's names, with each pair of RoPE's rows side by side."""
-    result, half = {}, params["head_dim"] // 2
+    result, tower = {}, params.get("vision_encoder")
     for name, tensor in _unstacked(tensors):
         for pattern, replacement in _RENAMES.items():
             name = re.sub(pattern, replacement, name)
         name = name.replace("mlp.", "" if params.get("kv_lora_rank") else "feed_forward.")
-        if re.match(r"layers\.\d+\.attention\.w[qk]\.", name) and tensor.shape[:1] > (half,):
+        half = params["head_dim"] // 2
+        if name.startswith("vision_encoder"):
+            half = tower["hidden_size"] // tower["num_attention_heads"] // 2
+        if re.search(r"layers\.\d+\.attention\.w[qk]\.", name) and tensor.shape[:1] > (half,):
             order = [
                 head + row + second
                 for head in range(0, len(tensor), 2 * half)
