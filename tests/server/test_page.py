@@ -9,8 +9,10 @@ import signal
 
 import pytest
 
+from support.checkpoints import checkpoint
 from support.clients import reasoning_fields
 from support.servers import HELLO, Server, join, wait_for
+from support.vision import ask_about, data_url, picture, saved
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script> <b>&amp;</b> 東京🙂"
 PHONE = {"viewport": {"width": 390, "height": 750}, "has_touch": True, "is_mobile": True}
@@ -453,3 +455,25 @@ def test_code_has_a_fixed_width_font(visit, server):
         assert code.all_text_contents() == ["`f`", "````py\nif x:\n```\n    <b>\n````\n"]
         for each in code.all():
             expect(each).to_have_css("font-family", re.compile("monospace"))
+
+
+@pytest.mark.browser
+def test_an_image_goes_with_its_message(visit):
+    image = {"name": "a <b>.png", "mimeType": "image/png", "buffer": saved(picture(40, 30))}
+    notes = {"name": "notes.txt", "mimeType": "text/plain", "buffer": b"hello"}
+    with Server(checkpoint("qwen3-vl")) as server:
+        page = visit(server.ready().url)
+        page.locator("#files").set_input_files([image | {"buffer": b"not one"}, notes])
+        expect(page.locator("#attached .error")).to_have_text("notes.txt isn't an image.")
+        assert "Image 0" in text_of(say(page, "what is this"), ".error")
+        press(page, "Remove a <b>.png")  # It came back, with its message.
+        page.locator("#files").set_input_files(image)
+        expected = server.chat(ask_about(data_url(image["buffer"])), max_tokens=12)
+        expect(page.locator("#attached img")).to_have_count(1)
+        page.get_by_label("Message").press("Enter")
+        expect(page.locator(".assistant .note")).to_be_visible()
+        assert text_of(page.locator(".assistant")) == content(expected)
+        page.reload()
+        expect(page.locator(".user img")).to_have_js_property("naturalWidth", 40)
+        first, _, second = sent_for(page, "and now")["messages"]
+        assert [first] == ask_about(data_url(image["buffer"])) and second["content"] == "and now"

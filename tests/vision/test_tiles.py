@@ -1,5 +1,6 @@
 """Images that become tiles with text between them, against Transformers' processor and model."""
 
+import numpy as np
 import pytest
 
 from support.checkpoints import checkpoint, save_checkpoint
@@ -7,6 +8,7 @@ from support.engines import greedy, start
 from support.vision import ask_about, data_url, picture
 from support.vision_oracle import TiledOracle
 from vllm.encoders.batching import Encoder
+from vllm_models.idefics3 import TileProcessor
 
 PROMPTS = [  # Four tiles, two side by side and two in a column, each with the whole.
     ("look <image> here", [picture(300, 280)]),
@@ -66,6 +68,17 @@ def test_a_prompt_that_transformers_expanded(llm, oracle):
     swapped = {"prompt_token_ids": ids, "multi_modal_data": {"image": data["image"][::-1]}}
     with pytest.raises(ValueError, match="placeholder"):  # As many tiles, in another layout.
         llm.generate(swapped)
+
+
+@pytest.mark.parametrize("edge", [26, 37, 52, 79])
+def test_any_size_gets_transformers_tiles(oracle, edge):
+    settings = {"size": {"longest_edge": edge}, "max_image_size": {"longest_edge": 26}}
+    ours, rng = TileProcessor(oracle.model.config, settings), np.random.default_rng(edge)
+    for width, height in [(30, 30), *rng.integers(4, 200, (20, 2)).tolist()]:
+        image, plain = picture(width, height), {"do_rescale": False, "do_normalize": False}
+        (theirs,) = oracle.processor.image_processor([[image]], **settings, **plain)["pixel_values"]
+        tiles = ours.expand(image, oracle.processor.tokenizer).tiles
+        assert np.array_equal(np.stack(tiles).transpose(0, 3, 1, 2), theirs)
 
 
 def test_a_chat(llm, oracle):

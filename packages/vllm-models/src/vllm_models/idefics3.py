@@ -1,6 +1,7 @@
 """Idefics3 and SmolVLM: SigLIP reads an image's tiles, and then the whole of it, made small."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import product
 from typing import Any, ClassVar
 
 import torch
@@ -18,9 +19,10 @@ from vllm.api import (
 )
 from vllm_models.llama import Llama
 from vllm_models.text_half import text_config
-from vllm_models.vision import Siglip, squares
+from vllm_models.vision import Siglip, encode_text, squares
 
 _AROUND, _TILE = "<fake_token_around_image>", "<image>"
+_LANCZOS = 1
 _MAX_EDGE = 4096  # Transformers' processor goes no further.
 
 
@@ -28,6 +30,7 @@ class TileProcessor(ImageProcessor):
     """Scales an image's long side, and stretches it to whole tiles."""
 
     options = ("size", "do_image_splitting")
+    batch_values = 32 * 512 * 512 * 3
 
     def __init__(self, config: Any, settings: Mapping[str, Any]) -> None:
         halves = [0.5] * 3
@@ -58,29 +61,34 @@ class TileProcessor(ImageProcessor):
         return self._tokens * (across**2 + (across > 1))
 
     def expand(self, image: Any, tokenizer: Any) -> Expansion:
-        import PIL.Image
-        from transformers import Idefics3ImageProcessorPil
-
-        if tokenizer is None:
-            message = "This model's images need a tokenizer. Unset skip_tokenizer_init."
-            raise VLLMValidationError(message, parameter="multi_modal_data")
-        cut = Idefics3ImageProcessorPil(
-            size={"longest_edge": self._edge},
-            max_image_size={"longest_edge": self._side},
-            do_image_splitting=self._splits,
-            resample=self.settings.get("resample", PIL.Image.Resampling.LANCZOS),
-            do_rescale=False,
-            do_normalize=False,
-            do_pad=False,
-        )([[image]], return_row_col_info=True)
-        text, ids = _layout(cut["rows"][0][0], cut["cols"][0][0]), []
-        for token in tokenizer.encode(text, add_special_tokens=False):
+        side, resample = self._side, self.settings.get("resample", _LANCZOS)
+        size = _with_long_side(image.size, self._edge, lambda short: max(1, short + short % 2))
+        image = image.resize(size, resample)
+        columns = rows = 0
+        if self._splits:
+            long = -(-max(size) // side) * side
+            size = _with_long_side(size, long, lambda short: max(1, -(-short // side)) * side)
+            image = image.resize(size, resample)
+            columns, rows = (each // side if long > side else 0 for each in size)
+        corners = product(range(0, rows * side, side), range(0, columns * side, side))
+        tiles = [image.crop((left, top, left + side, top + side)) for top, left in corners]
+        tiles.append(image.resize((side, side), resample))
+        ids = []
+        for token in encode_text(tokenizer, _layout(rows, columns)):
             ids += [token] * (self._tokens if token == self.token_id else 1)
-        tiles = [PIL.Image.fromarray(each.transpose(1, 2, 0)) for each in cut["pixel_values"][0]]
         if ids.count(self.token_id) != len(tiles) * self._tokens:
             message = f"The tokenizer's {_TILE} isn't the model's token {self.token_id}."
             raise VLLMValidationError(message, parameter="multi_modal_data")
         return Expansion(ids, tiles)
+
+
+def _with_long_side(
+    size: tuple[int, int], long: int, round_short: Callable[[int], int]
+) -> tuple[int, int]:
+    aspect = size[0] / size[1]
+    if aspect >= 1:
+        return long, round_short(int(long / aspect))
+    return round_short(int(long * aspect)), long
 
 
 def _layout(rows: int, columns: int) -> str:
