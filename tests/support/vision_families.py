@@ -138,6 +138,7 @@ _TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<|start|>{{ message.role + '\\n' }}"
     "{% if message.content is string %}{{ message.content }}{% else %}"
     "{% for part in message.content %}{{ 'IMAGE' if part.type == 'image' else part.text }}"
+    "{{ '<|vision_start|><|video_pad|><|vision_end|>' if part.type == 'video' }}"
     "{% endfor %}{% endif %}<|end|>{% endfor %}<|start|>assistant"
 )
 
@@ -194,6 +195,9 @@ def transformers_processor(folder, family):
         images = transformers.Gemma3ImageProcessorPil
         return make(transformers.Gemma3Processor, images, image_seq_length=16)
     if family.startswith("gemma4"):
+        pytest.importorskip(
+            "transformers.models.gemma4.processing_gemma4"
+        )  # 5.17's needs torchvision.
         absent = {"feature_extractor": None, "video_processor": None}
         images = _LargePatches if "unified" in family else transformers.Gemma4ImageProcessorPil
         return make(transformers.Gemma4Processor, images, **absent)

@@ -1,5 +1,8 @@
 """Videos in Qwen3-VL and Qwen3.5."""
 
+import base64
+import io
+
 import pytest
 import transformers
 
@@ -49,6 +52,32 @@ def test_frames_are_chosen_and_resized_as_by_transformers(case, llm, frames, siz
     ids = case.oracle.show(prompt["prompt"], videos=[video], video_metadata=[metadata], **theirs)
     assert output.prompt_token_ids == ids
     case.oracle.check(output)
+
+
+def test_a_request_may_not_ask_for_more_pixels_than_the_engine_allows(llm):
+    size = {"shortest_edge": 2**40, "longest_edge": 2**40}
+    prompt = {"prompt": MARK, "multi_modal_data": {"video": clip(2, 16, 16)}}
+    with pytest.raises(ValueError, match="that the engine allows"):
+        llm.generate(prompt | {"mm_processor_kwargs": {"size": size}})
+
+
+def test_a_file_in_a_chat(case, llm):
+    import av
+
+    frames = clip(10, 32, 24)
+    with av.open(file := io.BytesIO(), "w", "mov") as container:
+        stream = container.add_stream("png", 4, width=32, height=24, pix_fmt="rgb24")  # Lossless.
+        for frame in (*map(av.VideoFrame.from_ndarray, frames), None):
+            container.mux(stream.encode(frame))
+    url = "data:video/quicktime;base64," + base64.b64encode(file.getvalue()).decode()
+    chat = [{"role": "user", "content": [{"type": "video_url", "video_url": {"url": url}}]}]
+    (output,) = llm.chat(chat, greedy())
+    chosen = [0, 2, 4, 7, 9]  # Two a second.
+    data = {"video": (frames[chosen], {"fps": 4, "frames_indices": chosen, "total_num_frames": 10})}
+    prompt = {"prompt": output.prompt.removeprefix("<s>"), "multi_modal_data": data}
+    (expected,) = llm.generate(prompt, greedy(), use_tqdm=False)
+    assert output.prompt_token_ids == expected.prompt_token_ids
+    assert expected.num_cached_tokens == (len(expected.prompt_token_ids) - 1) // 16 * 16
 
 
 @pytest.mark.parametrize("options", [{"fps": 0}, {"fps": "2"}, {"num_frames": 0}, {"size": 3}])

@@ -37,7 +37,6 @@ def has_tower(config: Any) -> bool:
 
 class AnyImages(TransformersProcessor):
     modality = "image"
-    options = ("size", "min_pixels", "max_pixels", "do_image_splitting", "crop_to_patches")
 
     def __init__(self, config: Any, settings: Mapping[str, Any]) -> None:
         super().__init__(config, settings)
@@ -61,21 +60,16 @@ class AnyImages(TransformersProcessor):
         arrays = {**piece.arrays, "input_ids": np.array([token_ids])}
         return Processed(token_ids, [replace(piece, arrays=arrays)])
 
-    def max_tokens(self, max_model_len: int) -> int:
-        return self._tokens(self.largest_item(max_model_len))
-
     def largest_item(self, max_model_len: int) -> Any:
         import PIL.Image
 
         largest = PIL.Image.new("RGB", (_SIDES[0],) * 2)
         for side in _SIDES[1:]:
-            if self._tokens(image := PIL.Image.new("RGB", (side, side))) > max_model_len:
+            image = PIL.Image.new("RGB", (side, side))
+            if self.process(image, None).pieces[0].tokens > max_model_len:
                 break
             largest = image
         return largest
-
-    def _tokens(self, image: Any) -> int:
-        return self.process(image, None).pieces[0].tokens
 
 
 class GridImages(AnyImages):

@@ -81,10 +81,10 @@ class Videos(Images):
         return self._scaled(width, height, frames + -frames % self._together, most)
 
     def max_tokens(self, max_model_len: int) -> int:
-        return min(max_model_len, self._max_pixels // (self._together * self._side**2))
+        return max(1, self._max_pixels // (self._together * self._side**2))
 
     def largest_piece(self, max_model_len: int) -> Piece:
-        still = super().largest_piece(max(1, self.max_tokens(max_model_len)))
+        still = super().largest_piece(min(max_model_len, self.max_tokens(max_model_len)))
         return replace(
             still, arrays={"pixels": np.stack([still.arrays["pixels"]] * self._together)}
         )
