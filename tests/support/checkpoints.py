@@ -300,6 +300,8 @@ def random_model(family, **overrides):
         less_one = is_delta or ("gemma" in model_type and "4" not in model_type)  # Stored gains.
         if less_one and "norm" in name and not re.search("linear_attn|visual|vision_tower", name):
             tensor.data -= 1
+        if family in WITH_PROCESSORS and "gemma4" in family and name.endswith("k_norm.weight"):
+            tensor.data /= 4  # Its scores have no other scale.
         if name.endswith(("router.scale", "per_expert_scale")):
             tensor.data += 1
         if name.endswith(("q_norm.weight", "k_norm.weight")) and tensor.ndim == 2:

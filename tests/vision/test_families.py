@@ -137,3 +137,16 @@ def test_mistrals_own_files(tmp_path):
     save_mistral(folder, case.oracle.model.state_dict(), params | {"vision_encoder": tower})
     with replace(case, model=folder).start(tokenizer=case.model) as llm:
         case.check(llm, case.prompts[:2])
+
+
+@pytest.mark.slow
+def test_qwen3_5_drafts_with_its_own_layer_after_an_image(tmp_path):
+    with edit_tensors(folder := copy_checkpoint(tmp_path, "qwen3.5-vision")) as tensors:
+        layer = {k: x for k, x in tensors.items() if "language_model.layers.1." in k}
+        tensors |= {f"mtp.layers.0.{k.partition('.1.')[2]}": x.clone() for k, x in layer.items()}
+        for norm in "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden":
+            tensors[f"mtp.{norm}.weight"] = torch.zeros(64)
+        tensors["mtp.fc.weight"] = torch.eye(64).repeat(1, 2)
+    case = replace(case_of("qwen3.5-vision", new_tokens=12), model=folder)
+    with case.start(speculative_config={"method": "mtp", "num_speculative_tokens": 2}) as llm:
+        case.check(llm, case.prompts)

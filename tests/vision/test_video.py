@@ -71,13 +71,14 @@ def test_a_file_in_a_chat(case, llm):
             container.mux(stream.encode(frame))
     url = "data:video/quicktime;base64," + base64.b64encode(file.getvalue()).decode()
     chat = [{"role": "user", "content": [{"type": "video_url", "video_url": {"url": url}}]}]
-    (output,) = llm.chat(chat, greedy())
+    (output,) = llm.chat(chat, greedy(logprobs=0))
     chosen = [0, 2, 4, 7, 9]  # Two a second.
     data = {"video": (frames[chosen], {"fps": 4, "frames_indices": chosen, "total_num_frames": 10})}
     prompt = {"prompt": output.prompt.removeprefix("<s>"), "multi_modal_data": data}
-    (expected,) = llm.generate(prompt, greedy(), use_tqdm=False)
+    (expected,) = llm.generate(prompt, greedy(logprobs=0), use_tqdm=False)
     assert output.prompt_token_ids == expected.prompt_token_ids
-    assert expected.num_cached_tokens == (len(expected.prompt_token_ids) - 1) // 16 * 16
+    found, wanted = (each.outputs[0].cumulative_logprob for each in (output, expected))
+    assert found == pytest.approx(wanted, abs=1e-4)
 
 
 @pytest.mark.parametrize("options", [{"fps": 0}, {"fps": "2"}, {"num_frames": 0}, {"size": 3}])

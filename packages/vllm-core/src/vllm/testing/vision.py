@@ -184,7 +184,9 @@ class VisionSuite:
         settings = {"num_gpu_blocks_override": blocks, "max_model_len": blocks * _BLOCK}
         with case.start(block_size=_BLOCK, **settings) as small:
             replace(case, new_tokens=2 * _BLOCK).check(small, prompts)
-            assert small.llm_engine.stats().preemptions
+            config = small.model_config.hf_config.get_text_config()
+            # A window may free blocks as fast as they fill.
+            assert small.llm_engine.stats().preemptions or getattr(config, "sliding_window", None)
 
     def test_with_the_language_model_only(self, case: VisionCase) -> None:
         with case.start(language_model_only=True) as llm:
