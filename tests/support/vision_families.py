@@ -30,6 +30,7 @@ _QWEN3 = {
     | {"mrope_section": [12, 10, 10]},
 }
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+_EXPERTS |= {"tie_word_embeddings": False}
 _GEMMA = {"head_dim": 64, "sliding_window": 24, "pad_token_id": 2}
 _GEMMA4 = _GEMMA | {"global_head_dim": 32, "vocab_size_per_layer_input": _TEXT["vocab_size"]}
 _GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"]}

@@ -71,7 +71,7 @@ class TransformersModel(MultiModalLM, Layer):
         self.ignored = (r"\.rotary_emb\.", *(model._keys_to_ignore_on_load_unexpected or ()))
         self._halves = Halves(model, sees)
         towers = Tower.parts(self._halves).values() if sees else ()
-        kept = {module for part in towers for module in part.modules()}
+        kept: set[Any] = {module for part in towers for module in part.modules()}
         for module in kept:
             if getattr(module, "_supports_sdpa", False):
                 module.config._attn_implementation = "sdpa"

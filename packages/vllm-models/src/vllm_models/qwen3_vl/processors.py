@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ _BICUBIC = 3
 
 
 class Images(ScaleProcessor):
-    options = ("min_pixels", "max_pixels", "size")
+    options: ClassVar[Sequence[str]] = ("min_pixels", "max_pixels", "size")
     ragged = True
     batch_values = 4096 * 32 * 32 * 3
 

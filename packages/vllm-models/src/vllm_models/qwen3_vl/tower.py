@@ -74,7 +74,8 @@ class Tower(nn.Module):
             self.patch_embed["proj"](pixels) + self._positions(rows, columns)
             for pixels, (_, rows, columns) in zip(stacks, packing.grids, strict=True)
         )
-        residual, tapped = None, []
+        residual: Any = None
+        tapped = []
         for number, block in enumerate(self.blocks):
             x, residual = block(x, residual, packing, table)
             if number in self.taps:
