@@ -188,6 +188,8 @@ def launch_attention(platform):
     backend, gain = TritonAttention(SPEC, platform), torch.empty(128, dtype=HALF)
     weights = api.AttentionWeights(torch.empty(8, 128), gain, gain)
     launch_steps(backend, weights, 6144)
+    by_rows = weights._replace(rope_rows=torch.empty(8, dtype=torch.int32))
+    launch_steps(TritonAttention(replace(SPEC, rope_rows=True), platform), by_rows, 6144)
 
     spec = replace(SPEC, num_heads=16, num_kv_heads=1, head_dim=192, rotary_dim=64)
     latent = api.MLASpec(**vars(spec), latent_dim=512, value_dim=128)

@@ -38,8 +38,8 @@ class Batch:
     # Encoders' features, each with the first token that it replaces. Only a pipeline's first stage
     # has them, and every stage has `inputs`. A step with either is never replayed.
     features: Sequence[tuple[int, Tensor]] = ()
-    inputs: Sequence[InputSpan] = ()
     token_types: Tensor | None = None  # If the model pools: 1 in a pair's second text, or else 0.
+    inputs: Sequence[InputSpan] = ()
     layouts: dict[AttentionBackend, BatchLayout] = field(default_factory=dict)  # Behind `plans`.
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
