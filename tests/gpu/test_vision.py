@@ -103,5 +103,6 @@ def test_smolvlm():
 )
 def test_attention_with_rows_of_rope_and_with_images(backend, changes):
     spec = replace(SPECS["images"], dtype=torch.bfloat16, **changes)
+    assert set(spec.options()) <= set(backend.options)
     limit = 0.08 if spec.cache_dtype else None
     check_attention(backend(spec, gpu_platform()), padded=True, limit=limit)

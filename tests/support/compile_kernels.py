@@ -93,7 +93,7 @@ def launch_ops(platform):
     activation(x)
     mlp = bind(api.ActivatedLinearOp(bind(api.LinearOp(4096, 16, False, HALF)), activation))
     mlp(x[:1], mlp.prepare({"weight": x}))
-    bind(api.GridRopeOp(32, 128, (16, 24, 24), HALF))(x, floats, ints)
+    bind(api.GridRopeOp(32, 128, (16, 24, 24), HALF))(x, floats, ints[:15].view(5, 3))
     bind(api.MultiplyOp(4096, HALF))(x, x)
     bind(api.SigmoidGateOp(4096, HALF))(x, x)
     bind(api.SplitGatesOp(4, 256, HALF))(x)
