@@ -1,5 +1,6 @@
 """Run as a program: rewrites the table in docs/models.md from the model registry."""
 
+import importlib
 import json
 import re
 from collections import defaultdict
@@ -7,12 +8,14 @@ from pathlib import Path
 
 import transformers
 
+import vllm_models
 from support import papers
 from support.checkpoints import FAMILIES, checkpoint
 from vllm import ModelRegistry
 from vllm.plugins.kinds import MODELS
 
 ROOT = Path(__file__).parents[2]
+SOURCES = Path(vllm_models.__file__).parents[1]
 DOC = ROOT / "docs" / "models.md"
 
 
@@ -41,13 +44,15 @@ def table():
     classes, checked = defaultdict(list), oracles()
     for architecture in ModelRegistry.get_supported_archs():
         claim = MODELS.claim(architecture)
-        if claim.package == "vllm-models" and not MODELS.load(architecture).is_encoder:
+        kind = MODELS.load(architecture) if claim.package == "vllm-models" else None
+        if kind and not kind.is_encoder and not getattr(kind, "transcriber_class", None):
             classes[claim.target].append(f"`{architecture}`")
     rows = ["| Family | `architectures` in config.json | Checked against |", "|---|---|---|"]
     for target, architectures in sorted(classes.items()):
         assert checked[target], f"{target} needs a row in FAMILIES."
         module, name = target.split(":")
-        link = f"[{name}](../packages/vllm-models/src/{module.replace('.', '/')}.py)"
+        path = Path(importlib.import_module(module).__file__).relative_to(SOURCES).as_posix()
+        link = f"[{name}](../packages/vllm-models/src/{path})"
         rows.append(f"| {link} | {', '.join(architectures)} | {'; '.join(checked[target])} |")
     return "\n".join(rows) + "\n"
 

@@ -60,6 +60,10 @@ class FnuzAttention(TritonAttention):
     def allocate(self, num_blocks: int) -> Tensor:
         return super().allocate(num_blocks).view(FNUZ)
 
+    def read(self, cache: Tensor, blocks: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        key, value = super().read(cache, blocks, offsets)
+        return 2 * key, 2 * value
+
     def forward(self, qkv: Tensor, weights: AttentionWeights, cache: Tensor, plan: Any) -> Tensor:
         scales = weights.cache_scales
         assert scales is not None

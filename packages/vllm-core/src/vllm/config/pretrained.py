@@ -91,10 +91,14 @@ def find_architecture(hf_config: Any, model_impl: str) -> str:
     """The first of the checkpoint's architectures that a plugin provides, or else the fallback."""
     model_type = hf_config.model_type
     names = hf_config.architectures or [_usual_architectures().get(model_type, model_type)]
-    if native := _native(names, model_type, model_impl):
+    native = _native(names, model_type, model_impl)
+    if native and native != FALLBACK_MODEL:  # A family may hand a checkpoint on to that.
         return native
-    usual = _usual_architectures().get(model_type)
-    if usual in names and model_impl != "vllm" and FALLBACK_MODEL in MODELS:
+    from transformers.models.auto import modeling_auto
+
+    image_text = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    usual = {FALLBACK_MODEL, _usual_architectures().get(model_type), image_text.get(model_type)}
+    if not usual.isdisjoint(names) and model_impl != "vllm" and FALLBACK_MODEL in MODELS:
         return FALLBACK_MODEL
     how = "" if model_impl == "auto" else f" with model_impl={model_impl!r}"
     raise PluginError(

@@ -65,6 +65,7 @@ class BatchBuilder:
             )
             for backend in table.backends:
                 batch.plans[backend] = backend.plan(layout, staging)
+                batch.layouts[backend] = layout
         if self._states is not None:
             batch.states = self._states.stage(rows, counts, plan.state_moves, shape, staging)
         return batch

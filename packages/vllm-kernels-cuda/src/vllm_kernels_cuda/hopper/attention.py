@@ -74,7 +74,14 @@ def _shared_pages(pages: bytes, heads: int, wave: int, waves: int, least: int | 
 
 class HopperAttention(AttentionBackend):
     capturable = True
-    options: ClassVar[tuple[str, ...]] = ("cache_dtype", "sinks", "chunked", "value_norm")
+    options: ClassVar[tuple[str, ...]] = (
+        "cache_dtype",
+        "sinks",
+        "chunked",
+        "value_norm",
+        "rope_rows",
+        "readable",
+    )
     _invariant = False
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
@@ -115,6 +122,7 @@ class HopperAttention(AttentionBackend):
             DECODE_ONLY=int(decode_only),
             STORES=int(stores),
             ROTARY=stores * spec.rotary_dim,
+            ROPE_ROWS=int(stores and spec.rope_rows),
             NORMED=int((stores or spec.value_norm) and spec.qk_norm_eps is not None),
             VALUE_NORM=int(spec.value_norm),
             EPS=f"{spec.qk_norm_eps or 0.0!r}f",
@@ -224,6 +232,7 @@ class HopperAttention(AttentionBackend):
                 weights.k_norm,
                 weights.cache_scales,
                 weights.sinks,
+                weights.rope_rows,
                 layout.slots,
                 table,
                 plan.requests,

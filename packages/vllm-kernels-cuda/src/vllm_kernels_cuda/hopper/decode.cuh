@@ -19,7 +19,7 @@ struct Arguments {
   const Half *q_norm, *k_norm;
   const float* scales;  // Of an 8-bit cache's keys and values.
   const float* sinks;
-  const int *slots, *table;
+  const int *rope_rows, *slots, *table;
   const int4* requests;  // (token + (tokens << 16), row, position, number of its first page)
   const int2* bounds;  // Each block's first page and its request, and then the end.
   float* partials;
@@ -121,6 +121,10 @@ INLINE uint4 normalize_and_rotate(uint4 raw, bool is_value, const Half* norm, co
   return {pack(x[0].x, x[0].y), pack(x[1].x, x[1].y), pack(x[2].x, x[2].y), pack(x[3].x, x[3].y)};
 }
 
+INLINE const float* angles_of(const Arguments& a, const Split& p) {
+  return a.rope + u64(ROPE_ROWS ? a.rope_rows[p.token] : p.position) * ROTARY;
+}
+
 // Calls `keep(row, part, x)` with each 8 features of the split's queries, and then of the new key
 // and value, whose rows are GROUP and GROUP + 1.
 template <class Keep> INLINE void read_token(const Arguments& a, const Split& p, Keep keep) {
@@ -131,7 +135,7 @@ template <class Keep> INLINE void read_token(const Arguments& a, const Split& p,
     uint4 x = __ldcg((const uint4*)(a.qkv + u64(p.token) * QKV_WIDTH + head * DIM) + part);
     if (STORES || VALUE_NORM) {  // Else the kernel that stored them left them ready.
       const Half* norm = kind < 0 ? a.q_norm : a.k_norm;
-      uint4 ready = normalize_and_rotate(x, kind == 1, norm, a.rope + u64(p.position) * ROTARY);
+      uint4 ready = normalize_and_rotate(x, kind == 1, norm, angles_of(a, p));
       if (kind < 1 ? STORES : VALUE_NORM) x = ready;
     }
     if (row < GROUP + 2) keep(row, part, x);
@@ -204,7 +208,7 @@ INLINE void merge_if_last(const Arguments& a, const Split& p) {
 INLINE void prefetch_constants(const Arguments& a, const Split& p) {
   auto touch = [](const void* line) { asm volatile("prefetch.global.L1 [%0];" :: "l"(line)); };
   if (STORES) touch(a.slots + p.token);
-  if (ROTARY) touch(a.rope + u64(p.position) * ROTARY + min(2 * threadIdx.x, ROTARY - 1u));
+  if (ROTARY) touch(angles_of(a, p) + min(2 * threadIdx.x, ROTARY - 1u));
   if (NORMED) touch(a.q_norm + 2 * threadIdx.x % DIM), touch(a.k_norm + 2 * threadIdx.x % DIM);
   if (SINKS) touch(a.sinks + p.head * GROUP);
 }

@@ -39,6 +39,8 @@ class FlashAttention(AttentionBackend):
         "soft_cap",
         "alibi_slopes",
         "bidirectional",
+        "rope_rows",
+        "readable",
     )
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:

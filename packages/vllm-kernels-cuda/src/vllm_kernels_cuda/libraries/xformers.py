@@ -28,7 +28,12 @@ class Call(NamedTuple):
 
 class XFormersAttention(TritonAttention):
     captures_prefill = False
-    options: ClassVar[tuple[str, ...]] = ("rotary_interleaved", "bidirectional")
+    options: ClassVar[tuple[str, ...]] = (
+        "rotary_interleaved",
+        "bidirectional",
+        "rope_rows",
+        "readable",
+    )
 
     def __init__(self, spec: AttentionSpec, platform: Platform) -> None:
         from xformers.ops import fmha
