@@ -80,6 +80,7 @@ class LinearWeights:
         tensors: Tensors,
         transposed: bool = False,
         twin: Tensors | None = None,
+        unbiased: Sequence[str] = (),
     ) -> TargetGroups:
         """How a checkpoint fills one layer's `tensors`. `transposed` is about plain weights."""
         weights: list[dict[str, Target]] = []
@@ -97,7 +98,9 @@ class LinearWeights:
                 weight = tensors["weight"][kept]
                 targets["weight"] = sliced(weight.t() if transposed else weight, *shards)
             weights.append({f"{name}.{kind}": target for kind, target in targets.items()})
-            if "bias" in tensors:
+            if "bias" in tensors and name.rpartition(".")[2] in unbiased:
+                tensors["bias"][kept].zero_()
+            elif "bias" in tensors:
                 biases.append({f"{name}.bias": sliced(tensors["bias"][kept], rows)})
             start, offset = kept.stop, offset + size
         if not tensors.keys().isdisjoint(QuantScheme.SHARED):  # Each module has a say in those.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from torch import Tensor
 
 from vllm.layers.attention import Attention
+from vllm.layers.cross_attention import CrossAttention
 from vllm.layers.recurrent import Recurrent
 from vllm.platform import Platform
 from vllm.runner.runner import Runner
@@ -54,6 +55,6 @@ class Sleeper:
     def _cache(self) -> list[Tensor]:
         models = filter(None, [self._runner.model, self._runner.draft_model])
         layers = [layer for model in models for layer in model.modules()]
-        return [x.cache for x in layers if isinstance(x, Attention)] + [
+        return [x.cache for x in layers if isinstance(x, Attention | CrossAttention)] + [
             x.state for x in layers if isinstance(x, Recurrent)
         ]
