@@ -17,5 +17,6 @@ if TYPE_CHECKING:
     from vllm.api.parsers import *  # noqa: F403
     from vllm.api.platforms import *  # noqa: F403
     from vllm.api.serving import *  # noqa: F403
+    from vllm.api.training import *  # noqa: F403
 else:
     __all__, __getattr__ = export(__name__)

@@ -19,6 +19,7 @@ from vllm.layers.rope import RopeTables
 from vllm.ops.base import OpBinder
 from vllm.platform import Platform
 from vllm.plugins.kinds import MODELS, WEIGHT_LOADERS
+from vllm.weights.named import NamedTensors
 from vllm.weights.reloading import Reloader
 from vllm.weights.slots import Slots
 
@@ -76,6 +77,10 @@ class CausalLM(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)
+
+    def load_weights(self, weights: NamedTensors) -> set[str]:
+        """For trainers: replace any of the checkpoint's tensors, in place."""
+        return self.reloader.load_weights(weights)
 
     def logits_processors(self, config: EngineConfig, platform: Platform) -> Sequence[Any]:
         """Each a `LogitsProcessor`, for rules that the family's decoding always follows."""

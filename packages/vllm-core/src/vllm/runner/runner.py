@@ -149,6 +149,7 @@ class Runner:
         return self.model.logits(hidden)
 
     def _stage(self, step: Step, shape: StepShape) -> Batch:
+        step.shape = shape
         batch = self._builder.build(step.plan, step.spans, shape, self._staging)
         for stage in self._hooks.stage:
             stage(step, batch, self._staging)
@@ -231,7 +232,13 @@ class Runner:
     def _check_batch_invariance(self) -> None:
         for op, _, kernel in (line.partition(": ") for line in self.kernels):
             if kernel.startswith("reference"):
-                refuse_batch_invariance(f"{op} runs on its PyTorch reference")
+                why = kernel.removeprefix("reference")
+                refuse_batch_invariance(
+                    f"{op} has no kernel for that, only its PyTorch reference{why}"
+                )
+        backend = self._config.device_config.attention_backend
+        if backend and backend not in self._platform.attention_backends:
+            refuse_batch_invariance(f"the attention backend {backend!r} doesn't promise that")
         batch = self._dummy_batch(1, StepShape(1, True))
         if what := self._platform.batch_variance(lambda: self.model.logits(self._run_model(batch))):
             refuse_batch_invariance(f"the model uses {what}")

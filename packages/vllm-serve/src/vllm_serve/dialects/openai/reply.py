@@ -26,6 +26,7 @@ _UNBUILT = {
 class ChoicesReply(GenerationReply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    _failures = ("error",)  # A trainer that aborts a rollout wants the tokens so far.
     _body: GenerationRequest
 
     def __init__(self, service: Service, body: GenerationRequest, request_id: str | None) -> None:
