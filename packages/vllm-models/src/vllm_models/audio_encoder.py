@@ -39,8 +39,9 @@ class AudioLayer(nn.Module):
         """Each run of `length` tokens attends to itself. `mask` is [runs, 1, 1, length]."""
         x, stream = self.self_attn_layer_norm(x, residual)
         qkv = self.self_attn["qkv_proj"](x).view(len(x) // length, length, 3, self.heads, -1)
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)
         with sdpa_kernel(_KERNELS):
-            attended = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), attn_mask=mask)
+            attended = F.scaled_dot_product_attention(query, key, value, mask)
         x = self.self_attn["out_proj"](attended.transpose(1, 2).reshape(len(x), -1))
         x, stream = self.final_layer_norm(x, stream)
         return self.fc2(self.fc1(x)), stream

@@ -4,8 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from vllm import checks
-from vllm.config import MediaConfig
+from vllm.config import MediaConfig, ModelConfig
 from vllm.config.args import EngineArgs
+
+# A config with none of these is of a model that reads only text.
+_SIGNS = ("vision_config", "audio_config", "is_encoder_decoder")
+
+
+def may_be_multimodal(model: ModelConfig) -> bool:
+    """Known without importing the model's code."""
+    return any(getattr(model.hf_config, sign, None) for sign in _SIGNS)
 
 
 def media_settings(args: EngineArgs) -> dict[str, Any]:

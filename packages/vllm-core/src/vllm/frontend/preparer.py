@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm import checks
 from vllm.config import EngineConfig
+from vllm.config.media import may_be_multimodal
 from vllm.frontend.constraints import SpecBuilder
 from vllm.frontend.detokenizer import TokenBytes
 from vllm.frontend.message_ends import MessageEnds
@@ -18,7 +19,7 @@ from vllm.frontend.reasoning import ReasoningBudgets
 from vllm.frontend.request import PreparedRequest
 from vllm.frontend.sampling import SamplingRules, adapt_processor
 from vllm.inputs import PromptType
-from vllm.layers.multimodal import load_transcriber, may_be_multimodal
+from vllm.layers.transcriber import Transcriber
 from vllm.lora.request import adapter_source
 from vllm.outputs import RequestMetrics
 from vllm.pooling_params import PoolingParams
@@ -53,12 +54,14 @@ class Preparer:
         self._default_sampling = model.default_sampling
         self._rules = SamplingRules(model.vocab_size, self.eos_token_ids, config.limits, tokenizer)
         self.media: MediaReader | None = None
+        self.transcriber: Transcriber | None = None
         if may_be_multimodal(model):  # Others are spared Pillow's import.
             from vllm.frontend.multimodal import load_media_reader
+            from vllm.layers.multimodal import load_transcriber
 
             self.media = load_media_reader(config, tokenizer, max_model_len)
+            self.transcriber = load_transcriber(model, tokenizer)
         self.placeholders = self.media.placeholders if self.media else {}  # For `render_chat`.
-        self.transcriber = load_transcriber(model, tokenizer)
         caching = config.cache_config.enable_prefix_caching
         self._prompts = PromptReader(
             tokenizer, model.vocab_size, max_model_len, self.media, caching

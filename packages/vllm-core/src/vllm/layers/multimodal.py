@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 
 from vllm.config import EngineConfig, ModelConfig
+from vllm.config.media import may_be_multimodal
 from vllm.layers.model import CausalLM
 from vllm.layers.processor import InputProcessor, with_options
 from vllm.layers.transcriber import Transcriber
 from vllm.plugins.kinds import MODELS
-
-# A config with none of these is of a model that reads only text.
-_SIGNS = ("vision_config", "audio_config", "is_encoder_decoder")
 
 
 class MultiModalLM(CausalLM):
@@ -46,11 +44,6 @@ class MultiModalLM(CausalLM):
         A piece has its metadata, and its arrays on the device, with floats in the model's dtype.
         """
         raise NotImplementedError
-
-
-def may_be_multimodal(model: ModelConfig) -> bool:
-    """Known without importing the model's code."""
-    return any(getattr(model.hf_config, sign, None) for sign in _SIGNS)
 
 
 def load_transcriber(model: ModelConfig, tokenizer: Any) -> Transcriber | None:

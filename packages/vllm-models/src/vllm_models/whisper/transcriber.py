@@ -6,6 +6,8 @@ from typing import Any
 from vllm.api import Heard, ModelConfig, Segment, SpeechPrompt, SpeechTask, Transcriber
 from vllm_models.whisper.tokens import FEATURE_SAMPLES, RATE, WhisperTokens
 
+_MAX_RESUMES = 30  # Of one window. Each must get on by that share of it.
+
 
 class WhisperTranscriber(Transcriber):
     def __init__(self, model: ModelConfig, tokenizer: Any) -> None:
@@ -39,7 +41,11 @@ class WhisperTranscriber(Transcriber):
                     segments.append(Segment(start, time, text))
                 start, text, is_open = time, [], not text
         # To open a segment and not close it says that it runs past what the model could follow.
-        if is_open and segments and 0 < segments[-1].end < seconds:
+        if (
+            is_open
+            and segments
+            and self.window_seconds / _MAX_RESUMES <= segments[-1].end < seconds
+        ):
             return Heard(language, segments, header, resume_at=segments[-1].end)
         segments += [Segment(start, seconds, text)] if text else []
         return Heard(language, segments, header)

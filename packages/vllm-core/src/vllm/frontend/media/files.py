@@ -35,7 +35,7 @@ def open_stream(content: bytes, modality: str, max_seconds: int) -> Iterator[Any
     formats = _FORMATS[modality]
     only_this = {"format_whitelist": ",".join(formats), "protocol_whitelist": "none"}
     try:
-        container = av.open(
+        container: Any = av.open(
             io.BytesIO(content),
             "r",
             container_options=only_this,

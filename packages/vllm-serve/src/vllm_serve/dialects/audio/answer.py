@@ -74,7 +74,8 @@ class AudioAnswer(Answer):
                 async with aclosing(transcription.deltas()) as deltas:
                     first = await anext(deltas, "")  # An error so far still gets its status.
                     if self._body.stream:
-                        return await self._send_events(transcription, first, deltas, send)
+                        await self._send_events(transcription, first, deltas, send)
+                        return None
                     async for _ in deltas:
                         pass
             finally:
