@@ -133,7 +133,7 @@ def test_audio_files_that_are_refused():
     ("container", "codec"),
     [
         ("mp4", "libx264"),
-        ("mov", "libx265"),
+        ("mov", "libx264"),
         ("webm", "libvpx-vp9"),
         ("avi", "libx264"),
     ],
