@@ -38,7 +38,7 @@ def main():
             llm.generate(prompts, params, use_tqdm=False)
 
         def theirs(images):
-            options = config.image_config.mm_processor_kwargs | {"return_tensors": "pt"}
+            options = config.media_config.mm_processor_kwargs | {"return_tensors": "pt"}
             inputs = processor(text=[text] * count, images=[[each] for each in images], **options)
             lengths = {"min_new_tokens": length, "max_new_tokens": length}
             peer.generate(**inputs.to(device, dtype), do_sample=False, **lengths).tolist()

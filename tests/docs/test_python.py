@@ -33,6 +33,7 @@ EXCERPTS = {  # Of files that tests/kit/test_packages.py installs and tests.
 }
 ELSEWHERE = {
     *[("apis", 0), ("apis", 1)],  # tests/server/test_real_model.py
+    *[("speech", 0), ("speech", 1)],  # tests/speech/test_real_weights.py
     ("tools", 1),  # tests/parsers/test_plan.py
     *[("serving", 0), ("plugins", 3)],  # test_commands.py
     ("plugins", 0),  # tests/kit/test_packages.py

@@ -12,10 +12,11 @@ from PIL import Image
 
 from support import fuzzing
 from support.replies import tool
-from vllm.config import ImageConfig
+from vllm.config import MediaConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.frontend import multi_modal_data, read_messages
-from vllm.frontend.media import open_image, reading, to_rgb
+from vllm.frontend.media.images import open_image, to_rgb
+from vllm.frontend.media.sources import reading
 from vllm.frontend.turns import as_turn, with_content_as
 from vllm.parsers import Parsers
 from vllm.structured import schema as schemas
@@ -139,9 +140,9 @@ def test_damaged_data_urls(runs):
     Image.new("RGB", (3, 2)).save(file := io.BytesIO(), "PNG")
     good, config = (
         f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}",
-        ImageConfig(),
+        MediaConfig(),
     )
     for rng in runs(500):
         url = "data:" + fuzzing.damaged_text(rng, good.removeprefix("data:"))
-        with suppress(VLLMValidationError), reading(0):
+        with suppress(VLLMValidationError), reading("image", 0):
             assert to_rgb(open_image(url, config)).size == (3, 2)

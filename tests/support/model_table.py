@@ -41,7 +41,8 @@ def table():
     classes, checked = defaultdict(list), oracles()
     for architecture in ModelRegistry.get_supported_archs():
         claim = MODELS.claim(architecture)
-        if claim.package == "vllm-models" and not MODELS.load(architecture).is_encoder:
+        kind = MODELS.load(architecture) if claim.package == "vllm-models" else None
+        if kind and not kind.is_encoder and not getattr(kind, "transcriber_class", None):
             classes[claim.target].append(f"`{architecture}`")
     rows = ["| Family | `architectures` in config.json | Checked against |", "|---|---|---|"]
     for target, architectures in sorted(classes.items()):

@@ -18,7 +18,8 @@ from support.checkpoints import (
 from support.engines import complete, greedy, start
 from support.vision import IMAGE, PLACEHOLDERS, ask_about, data_url, picture
 from support.vision_oracle import VisionOracle, check_images, mixed_prompts, with_images
-from vllm.encoders.images import Images
+from vllm.encoders.batching import Encoder
+from vllm.encoders.feature import InputFeatures
 from vllm.exceptions import CheckpointError
 
 
@@ -30,9 +31,9 @@ def oracle(family):
 @pytest.fixture
 def encoded(monkeypatch):
     """The number of images in each call of the encoder."""
-    calls, run = [], Images._run
+    calls, run = [], Encoder.run
     counted = lambda self, pixels: calls.append(len(pixels)) or run(self, pixels)  # noqa: E731
-    monkeypatch.setattr(Images, "_run", counted)
+    monkeypatch.setattr(Encoder, "run", counted)
     return calls
 
 
@@ -53,7 +54,7 @@ def test_split_across_chunks_and_preempted(family, oracle, encoded, overlap):
 
 def test_an_image_that_leaves_the_encoders_cache_is_encoded_again(family, oracle, encoded):
     with start(checkpoint(family), max_num_batched_tokens=20) as llm:
-        llm.llm_engine._engine._executor._runner.feature(Images)._capacity = 0
+        llm.llm_engine._engine._executor._runner.feature(InputFeatures)._capacity = -(10**6)
         check_images(llm, oracle, [with_images(family, 3, picture(50, 50), 2)])
     assert len(encoded) > 1
 
@@ -181,7 +182,11 @@ def test_memory_sizing_encodes_the_largest_image_unless_images_are_off(monkeypat
 
     shapes = []
     monkeypatch.setattr(CpuPlatform, "cache_budget", lambda self, config, run: run() or 2**22)
-    encode = lambda self, pixels: shapes.append(pixels.shape[1:3]) or torch.zeros(1, 1, 64)  # noqa: E731
+
+    def encode(self, pixels):
+        shapes.append(pixels.shape[1:3])
+        return torch.zeros(len(pixels), 64, 64)
+
     monkeypatch.setattr(QwenVL, "encode", encode)
     settings = {"max_num_seqs": 2, "max_num_batched_tokens": 16}
     with start(checkpoint("qwen2.5-vl"), limit_mm_per_prompt={"image": 0}, **settings) as llm:

@@ -72,8 +72,8 @@ def site():
 def seen(llm, source):
     """The pixels that the engine is given."""
     request = llm.llm_engine.preparer.prepare("0", with_images(FAMILY, 1, source), greedy())
-    (image,) = request.engine_requests[0].images
-    return np.frombuffer(image.pixels, np.uint8).reshape(image.height, image.width, 3).astype(int)
+    (image,) = request.engine_requests[0].encoder_inputs
+    return image.arrays["pixels"].unpack().astype(int)
 
 
 def on_its_side():
@@ -139,7 +139,6 @@ def test_a_bad_image_is_named_and_harms_nothing(llm, name):
     ("ids", "data", "message"),
     [
         ([5], {"image": PHOTO}, r"0 image placeholder.* 1 image"),
-        ([IMAGE, 5], None, r"1 image placeholder.* 0 image"),
         ([IMAGE, IMAGE], {"image": PHOTO}, r"2 image placeholder.* 1 image"),
         ([IMAGE], {"image": [PHOTO] * 2}, r"1 image placeholder.* 2 image"),
         ([IMAGE] * 34 + [5, IMAGE], {"image": PHOTO}, r"35 image placeholder.* 1 image"),

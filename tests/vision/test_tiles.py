@@ -6,7 +6,7 @@ from support.checkpoints import checkpoint, save_checkpoint
 from support.engines import greedy, start
 from support.vision import ask_about, data_url, picture
 from support.vision_oracle import TiledOracle
-from vllm.encoders.images import Images
+from vllm.encoders.batching import Encoder
 
 PROMPTS = [  # Four tiles, two side by side and two in a column, each with the whole.
     ("look <image> here", [picture(300, 280)]),
@@ -48,9 +48,9 @@ def test_chunked_and_on_prefix_hits(llm, oracle, options):
 
 
 def test_only_the_tiles_that_changed_are_encoded_again(llm, oracle, monkeypatch):
-    image, encoded, run = picture(52, 52, 3), [], Images._run
+    image, encoded, run = picture(52, 52, 3), [], Encoder.run
     check(llm, oracle, [("<image>", [image])])
-    monkeypatch.setattr(Images, "_run", lambda self, x: encoded.append(len(x)) or run(self, x))
+    monkeypatch.setattr(Encoder, "run", lambda self, x: encoded.append(len(x)) or run(self, x))
     image.paste((255, 0, 255), (40, 40, 46, 46))
     (output,) = check(llm, oracle, [("<image>", [image])])
     assert sum(encoded) == 2 and output.num_cached_tokens  # Its last tile, and the whole.

@@ -13,6 +13,6 @@ if TYPE_CHECKING:
 @hookimpl
 def vllm_routes(service: Service) -> list[APIRouter]:
     from vllm_serve import page
-    from vllm_serve.dialects import messages, responses
+    from vllm_serve.dialects import audio, messages, responses
 
-    return [plugin.routes(service) for plugin in (responses, messages, page)]
+    return [plugin.routes(service) for plugin in (responses, messages, audio, page)]

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from vllm.config import CacheConfig as CacheConfig
     from vllm.config import DeviceConfig as DeviceConfig
     from vllm.config import EngineConfig as EngineConfig
-    from vllm.config import ImageConfig as ImageConfig
     from vllm.config import LoRAConfig as LoRAConfig
+    from vllm.config import MediaConfig as MediaConfig
     from vllm.config import ModelConfig as ModelConfig
     from vllm.config import ParallelConfig as ParallelConfig
     from vllm.config import PoolingConfig as PoolingConfig

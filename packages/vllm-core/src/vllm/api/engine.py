@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from vllm.frontend.front_end import FrontEnd as FrontEnd
     from vllm.frontend.loader import LoadedSequence as LoadedSequence
     from vllm.frontend.loader import SequenceLoader as SequenceLoader
+    from vllm.frontend.media.audio import decode_audio as decode_audio
     from vllm.frontend.messages import read_messages as read_messages
     from vllm.frontend.preparer import Preparer as Preparer
     from vllm.frontend.prompts import in_turn as in_turn
@@ -82,7 +83,7 @@ if TYPE_CHECKING:
     from vllm.types.adapters import Replacement as Replacement
     from vllm.types.conversation import ContentPart as ContentPart
     from vllm.types.conversation import Conversation as Conversation
-    from vllm.types.conversation import ImagePart as ImagePart
+    from vllm.types.conversation import MediaPart as MediaPart
     from vllm.types.conversation import Message as Message
     from vllm.types.conversation import ReasoningOptions as ReasoningOptions
     from vllm.types.conversation import TextPart as TextPart
@@ -91,6 +92,8 @@ if TYPE_CHECKING:
     from vllm.types.conversation import ToolChoice as ToolChoice
     from vllm.types.conversation import read_tool_choice as read_tool_choice
     from vllm.types.conversation import read_tools as read_tools
+    from vllm.types.encoder_input import EncoderInput as EncoderInput
+    from vllm.types.encoder_input import PackedArray as PackedArray
     from vllm.types.lora_request import LoRARequest as LoRARequest
     from vllm.types.messages import AdapterSource as AdapterSource
     from vllm.types.messages import BeamSearch as BeamSearch
@@ -100,7 +103,6 @@ if TYPE_CHECKING:
     from vllm.types.messages import EngineRequest as EngineRequest
     from vllm.types.messages import EngineStats as EngineStats
     from vllm.types.messages import FirstOutput as FirstOutput
-    from vllm.types.messages import Image as Image
     from vllm.types.messages import ReasoningBudget as ReasoningBudget
     from vllm.types.messages import Sampling as Sampling
 else:

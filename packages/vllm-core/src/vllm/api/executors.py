@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from vllm.runner.feature import Step as Step
     from vllm.runner.peers import Peers as Peers
     from vllm.runner.runner import Runner as Runner
+    from vllm.sampler.logits_processor import LogitsProcessor as LogitsProcessor
     from vllm.sampler.logits_processor import Targets as Targets
     from vllm.sampler.penalties import Penalties as Penalties
     from vllm.sampler.sampler import Sampler as Sampler

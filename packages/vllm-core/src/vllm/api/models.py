@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from vllm.layers.base import BuildContext as BuildContext
     from vllm.layers.base import Layer as Layer
     from vllm.layers.batch import Batch as Batch
+    from vllm.layers.batch import InputSpan as InputSpan
+    from vllm.layers.cross_attention import CrossAttention as CrossAttention
     from vllm.layers.decoder import AttentionStyle as AttentionStyle
     from vllm.layers.decoder import Decoder as Decoder
     from vllm.layers.decoder import DecoderLayer as DecoderLayer
@@ -33,10 +35,15 @@ if TYPE_CHECKING:
     from vllm.layers.linear_weights import LinearWeights as LinearWeights
     from vllm.layers.mla import MLAAttention as MLAAttention
     from vllm.layers.model import CausalLM as CausalLM
+    from vllm.layers.multimodal import MultiModalLM as MultiModalLM
     from vllm.layers.norm import LayerNorm as LayerNorm
     from vllm.layers.norm import RMSNorm as RMSNorm
     from vllm.layers.parallel import ColumnParallelLinear as ColumnParallelLinear
     from vllm.layers.parallel import RowParallelLinear as RowParallelLinear
+    from vllm.layers.processor import InputProcessor as InputProcessor
+    from vllm.layers.processor import Piece as Piece
+    from vllm.layers.processor import Processed as Processed
+    from vllm.layers.processor import Video as Video
     from vllm.layers.recurrent import Convolution as Convolution
     from vllm.layers.recurrent import Recurrent as Recurrent
     from vllm.layers.recurrent import SelectiveScan as SelectiveScan
@@ -44,6 +51,12 @@ if TYPE_CHECKING:
     from vllm.layers.relative_bias import RelativeBias as RelativeBias
     from vllm.layers.rope import Rope as Rope
     from vllm.layers.ssd import SSDScan as SSDScan
+    from vllm.layers.transcriber import Heard as Heard
+    from vllm.layers.transcriber import Segment as Segment
+    from vllm.layers.transcriber import SpeechPrompt as SpeechPrompt
+    from vllm.layers.transcriber import SpeechTask as SpeechTask
+    from vllm.layers.transcriber import Transcriber as Transcriber
+    from vllm.layers.transformers_processor import TransformersProcessor as TransformersProcessor
     from vllm.layers.vision import Expansion as Expansion
     from vllm.layers.vision import ImageProcessor as ImageProcessor
     from vllm.layers.vision import VisionLM as VisionLM

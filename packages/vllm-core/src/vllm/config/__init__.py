@@ -152,11 +152,21 @@ class RequestLimits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageConfig:
-    max_images: int = 256  # In one prompt.
+class MediaConfig:
+    limit_mm_per_prompt: dict[str, int] = field(  # By modality.
+        default_factory=lambda: {"image": 256, "video": 16, "audio": 64}
+    )
     max_image_pixels: int = 80_000_000  # Pillow starts to warn a little above this.
     max_image_bytes: int = 2**26
     max_image_fetch_seconds: int = 10
+    max_audio_bytes: int = 2**26
+    max_audio_seconds: int = 3600
+    max_video_bytes: int = 2**28
+    max_video_seconds: int = 600
+    max_video_frames: int = 768  # Of those that a model is given.
+    # From `media_io_kwargs`. The frames that a model chooses of a file are thinned out to these.
+    video_num_frames: int | None = None
+    video_fps: float | None = None
     mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
     allowed_local_media_path: str = ""  # With its links resolved.
     allowed_media_domains: tuple[str, ...] = ()  # In lower case.
@@ -181,7 +191,7 @@ class EngineConfig:
     limits: RequestLimits = RequestLimits()
     lora_config: LoRAConfig | None = None
     speculative_config: SpeculativeConfig | None = None
-    image_config: ImageConfig = field(default_factory=ImageConfig)
+    media_config: MediaConfig = field(default_factory=MediaConfig)
     structured_outputs_config: StructuredOutputsConfig = StructuredOutputsConfig(backend="guidance")
 
     @property

@@ -215,21 +215,24 @@ class EngineArgs(UpstreamArgs):
     )
     override_pooler_config: dict | None = option(None, "An older spelling of --pooler-config.")
 
-    # Images.
-    language_model_only: bool = option(False, "Take no images, and don't load their encoder.")
+    # Images, video and audio.
+    language_model_only: bool = option(False, "Take only text, and load no encoder.")
     limit_mm_per_prompt: dict | None = option(
-        None, 'The most images in one prompt, as {"image": N}.'
+        None, 'The most of each in one prompt, as {"image": N, "video": N, "audio": N}.'
     )
-    mm_processor_kwargs: dict | None = option(
-        None, "The image processor's settings, such as max_pixels."
-    )
+    mm_processor_kwargs: dict | None = option(None, "The processor's settings, such as max_pixels.")
     allowed_local_media_path: str | None = option(None, "A folder that file: URLs may read from.")
-    allowed_media_domains: list | None = option(None, "Hosts that images may be fetched from.")
+    allowed_media_domains: list | None = option(None, "Hosts that media may be fetched from.")
     max_image_pixels: int | None = option(
         None, "The most pixels in an image, before it is resized."
     )
     max_image_bytes: int | None = option(None, "The largest image file, in bytes.")
-    max_image_fetch_seconds: int | None = option(None, "The longest wait for an image's URL.")
+    max_image_fetch_seconds: int | None = option(None, "The longest wait for a media URL.")
+    max_audio_bytes: int | None = option(None, "The largest audio file, in bytes.")
+    max_audio_seconds: int | None = option(None, "The longest audio file.")
+    max_video_bytes: int | None = option(None, "The largest video file, in bytes.")
+    max_video_seconds: int | None = option(None, "The longest video.")
+    max_video_frames: int | None = option(None, "The most frames of a video that a model gets.")
 
     # Limits on one request.
     max_logprobs: int | None = option(None, "The most logprobs for a position. -1: all.", low=-1)

@@ -13,8 +13,8 @@ from vllm.config import (
     CacheConfig,
     DeviceConfig,
     EngineConfig,
-    ImageConfig,
     LoRAConfig,
+    MediaConfig,
     ModelConfig,
     ParallelConfig,
     RequestLimits,
@@ -26,7 +26,7 @@ from vllm.config.environment import check_batch_invariance, check_model_source
 from vllm.config.formats import named_format
 from vllm.config.generation import resolve_generation
 from vllm.config.hub import ModelFiles
-from vllm.config.images import image_settings
+from vllm.config.media import media_settings
 from vllm.config.pooling import resolve_pooling
 from vllm.config.pretrained import find_architecture, load_hf_config
 from vllm.config.single_file import SingleFile
@@ -76,7 +76,7 @@ def resolve_engine_config(args: EngineArgs, serving: bool) -> EngineConfig:
         limits=_fill(RequestLimits, args, _limits_from_environment()),
         lora_config=_lora(args) if args.enable_lora else None,
         speculative_config=resolve_speculative(args, model_config, resolve_model),
-        image_config=_fill(ImageConfig, args, **image_settings(args)),
+        media_config=_fill(MediaConfig, args, **media_settings(args)),
         structured_outputs_config=resolve_structured_outputs(args),
     )
     check_batch_invariance(config)
@@ -103,7 +103,7 @@ def model_free_checks(args: EngineArgs) -> list[Callable[[], object]]:
         lambda: args.enable_lora and _lora(args),
         partial(check_model_source, args.model),
         partial(check_speculative, args),
-        partial(image_settings, args),
+        partial(media_settings, args),
         partial(resolve_structured_outputs, args),
         _limits_from_environment,
     ]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vllm.config import EngineConfig
-from vllm.encoders.images import load_images
+from vllm.encoders.feature import load_encoders
 from vllm.layers.model import CausalLM
 from vllm.lora.device import DeviceAdapters
 from vllm.ops.base import OpBinder
@@ -40,11 +40,12 @@ def assemble_runner(
         drafter = load_drafter(config, platform, ops, model, verifier, first_stage)
     else:
         sampler = Sampler(config, platform, ops)
+    sampler.add_processors(model.logits_processors(config, platform))
     features = [
         DeviceAdapters(config, platform, ops) if config.lora_config else None,
         Verifying(config) if config.speculative_config else None,
         Drafting(drafter) if drafter else None,
-        load_images(config, platform, model),
+        load_encoders(config, platform, model),
         load_rope_switch(config, model),
         Pooler(config, platform, model) if config.model_config.pooling else PromptScoring(),
         *extra_features,

@@ -15,7 +15,7 @@ from vllm.config import EngineConfig
 from vllm.engine.executor import Executor
 from vllm.engine.local_executor import open_platform
 from vllm.exceptions import PluginError
-from vllm.layers.vision import load_image_processor
+from vllm.layers.multimodal import load_processors
 from vllm.ops.base import OpBinder
 from vllm.ops.hooks import offered_kernels
 from vllm.ops.staging import STAGING_SLACK, Staging
@@ -113,5 +113,5 @@ def _refuse_features(config: EngineConfig) -> None:
     for argument, value in features.items():
         if value:
             checks.refuse(argument, value, f"unset, since the executor {name!r} has its own model")
-    if model.pooling or load_image_processor(config):
+    if model.pooling or load_processors(config):
         checks.refuse("model", model.model, f"one from text to text, for the executor {name!r}")

@@ -2,12 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from vllm.ops.attention import AttentionBackend
 from vllm.ops.state import StateLayout
+
+
+class InputSpan(NamedTuple):
+    """Where an encoder input lies in a step, from its first feature there to its last."""
+
+    modality: str
+    first: int  # Among the step's tokens.
+    end: int
+    row: int  # Its request's,
+    position: int  # and where `first` is in that.
 
 
 @dataclass(slots=True)
@@ -21,16 +31,19 @@ class Batch:
     narrowed: bool = False
     states: StateLayout | None = None  # If the model has recurrent layers.
     count: Tensor | None = None  # int32 [1]. If set, the tokens from this one on are padding.
-    coordinates: Tensor | None = None  # int32 [tokens, axes], if its `ImageProcessor` has axes.
-    # Images' features, each with the first token that it replaces. Such a step is never replayed.
+    # int32 [tokens, axes], if its `InputProcessor` has axes. Each axis is contiguous.
+    coordinates: Tensor | None = None
+    # Encoders' features, each with the first token that it replaces. Only a pipeline's first stage
+    # has them, and every stage has `inputs`. A step with either is never replayed.
     features: Sequence[tuple[int, Tensor]] = ()
+    inputs: Sequence[InputSpan] = ()
     token_types: Tensor | None = None  # If the model pools: 1 in a pair's second text, or else 0.
 
     def embed(self, embedding: Callable[[Tensor], Tensor]) -> Tensor:
-        """The tokens' embeddings, with those of images in their places."""
+        """The tokens' embeddings, with features in their places, cut to the hidden size."""
         x = embedding(self.token_ids)
         for first, rows in self.features:
-            x[first : first + len(rows)] = rows
+            x[first : first + len(rows)] = rows[:, : x.shape[1]]
         return x
 
     def narrow(self, *tensors: Tensor) -> tuple[Tensor, ...]:

@@ -1,6 +1,6 @@
 """Linear layers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -28,7 +28,7 @@ class Linear(Layer):
     `{"gate_proj": n, "up_proj": n}`. If `gated`, the first half's activation multiplies the second.
     `transposed` says that the checkpoint stores [in, out]. `transform` is applied once to each
     loaded tensor, along whose first axis the outputs lie. The weight stays quantized only if it
-    just moves rows.
+    just moves rows. The merged modules in `unbiased` have no bias in the checkpoint.
 
     Every rank keeps all of it: see `ColumnParallelLinear` and `RowParallelLinear`.
     """
@@ -49,12 +49,14 @@ class Linear(Layer):
         activation: str | None = None,
         gated: bool = False,
         transposed: bool = False,
+        unbiased: Sequence[str] = (),
         transform: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         super().__init__()
         self.in_features, self.out_features, self.has_bias = in_features, out_features, bias
         self.activation = None if activation is None and not gated else activation_name(activation)
         self.gated, self.transposed, self.transform = gated, transposed, transform
+        self.unbiased = unbiased
 
     def sources(self, name: str) -> dict[str, int]:
         """The checkpoint's modules that the layer at `name` merges, with their outputs."""
@@ -97,7 +99,9 @@ class Linear(Layer):
             self.op = ActivatedLinearOp(linear, activation)
             if context.config.lora_config is None:  # An adapter's delta goes between the two.
                 self.op = context.ops.bind(self.op)
-        find_targets = partial(matrix.targets, sources, transposed=self.transposed)
+        find_targets = partial(
+            matrix.targets, sources, transposed=self.transposed, unbiased=self.unbiased
+        )
         self.stored = context.expect_packed(linear.tensors(), find_targets)
 
     def prepare(self) -> None:

@@ -75,7 +75,11 @@ class LinearWeights:
             self._stored[name] = module, stored
 
     def targets(
-        self, sources: Mapping[str, int], tensors: Tensors, transposed: bool = False
+        self,
+        sources: Mapping[str, int],
+        tensors: Tensors,
+        transposed: bool = False,
+        unbiased: Sequence[str] = (),
     ) -> TargetGroups:
         """How a checkpoint fills one layer's `tensors`. `transposed` is about plain weights."""
         weights: list[dict[str, Target]] = []
@@ -93,7 +97,9 @@ class LinearWeights:
                 weight = tensors["weight"][kept]
                 targets["weight"] = sliced(weight.t() if transposed else weight, *shards)
             weights.append({f"{name}.{kind}": target for kind, target in targets.items()})
-            if "bias" in tensors:
+            if "bias" in tensors and name.rpartition(".")[2] in unbiased:
+                tensors["bias"][kept].zero_()
+            elif "bias" in tensors:
                 biases.append({f"{name}.bias": sliced(tensors["bias"][kept], rows)})
             start, offset = kept.stop, offset + size
         if not tensors.keys().isdisjoint(QuantScheme.SHARED):  # Each module has a say in those.

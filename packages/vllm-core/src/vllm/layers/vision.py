@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import re
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vllm import checks
-from vllm.config import EngineConfig
-from vllm.exceptions import CheckpointError
-from vllm.layers.model import CausalLM
-from vllm.plugins.kinds import MODELS
+from vllm.config import ModelConfig
+from vllm.layers.multimodal import MultiModalLM
+from vllm.layers.processor import InputProcessor, Piece, Processed
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -31,43 +28,10 @@ class Expansion(NamedTuple):
     tiles: list[PIL.Image.Image]  # Fitted. Each is encoded, and cached, by itself.
 
 
-class ImageProcessor(ABC):
-    """How a model takes its images. It holds no weights, and the front end has one too.
+class ImageProcessor(InputProcessor):
+    """For images that the encoder takes as pixels, whole or in tiles. Sizes are (width, height)."""
 
-    `settings` are those of the checkpoint's image processor, then the user's. Sizes are (width,
-    height) in pixels.
-    """
-
-    options: ClassVar[Sequence[str]] = ()  # The settings that `mm_processor_kwargs` may change.
-    axes: ClassVar[int] = 0  # Of `coordinates`, if the model has them.
-
-    token_id: int  # In a prompt, it stands for an image.
-    placeholder_ids: Sequence[int]  # It, and any tokens that must go around it.
-
-    def __init__(self, config: Any, settings: Mapping[str, Any]) -> None:
-        """`config` is the checkpoint's Transformers config."""
-        self.config, self.settings = config, settings
-
-    def with_options(self, options: Any) -> ImageProcessor:
-        for key in checks.mapping("mm_processor_kwargs", options):
-            if key not in self.options:
-                known = f"keyed by {' or '.join(self.options)}" if self.options else "empty"
-                checks.refuse("mm_processor_kwargs", key, f"{known} for this model")
-        given = {key: value for key, value in options.items() if value is not None}
-        return type(self)(self.config, {**self.settings, **given})
-
-    def count(self, key: str, default: Any) -> int:
-        """A setting that must be a positive integer."""
-        return checks.integer(key, self.settings.get(key, default), 1)
-
-    def require(self, **built: Any) -> None:
-        """Refuse a checkpoint whose settings differ from these."""
-        for key, value in built.items():
-            if self.settings.get(key) not in (None, value):
-                raise CheckpointError(
-                    f"The image processor's {key} is {self.settings[key]!r}, and only {value!r} "
-                    "is supported for this model."
-                )
+    modality = "image"
 
     @abstractmethod
     def size_for(self, width: int, height: int) -> tuple[int, int]:
@@ -100,6 +64,22 @@ class ImageProcessor(ABC):
         """
         raise NotImplementedError
 
+    def process(self, item: PIL.Image.Image, tokenizer: Any) -> Processed:
+        token_ids, tiles = self.expand(item, tokenizer)
+        return Processed(token_ids, [self._piece(np.asarray(tile)) for tile in tiles])
+
+    def largest_piece(self, max_model_len: int) -> Piece:
+        width, height = self.largest(max_model_len)
+        return self._piece(np.zeros((height, width, 3), np.uint8))
+
+    def min_tokens(self, width: int, height: int) -> int:
+        return self.tokens(*self.size_for(width, height))
+
+    def _piece(self, pixels: np.ndarray) -> Piece:
+        height, width, _ = pixels.shape
+        coordinates = self.coordinates(width, height) if self.axes else None
+        return Piece(self.tokens(width, height), {"pixels": pixels}, coordinates=coordinates)
+
     def normalize(self, pixels: Tensor) -> Tensor:
         """From uint8 to float32, with the colours last."""
         settings, values = self.settings, pixels.to(torch.float32)
@@ -113,35 +93,19 @@ class ImageProcessor(ABC):
         return values
 
 
-class VisionLM(CausalLM):
-    """Its config has a `vision_config`, and it gets its first hidden states from `batch.embed`."""
+class VisionLM(MultiModalLM):
+    """One that reads only images, through an `ImageProcessor`."""
 
     processor_class: ClassVar[type[ImageProcessor]]
-    # The modules that only `encode` uses. They aren't loaded if no request may have an image.
-    encoder_modules: ClassVar[Sequence[str]] = ()
-    encodes = True  # Of a pipeline's stages, only the first keeps the encoder.
 
-    def drop_encoders(self) -> None:
-        for name in self.encoder_modules:
-            self.set_submodule(name, torch.nn.Identity())
-            self.ignored = (*self.ignored, f"^{re.escape(name)}\\.")
+    @classmethod
+    def input_processors(cls, model: ModelConfig) -> Sequence[InputProcessor]:
+        return [cls.processor_class.load(model)]
+
+    def encode_pieces(self, processor: ImageProcessor, pieces: Sequence[dict[str, Any]]) -> Tensor:
+        pixels = processor.normalize(torch.stack([piece["pixels"] for piece in pieces]))
+        return self.encode(pixels.to(processor.dtype))
 
     def encode(self, pixels: Tensor) -> Tensor:
         """From fitted, normalized [images, height, width, 3] to [images, tokens, features]."""
         raise NotImplementedError
-
-
-def load_image_processor(config: EngineConfig) -> ImageProcessor | None:
-    """None if the model reads only text."""
-    model = config.model_config
-    if getattr(model.hf_config, "vision_config", None) is None:
-        return None
-    architecture = MODELS.load(model.architecture)
-    if not issubclass(architecture, VisionLM):
-        return None
-    files = model.files
-    settings = (files.read_json("processor_config.json") or {}).get("image_processor")
-    settings = settings or files.read_json("preprocessor_config.json") or {}
-    given = {key: value for key, value in settings.items() if value is not None}
-    processor = architecture.processor_class(model.hf_config, given)
-    return processor.with_options(config.image_config.mm_processor_kwargs)

@@ -120,7 +120,7 @@ class LLM(PoolingMethods):
                 self.llm_engine.tokenizer,
                 conversation,
                 content_format=chat_template_content_format,
-                image_placeholder=self.llm_engine.preparer.image_placeholder,
+                placeholders=self.llm_engine.preparer.placeholders,
             )
             prompts.append(
                 {
@@ -234,7 +234,7 @@ class LLM(PoolingMethods):
         requests: list[LoadedRequest] = []
         last: object = None
         for prompt, params, adapter, rank in zip(
-            prompts,
+            self.llm_engine.preparer.read_ahead(prompts),
             batch.per_prompt("sampling_params", sampling_params, count),
             batch.per_prompt("lora_request", lora_request, count),
             batch.per_prompt("priority", priority, count),

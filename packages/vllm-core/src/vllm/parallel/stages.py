@@ -12,7 +12,7 @@ from vllm.layers.base import Layer
 from vllm.layers.embedding import LMHead
 from vllm.layers.linear import Linear
 from vllm.layers.model import CausalLM
-from vllm.layers.vision import VisionLM
+from vllm.layers.multimodal import MultiModalLM
 from vllm.parallel.outline import Outline, TracedCall, Value, tensors_in
 from vllm.sharding.split import partition
 
@@ -112,7 +112,7 @@ class Stage:
             exit_ = _Exit(passes[own.stop - 1], passes[own.stop], max_tokens)
             absent[outline.blocks[own.stop]], self._outbox = exit_, exit_.outbox
         _replace(model, absent | self._absent_ends(model, outline))
-        if isinstance(model, VisionLM):
+        if isinstance(model, MultiModalLM):
             model.encodes = not self.index
 
     def receive(self, tokens: int, others: Sequence[Tensor] = ()) -> None:

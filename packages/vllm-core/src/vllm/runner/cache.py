@@ -12,6 +12,7 @@ from vllm.cache.spec import CacheLayout, Retention
 from vllm.config import EngineConfig
 from vllm.exceptions import PluginError
 from vllm.layers.attention import Attention
+from vllm.layers.cross_attention import CrossAttention
 from vllm.layers.recurrent import Recurrent
 from vllm.ops.attention import AttentionBackend
 from vllm.platform import Platform
@@ -54,6 +55,11 @@ class DeviceCache:
         self.states = DeviceStates(recurrent, rows, platform) if recurrent else None
         self.slot_bytes = self.states.slot_bytes if self.states else 0
         self.backends = list(dict.fromkeys(layer.backend for layer in self._layers))
+        self._cross = [each for each in model.modules() if isinstance(each, CrossAttention)]
+        self.cross_bytes = sum(layer.slot_bytes for layer in self._cross)
+        for each in self._cross:
+            each.allocate(0)
+        self.backends += dict.fromkeys(layer.backend for layer in self._cross)
         self.block_bytes: Counter[Retention] = Counter()
         for layer, retention in self._layers.items():
             self.block_bytes[retention] += layer.backend.block_bytes()
@@ -83,6 +89,8 @@ class DeviceCache:
         self.layout = layout
         if self.states:
             self.states.allocate(self.layout.state_slots)
+        for each in self._cross:
+            each.allocate(layout.cross_slots)
         blocks = {group.retention: group.num_blocks for group in self.layout.groups}
         for layer, retention in self._layers.items():
             layer.cache = layer.backend.allocate(1 + blocks[retention])

@@ -25,6 +25,7 @@ class Step:
     # A feature that changes which kernels run names itself, and the step uses that one's graphs.
     variant: "RunnerFeature | None" = None
     replayable: bool = True
+    shape: StepShape = field(init=False)  # With its padding. It is set by the time of `stage`.
     samples: bool = True  # If not, no logits are computed.
     all_tokens: bool = False  # Whether the model must return every token's hidden state.
     draft_tokens: Callable[[], dict[int, list[int]]] = dict  # As `Executor.draft_tokens`.

@@ -11,7 +11,7 @@ class Peers:
     """These are the answers for a runner that has the whole model."""
 
     def cache_layout(self, config: EngineConfig, cache: DeviceCache, budget: int) -> CacheLayout:
-        return plan_cache(config, cache.block_bytes, budget, cache.slot_bytes)
+        return plan_cache(config, cache.block_bytes, budget, cache.slot_bytes, cache.cross_bytes)
 
     def all_can_capture(self, can_capture: bool) -> bool:
         """Every rank must ask this equally often."""

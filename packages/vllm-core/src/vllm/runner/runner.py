@@ -147,6 +147,7 @@ class Runner:
         return self.model.logits(hidden)
 
     def _stage(self, step: Step, shape: StepShape) -> Batch:
+        step.shape = shape
         batch = self._builder.build(step.plan, step.spans, shape, self._staging)
         for stage in self._hooks.stage:
             stage(step, batch, self._staging)

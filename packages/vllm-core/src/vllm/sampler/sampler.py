@@ -1,7 +1,7 @@
 """Samples each request's next token."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -71,6 +71,10 @@ class Sampler:
         self._seeds = np.zeros(rows, np.uint64)
         self._top_k = np.zeros(rows, np.int32)
         self._temperature, self._top_p, self._min_p = np.zeros((3, rows), np.float32)
+
+    def add_processors(self, processors: Sequence[LogitsProcessor]) -> None:
+        """A model's own, which run first. Only before any request is admitted."""
+        self._processors[:0] = processors
 
     def staging_words(self) -> int:
         return WORDS_PER_DRAW * len(self._samplings)

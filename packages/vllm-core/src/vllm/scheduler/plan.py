@@ -9,7 +9,8 @@ import numpy as np
 
 from vllm.cache.spec import StateMove
 from vllm.types.adapters import AdapterUse
-from vllm.types.messages import Image, Sampling, TokenLogprobs
+from vllm.types.encoder_input import EncoderInput
+from vllm.types.messages import Sampling, TokenLogprobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +21,7 @@ class Admission:
     tokens: list[int]  # The prompt, then any output so far.
     prompt_len: int
     sampling: Sampling
-    images: tuple[Image, ...] = ()
+    encoder_inputs: tuple[EncoderInput, ...] = ()
     adapter: AdapterUse | None = None
 
 

@@ -16,9 +16,9 @@ class RequestState:
         "block_hashes",
         "cached_tokens",
         "computed",
+        "encoder_inputs",
         "held",
         "id",
-        "images",
         "is_beam",
         "is_long",
         "max_len",
@@ -51,13 +51,13 @@ class RequestState:
         # The last token is never computed, so a prompt that fills the context still gets one.
         room = max(1, layout.max_model_len - self.prompt_len)
         self.max_len = self.prompt_len + min(request.max_tokens, room)
-        self.images, self.adapter = request.images, adapter
+        self.encoder_inputs, self.adapter = request.encoder_inputs, adapter
         self.message_ends = request.message_ends
         self.block_hashes = BlockHashes(
             self.tokens,
             layout.block_size,
             salt=request.cache_salt,
-            images=self.images,
+            encoder_inputs=self.encoder_inputs,
             adapter=adapter.identity if adapter else b"",
         )
         self.is_beam = self.block_hashes.shared = request.search is not None

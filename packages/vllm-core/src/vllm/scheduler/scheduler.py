@@ -19,6 +19,7 @@ from vllm.scheduler.policy import POLICIES, WaitingQueue
 from vllm.scheduler.request import RequestState
 from vllm.scheduler.rope import RopeTurns
 from vllm.types.adapters import Adapter
+from vllm.types.encoder_input import atomic_input_at
 from vllm.types.messages import EngineOutput, EngineRequest, EngineStats
 
 
@@ -56,7 +57,7 @@ class Scheduler:
         self._adapters = AdapterQueue(adapter_slots)
         self._waiting = self._adapters if adapter_slots else WaitingQueue()
         self._running: list[RequestState] = []  # By their order.
-        self._free_rows = list(reversed(range(config.max_num_seqs)))
+        self._free_rows = list(reversed(range(layout.cross_slots or config.max_num_seqs)))
         # Request ids. Their last token is not the one that their row sampled on the device.
         self._needs_input_ids: set[int] = set()
         self._retrying: set[int] = set()  # After non-finite logits. Tokens in flight are dropped.
@@ -322,6 +323,8 @@ class Scheduler:
             request.block_hashes.restart(b"long")
         cache, hashes, reusable = self._cache, request.block_hashes, request.reusable_length()
         cached = cache.longest_hit(hashes, reusable)
+        while cut := atomic_input_at(request.encoder_inputs, cached):
+            cached = cache.longest_hit(hashes, reusable := cut.start)
         if not self._chunking and length - cached > budget:
             return False
         if cache.states is not None and cache.states.is_coming(hashes, cached, reusable):
@@ -352,14 +355,20 @@ class Scheduler:
         if request.adapter is not None:
             slot = self._adapters.take_slot(request.adapter)
         plan.admissions.append(
-            Admission(row, tokens, request.prompt_len, request.sampling, request.images, slot)
+            Admission(
+                row, tokens, request.prompt_len, request.sampling, request.encoder_inputs, slot
+            )
         )
 
     def _prefill(self, request: RequestState, budget: int, plan: StepPlan) -> int:
-        count = self._schedule_tokens(
-            request, len(request.tokens), min(budget, self._pacer.room), plan
-        )
-        self._pacer.room -= count
+        start, count = request.computed, min(budget, self._pacer.room)
+        if cut := atomic_input_at(request.encoder_inputs, start + count):
+            # Stop before it. If it comes first, it may overrun the pacer's room, or else it waits.
+            count = (cut.start if cut.start > start else cut.end) - start
+            if count > budget:
+                return 0
+        count = self._schedule_tokens(request, len(request.tokens), count, plan)
+        self._pacer.room = max(self._pacer.room - count, 0)
         return count
 
     def _schedule_tokens(
@@ -374,7 +383,8 @@ class Scheduler:
         end, states = min(length, start + budget), self._cache.states
         # Prompts that are scored never take a hit, so theirs are not worth another step.
         if states and end - start > 1 and self._chunking and request.prompt_logprobs is None:
-            end = states.step_end(allocation.row, start, end)
+            early = states.step_end(allocation.row, start, end)
+            end = end if atomic_input_at(request.encoder_inputs, early) else early
         if end > allocation.capacity:
             while not self._cache.extend(allocation, start, end, plan.new_blocks):
                 if self._preempt() is request:

@@ -11,8 +11,18 @@ T = TypeVar("T")
 
 VALUE_CHARS = 16  # What a number, a list or an object takes to handle, in characters of text.
 _BOUNDS = 2**15, 2**18, 2**21  # Between lanes, in characters.
-# Keys whose values say nothing of the work that they bring: images, and a stored conversation.
-_OPAQUE = frozenset({"image_url", "image", "source", "previous_response_id"})
+# Keys whose values say nothing of the work that they bring: media, and a stored conversation.
+_OPAQUE = frozenset(
+    {
+        "image_url",
+        "image",
+        "audio_url",
+        "input_audio",
+        "video_url",
+        "source",
+        "previous_response_id",
+    }
+)
 
 
 class Size(NamedTuple):

@@ -27,7 +27,7 @@ class ReplicaRouter:
         """`siblings` are the ids of more sequences that go on from the same prompt."""
         prompt, size, count = request.prompt, self._block_size, len(self._loads)
         adapter = ascii(request.adapter.path).encode() if request.adapter else b""
-        chain = BlockHashes(prompt, size, request.cache_salt, request.images, adapter)
+        chain = BlockHashes(prompt, size, request.cache_salt, request.encoder_inputs, adapter)
         hashes = [chain[column] for column in range(min(len(prompt) // size, self._blocks))]
         uncached = [
             len(prompt) - size * len(list(takewhile(cached.__contains__, hashes)))

@@ -95,10 +95,7 @@ class Answer(Response):
 
     async def _stream(self, reply: GenerationReply, send: Send) -> None:
         async with self._service.submit(reply) as generation:
-            headers = [(b"content-type", self.stream_type), *_STREAM_HEADERS]
-            start = {"type": "http.response.start", "status": 200, "headers": headers}
-            self._start = asyncio.ensure_future(send(start))
-            await asyncio.shield(self._start)  # Middleware insists on exactly one.
+            await self._open_stream(send)
             await send(_body(self.events(reply.opening())))
             filler = asyncio.ensure_future(self._fill_silence(send)) if self._keep_alive else None
             try:
@@ -111,6 +108,12 @@ class Answer(Response):
                 if filler is not None:
                     filler.cancel()
         await send(_body(self.last_events(reply, None), more=False))
+
+    async def _open_stream(self, send: Send) -> None:
+        headers = [(b"content-type", self.stream_type), *_STREAM_HEADERS]
+        start = {"type": "http.response.start", "status": 200, "headers": headers}
+        self._start = asyncio.ensure_future(send(start))
+        await asyncio.shield(self._start)  # Middleware insists on exactly one.
 
     async def _fill_silence(self, send: Send) -> None:
         self._last_event = time.monotonic()

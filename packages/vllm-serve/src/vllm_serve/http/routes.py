@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from vllm.api import VERSION, CheckpointError, NotEnoughMemoryError, checks, resolve_chat_template
 from vllm_serve.adapters import LoadAdapterRequest, UnloadAdapterRequest
 from vllm_serve.dialects.fields import Object
-from vllm_serve.dialects.openai.pooling import BODIES, PoolingRequest
+from vllm_serve.dialects.openai.pooling import BODIES
 from vllm_serve.dialects.openai.protocol import (
     ChatCompletionRequest,
     CompletionRequest,
@@ -122,9 +122,7 @@ def operation_routes(service: Service, options: ServerOptions) -> APIRouter:
         """Healthy only if the model gives a result."""
         if engine.errored:
             return Response(status_code=503)
-        body: Any = CompletionRequest(prompt=[0], max_tokens=1)
-        body = PoolingRequest(input=[0]) if engine.model_config.pooling else body
-        await service.whole(await service.prepare(body))
+        await service.probe()
         return Response()
 
     @router.get("/version")

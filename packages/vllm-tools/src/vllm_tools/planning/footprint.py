@@ -34,6 +34,7 @@ class Footprint:
     step_bytes: int = 0  # A rough figure for the largest step.
     block_bytes: dict[Retention, int] = field(default_factory=dict)
     slot_bytes: int = 0
+    cross_bytes: int = 0
 
     def weights_read(self, tokens: int) -> float:
         return sum(
@@ -75,6 +76,7 @@ def footprint(config: EngineConfig, platform: Platform) -> Footprint:
     cache = DeviceCache(config, platform, model)
     found.block_bytes = {retention: size // stages for retention, size in cache.block_bytes.items()}
     found.slot_bytes = cache.slot_bytes // stages
+    found.cross_bytes = cache.cross_bytes
     return found
 
 

@@ -69,7 +69,9 @@ class Planner:
                     plan,
                     config,
                     sizes,
-                    plan_cache(config, sizes.block_bytes, budget, sizes.slot_bytes),
+                    plan_cache(
+                        config, sizes.block_bytes, budget, sizes.slot_bytes, sizes.cross_bytes
+                    ),
                 )
         return plan
 
@@ -97,6 +99,7 @@ class Planner:
             num_blocks[retention] * size for retention, size in sizes.block_bytes.items()
         )
         plan.cache_bytes += layout.state_slots * sizes.slot_bytes
+        plan.cache_bytes += layout.cross_slots * sizes.cross_bytes
         plan.single_tokens_per_second = card.bandwidth / sizes.weights_read(1) / stages
         plan.prompt_tokens_per_second = card.flops / max(sizes.flops, 1)
         for length in *(x for x in _LENGTHS if x < layout.max_model_len), layout.max_model_len:
@@ -108,6 +111,6 @@ class Planner:
             limits += filter(None, [config.scheduler_config.max_num_seqs, layout.state_slots])
             batch = -(-min(limits) // stages)
             own = sum(sizes.block_bytes[retention] * count for retention, count in blocks.items())
-            read = sizes.weights_read(batch) + batch * (own + sizes.slot_bytes)
+            read = sizes.weights_read(batch) + batch * (own + sizes.slot_bytes + sizes.cross_bytes)
             seconds = max(read / card.bandwidth, batch * sizes.flops / card.flops)
             plan.loads.append(Load(length, min(limits), min(limits) / stages / seconds))
