@@ -9,7 +9,7 @@ RUN --mount=type=cache,target=/root/.cache/uv \
     uv pip install --python /opt/vllm --torch-backend "$TORCH_BACKEND" \
     --compile-bytecode --link-mode copy --no-sources \
     ./packages/vllm-core ./packages/vllm-models ./packages/vllm-quant ./packages/vllm-serve \
-    ./packages/vllm-structured ./packages/vllm-distributed ./packages/vllm-tools \
+    ./packages/vllm-structured "./packages/vllm-distributed[nixl]" ./packages/vllm-tools \
     ./packages/vllm-kernels-triton ./packages/vllm-kernels-cuda
 
 FROM python:3.12-slim-bookworm

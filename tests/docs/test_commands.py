@@ -23,6 +23,11 @@ NOT_RUN = {
     "They are tests themselves": ("--group dev pytest", "pytest ", "FUZZ_SCALE", ".ci/"),
     "tests/clients has the like": ("lm_eval ",),
     "tests/parallel has the like, with no network": ("ray ", "vllm serve MODEL -tp"),
+    "tests/fleet and tests/clients have the like": (
+        "vllm serve MODEL --kv-",
+        "VLLM_NIXL",
+        "vllm-r",
+    ),
     "They need a GPU": ("vllm bench tune", "vllm serve MODEL --attention-backend", "PYTORCH_NO_"),
     "It needs llama.cpp": ("benchmarks/cpu_vs_llama_cpp.py",),
     "They take minutes": tuple(f"python benchmarks/{x}.py" for x in ("soak", "limits", "growth")),

@@ -13,6 +13,7 @@ from vllm import api
 
 AUDIENCES = (
     "common",
+    "connectors",
     "models",
     "kernels",
     "platforms",

@@ -4,6 +4,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from socket import socketpair
 from typing import Any, NoReturn
 
@@ -16,6 +17,8 @@ from vllm.api import (
     StepPlan,
     StepResult,
     TokenMasks,
+    Transfer,
+    TransferReport,
     checks,
 )
 from vllm_distributed.worker import Loaded, RankError
@@ -38,7 +41,7 @@ class Ranks(ABC):
     def ask(self, rank: int, method: str) -> Callable[[float | None], Any]:
         """The function returned waits up to some seconds for the result, or raises TimeoutError.
 
-        A rank's results are taken in order. Once `kill` is called, waiting ends with an error.
+        Results may be taken in any order. Once `kill` is called, waiting ends with an error.
         """
 
     @abstractmethod
@@ -98,6 +101,7 @@ class RanksExecutor(Executor):
         self._has_draft_model = speculation is not None and speculation.model_config is not None
         self._overlaps = config.scheduler_config.async_scheduling and last_stage == self._all
         self._seconds = checks.env_int("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", 300) or None
+        self._reporting: dict[int, Callable[[float | None], Any]] = {}  # By rank.
         self._ranks = self.make_ranks()
         self._monitor = _FailureMonitor(self._ranks)
         self._close = weakref.finalize(self, self._monitor.close)
@@ -157,6 +161,11 @@ class RanksExecutor(Executor):
                 raise failure
         return [result for result, _ in outcomes]
 
+    def transfer(self, transfers: Sequence[Transfer]) -> list[TransferReport]:
+        if transfers:
+            self._guarded(self._ranks.tell, self._all, "transfer", transfers)
+        return self._guarded(self._take_reports)
+
     def check(self) -> None:
         if self._timed_out is not None:
             raise self._timed_out
@@ -165,6 +174,17 @@ class RanksExecutor(Executor):
 
     def close(self) -> None:
         self._close()
+
+    def _take_reports(self) -> list[TransferReport]:
+        """Those that have come. A rank that is busy with a step is not waited for."""
+        reports = []
+        for rank in self._all:
+            if rank not in self._reporting:
+                self._reporting[rank] = self._ranks.ask(rank, "reports")
+            with suppress(TimeoutError):
+                reports += self._reporting[rank](0)
+                del self._reporting[rank]
+        return reports
 
     def _ask(self, rank: int, method: str, seconds: float | None) -> Callable[[], Any]:
         wait = self._guarded(self._ranks.ask, rank, method)

@@ -26,18 +26,12 @@ def main(
     faulthandler.enable(log := crash_log.open("w"))
     faulthandler.register(signal.SIGTERM, log, chain=True)
     with importing():
-        import torch.distributed as dist
-
-        from vllm.api import STORE_TIMEOUT
+        from vllm_distributed.meeting import meet
         from vllm_distributed.worker import failure_of, start_worker
     try:
         with importing():
             config = pickle.loads(inbox.get()).take()
-        parallel = config.parallel_config
-        store = dist.FileStore(str(crash_log.with_name("store")), parallel.world_size)
-        store.set_timeout(STORE_TIMEOUT)
-        index = (parallel.replica or 0) * parallel.world_size + rank
-        worker = start_worker(config, rank, index, parallel.devices, store)
+        worker = start_worker(config, rank, *meet(config, rank, crash_log.parent))
         gc.freeze()  # A full collection would otherwise stall a step.
         while True:
             method, args, answer = pickle.loads(inbox.get())

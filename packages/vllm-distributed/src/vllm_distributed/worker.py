@@ -2,7 +2,7 @@
 
 import logging
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -19,9 +19,12 @@ from vllm.api import (
     StepPlan,
     StepResult,
     TokenMasks,
+    Transfer,
+    TransferReport,
     adapter_targets,
     exceptions,
     rank_runner,
+    transfer_on,
 )
 
 
@@ -42,6 +45,7 @@ class Worker:
         self._runner = rank_runner(config, platform, links)
         self._rank = links.rank
         self._control = RankControl(config, platform, self._runner, links.rank, local_rank)
+        self._reports: list[TransferReport] = []
         self._last_stage = links.stage is None or links.stage.index == links.stage.count - 1
 
     def loaded(self) -> Loaded:
@@ -59,6 +63,14 @@ class Worker:
 
     def sample(self, masks: TokenMasks | None) -> None:
         self._wait: Callable[[], StepResult] = self._runner.sample(masks)
+
+    def transfer(self, transfers: Sequence[Transfer]) -> None:
+        self._reports.append(transfer_on(self._runner, transfers))
+
+    def reports(self) -> list[TransferReport]:
+        """Of the cache connector, since the last call."""
+        reports, self._reports = self._reports, []
+        return [*reports, transfer_on(self._runner, ())]
 
     def result(self) -> StepResult:
         """Of the step that was sampled last."""

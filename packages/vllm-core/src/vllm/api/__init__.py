@@ -10,6 +10,7 @@ from vllm.api._lazy import export
 
 if TYPE_CHECKING:
     from vllm.api.common import *  # noqa: F403
+    from vllm.api.connectors import *  # noqa: F403
     from vllm.api.engine import *  # noqa: F403
     from vllm.api.executors import *  # noqa: F403
     from vllm.api.kernels import *  # noqa: F403

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from vllm.config.fleet import ConnectorConfig, EventsConfig, NodesConfig
 from vllm.config.hub import ModelFiles
 from vllm.config.sentence_transformers import SavedSettings
 
@@ -195,6 +196,9 @@ class EngineConfig:
     scheduler_config: SchedulerConfig
     device_config: DeviceConfig
     parallel_config: ParallelConfig = ParallelConfig()
+    nodes_config: NodesConfig | None = None
+    connector_config: ConnectorConfig | None = None
+    events_config: EventsConfig | None = None
     limits: RequestLimits = RequestLimits()
     lora_config: LoRAConfig | None = None
     speculative_config: SpeculativeConfig | None = None

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from vllm import checks
 from vllm.config import EngineConfig, ModelConfig, PoolerConfig, StructuredOutputsConfig, options
+from vllm.config.fleet_args import FleetArgs
 from vllm.config.hub import ModelFiles
 from vllm.config.options import option
 from vllm.config.training_args import TrainingArgs
@@ -32,7 +33,7 @@ DTYPES = {
 
 
 @dataclass
-class EngineArgs(TrainingArgs, UpstreamArgs):
+class EngineArgs(FleetArgs, TrainingArgs, UpstreamArgs):
     """The keywords of `LLM` and the flags of every command. None always means the default."""
 
     # The model.

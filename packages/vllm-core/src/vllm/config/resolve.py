@@ -23,6 +23,7 @@ from vllm.config import (
 from vllm.config.args import DTYPES, EngineArgs
 from vllm.config.context_length import resolve_max_model_len
 from vllm.config.environment import check_batch_invariance, check_model_source
+from vllm.config.fleet_args import resolve_fleet
 from vllm.config.formats import named_format
 from vllm.config.generation import resolve_generation
 from vllm.config.hub import ModelFiles
@@ -73,6 +74,7 @@ def resolve_engine_config(args: EngineArgs, serving: bool) -> EngineConfig:
         scheduler_config=_fill(SchedulerConfig, args, defaults, policy=args.scheduling_policy),
         device_config=device_config,
         parallel_config=parallel,
+        **resolve_fleet(args),
         limits=_fill(RequestLimits, args, _limits_from_environment()),
         lora_config=_lora(args) if args.enable_lora else None,
         speculative_config=resolve_speculative(args, model_config, resolve_model),
@@ -103,6 +105,7 @@ def model_free_checks(args: EngineArgs) -> list[Callable[[], object]]:
         lambda: args.enable_lora and _lora(args),
         partial(check_model_source, args.model),
         partial(check_speculative, args),
+        partial(resolve_fleet, args),
         partial(media_settings, args),
         partial(resolve_structured_outputs, args),
         _limits_from_environment,

@@ -17,7 +17,6 @@ class UpstreamArgs:
     image_input_shape: str | None = unsupported(None, "input of pixel values or image features")
     image_feature_size: int | None = unsupported(None, "input of pixel values or image features")
     enable_prompt_embeds: bool = unsupported(False, "prompt embeddings")
-    kv_transfer_config: dict | None = unsupported(None, "cache transfer")
     logits_processors: list | None = unsupported(None, "logits processors for a whole engine", [])
 
     # Accepted, with one warning.

@@ -10,6 +10,7 @@ from vllm.ops.base import OpBinder
 from vllm.platform import Platform
 from vllm.pooling.pooler import Pooler
 from vllm.runner.cache import DeviceCache
+from vllm.runner.connector import Connecting
 from vllm.runner.feature import RunnerFeature
 from vllm.runner.peers import Peers
 from vllm.runner.prompt_scoring import PromptScoring
@@ -33,7 +34,7 @@ def assemble_runner(
     first_stage: bool = True,
 ) -> Runner:
     """`model` is loaded, with `ops`. Only a pipeline's first stage runs a draft model."""
-    drafter = None
+    drafter, peers = None, peers or Peers()
     if config.speculative_config:
         sampler: Sampler
         sampler = verifier = Verifier(config, platform, ops)
@@ -48,6 +49,7 @@ def assemble_runner(
         load_encoders(config, platform, model),
         load_rope_switch(config, model),
         Pooler(config, platform, model) if config.model_config.pooling else PromptScoring(),
+        Connecting(config, peers.rank, platform.device) if config.connector_config else None,
         *extra_features,
     ]
     return Runner(
@@ -58,7 +60,7 @@ def assemble_runner(
         cache=DeviceCache(config, platform, model, drafter.model if drafter else None),
         sampler=sampler,
         features=[each for each in features if each is not None],
-        peers=peers or Peers(),
+        peers=peers,
         draft_model=drafter.model if drafter else None,
     )
 

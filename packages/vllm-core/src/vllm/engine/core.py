@@ -12,6 +12,7 @@ from vllm import checks
 from vllm.cache.spec import CacheLayout
 from vllm.config import EngineConfig
 from vllm.engine.beams import Beams
+from vllm.engine.connections import Connections
 from vllm.engine.executor import Executor
 from vllm.engine.masks import Constraints, MaskedStep
 from vllm.engine.stats import combined
@@ -62,6 +63,8 @@ class Engine(WeightUpdates):
         self._failure: BaseException | None = None
         self._before_sleep: EngineStats | None = None
         self._adapters = None
+        connected = config.connector_config or config.events_config
+        self._connections = Connections() if connected else None
         executor = self._start(config)
         _log_start(config, executor.cache_layout)
         if (targets := executor.adapter_targets) is not None:
@@ -82,6 +85,8 @@ class Engine(WeightUpdates):
             stages=self._stages,
             drafts=self._speculator,
         )
+        if self._connections is not None:
+            self._connections.attach(config, executor, self._scheduler)
         self._beams = Beams(self._scheduler, config)
         self._constraints = Constraints(
             self._scheduler, config.model_config.vocab_size, recurrent=bool(layout.state_slots)
@@ -139,6 +144,8 @@ class Engine(WeightUpdates):
 
     def has_work(self) -> bool:
         runnable = not (self.paused or self._sleeping or self.refusal)
+        if runnable and self._connections is not None and self._connections.has_work():
+            return True
         return (runnable and self._scheduler.has_requests()) or bool(
             self._in_flight or self._undelivered
         )
@@ -159,6 +166,9 @@ class Engine(WeightUpdates):
         self._constraints.wait_for_masks = wait_for_masks or executor.lockstep
         try:
             outputs = self._step(executor)
+            if self._connections is not None:
+                idle = self._stalled and not self._in_flight
+                outputs = self._connections.after_step(outputs, idle)
             if self._stalled and not (outputs or self._in_flight):
                 self._constraints.wait_for_any()
             return outputs
@@ -208,6 +218,8 @@ class Engine(WeightUpdates):
             return
         executor = self._live_executor()
         self._notice_updates()
+        if self.config.nodes_config is not None:
+            raise VLLMValidationError("An engine on several machines can't sleep.")
         platform = self.config.device_config.platform
         in_place = executor.has_controls and PLATFORMS.load(platform).can_release
         if self._scheduler.has_requests() and not (in_place and (keep_requests or self.paused)):
@@ -257,7 +269,9 @@ class Engine(WeightUpdates):
         if reset_running_requests:
             self._drain()
             self._scheduler.drop_prefixes(preempt=True)
-        return self._scheduler.reset_prefix_cache()
+        if (done := self._scheduler.reset_prefix_cache()) and self._connections is not None:
+            self._connections.reset()
+        return done
 
     def reset_encoder_cache(self) -> None:
         """Forget what an encoder has made of images. An update does so by itself."""
@@ -277,6 +291,8 @@ class Engine(WeightUpdates):
         executor, self._executor = self._executor, None
         self._in_flight.clear()
         self._constraints.clear()
+        if self._connections is not None:
+            self._connections.close()
         self._failure = self._adapters = None
         self._sleeping.clear()
         self._undelivered.clear()
@@ -330,13 +346,17 @@ class Engine(WeightUpdates):
             statuses, failed = executor.on_ranks("settle"), True
         self._updating = any(each.updating for each in statuses)
         self.refusal = next((each.refusal for each in statuses if each.refusal), None)
-        if failed or any(each.changed for each in statuses):
+        if changed := failed or any(each.changed for each in statuses):
             self._scheduler.drop_prefixes(preempt=not self._keeps_kv)
+        if self._connections is not None:
+            self._connections.after_control(changed)
 
     def _drain(self) -> None:
         try:
             while self._in_flight:
                 self._undelivered += self._commit()
+            if self._connections is not None:
+                self._undelivered = self._connections.drain(self._undelivered)
         except BaseException as error:
             self._failure = error
             raise
@@ -345,6 +365,8 @@ class Engine(WeightUpdates):
         """Sleep with no executor at all."""
         self._executor, self.failure_fd, self._sleeping = None, None, set(SLEEP_TAGS)
         self.refusal = None
+        if self._connections is not None:
+            self._connections.detach()
         executor.close()
 
     def _restart(self) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm import checks
 from vllm.cache.spec import CacheLayout
+from vllm.cache.transfer import Transfer, TransferReport
 from vllm.config import EngineConfig
 from vllm.exceptions import PluginError
 from vllm.plugins.kinds import PLATFORMS
@@ -39,6 +40,11 @@ class Executor(ABC):
             expected = f"at most {maximum}, the number of devices here"
             checks.refuse("data_parallel_size", parallel.devices, expected)
 
+    @classmethod
+    def follow(cls, config: EngineConfig) -> None:
+        """Run this machine's ranks for the engine on machine 0, until that ends."""
+        checks.refuse("distributed_executor_backend", config.device_config.executor, "mp")
+
     @abstractmethod
     def __init__(self, config: EngineConfig) -> None:
         """Load the model and set the cache aside."""
@@ -63,6 +69,10 @@ class Executor(ABC):
         if self.control is None:
             raise PluginError(f"{type(self).__name__} can't update weights or call into workers.")
         return [getattr(self.control, method)(*args)]
+
+    def transfer(self, transfers: Sequence[Transfer]) -> list[TransferReport]:
+        """Between steps: give every rank's cache connector these. Returns what news has come."""
+        checks.reject("kv_transfer_config", "and offloading need another executor, such as uni.")
 
     def check(self) -> None:  # noqa: B027
         """Raise if it has failed between steps."""

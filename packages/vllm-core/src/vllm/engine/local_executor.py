@@ -1,8 +1,9 @@
 """Runs steps on one device, in this process."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from vllm.cache.transfer import Transfer, TransferReport
 from vllm.config import EngineConfig
 from vllm.engine.assembly import adapter_targets, assemble_runner
 from vllm.engine.control import RankControl
@@ -13,6 +14,7 @@ from vllm.ops.base import OpBinder
 from vllm.ops.hooks import offered_kernels
 from vllm.platform import Platform
 from vllm.plugins.kinds import PLATFORMS
+from vllm.runner.connector import close_connector, transfer_on
 from vllm.runner.runner import Runner
 from vllm.scheduler.plan import StepPlan, StepResult, TokenMasks
 
@@ -58,7 +60,11 @@ class LocalExecutor(Executor):
     def sample(self, masks: TokenMasks | None) -> Callable[[], StepResult]:
         return self._runner.sample(masks)
 
+    def transfer(self, transfers: Sequence[Transfer]) -> list[TransferReport]:
+        return [transfer_on(self._runner, transfers)]
+
     def close(self) -> None:
+        close_connector(self._runner)
         self.on_ranks("disconnect")
         self.control = None
         del self._runner

@@ -24,7 +24,10 @@ def combined(replicas: Collection[EngineStats]) -> EngineStats:
         return next(iter(replicas))
     columns = {x.name: [getattr(each, x.name) for each in replicas] for x in fields(EngineStats)}
     adapters, drafts = (list(filter(None, columns.pop(name))) for name in ("adapters", "drafts"))
+    counters = list(filter(None, columns.pop("connector")))
     totals: dict[str, Any] = {name: sum(column) for name, column in columns.items()}
+    if counters:
+        totals["connector"] = {name: sum(x[name] for x in counters) for name in counters[0]}
     totals["cache_usage"] /= len(replicas)
     if adapters:
         totals["adapters"] = tuple(sorted(set().union(*x)) for x in zip(*adapters, strict=True))

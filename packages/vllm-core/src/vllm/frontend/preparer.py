@@ -12,6 +12,7 @@ from vllm.config import EngineConfig
 from vllm.config.media import may_be_multimodal
 from vllm.frontend.constraints import SpecBuilder
 from vllm.frontend.detokenizer import TokenBytes
+from vllm.frontend.kv_transfer import read_transfer_params
 from vllm.frontend.message_ends import MessageEnds
 from vllm.frontend.pooling import PoolingReader, refuse_task
 from vllm.frontend.prompts import PromptReader, Retokenize
@@ -181,6 +182,7 @@ class Preparer:
             search = BeamSearch(sequences, width, params.length_penalty, params.early_stopping)
         streamed = params.output_kind is not RequestOutputKind.FINAL_ONLY and width == params.n
         message_ends = self._message_ends.find(ids)
+        kv_transfer_params = read_transfer_params(params, self._config)
         engine_requests = [
             EngineRequest(
                 id=sequence,
@@ -192,6 +194,7 @@ class Preparer:
                 encoder_inputs=encoder_inputs,
                 search=search,
                 adapter=adapter,
+                kv_transfer_params=kv_transfer_params,
                 streamed=streamed,
                 message_ends=message_ends,
             )

@@ -3,6 +3,7 @@
 from codecs import utf_8_decode
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,7 @@ class PreparedRequest:
     error: Exception | None = None
     finish_pooling: Callable[[bytes], np.ndarray] | None = None
     pooled: np.ndarray | None = None
+    kv_transfer_params: dict[str, Any] | None = None
     kind: RequestOutputKind = field(init=False)
     unfinished: int = field(init=False)
 
@@ -46,6 +48,7 @@ class PreparedRequest:
         if not self.metrics.first_token_ts:
             self.metrics.scheduled_ts, self.metrics.first_token_ts = first.scheduled_time, now
             self.num_cached_tokens = first.num_cached_tokens
+            self.kv_transfer_params = first.kv_transfer_params
         if first.pooled is not None and self.finish_pooling is not None:
             self.pooled = self.finish_pooling(first.pooled)
         if first.prompt_logprobs is not None:

@@ -122,6 +122,7 @@ class Tracker:
             request.error,
             request.lora_request,
             request.pooled,
+            kv_transfer_params=request.kv_transfer_params,
         )
 
 

@@ -115,7 +115,7 @@ class StageTransfer(RunnerFeature):
 
 class RankPeers(Peers):
     def __init__(self, links: Links) -> None:
-        self._links = links
+        self._links, self.rank = links, links.rank
         self._groups: list[int] | None = None  # Its tables' places among the whole model's.
 
     def cache_layout(self, config: EngineConfig, cache: DeviceCache, budget: int) -> CacheLayout:

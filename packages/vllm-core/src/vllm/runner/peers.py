@@ -10,6 +10,8 @@ from vllm.scheduler.plan import StepPlan
 class Peers:
     """These are the answers for a runner that has the whole model."""
 
+    rank = 0
+
     def cache_layout(self, config: EngineConfig, cache: DeviceCache, budget: int) -> CacheLayout:
         return plan_cache(config, cache.block_bytes, budget, cache.slot_bytes, cache.cross_bytes)
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from vllm.testing.case import ModelCase as ModelCase
     from vllm.testing.case import random_checkpoint as random_checkpoint
     from vllm.testing.case import random_prompts as random_prompts
+    from vllm.testing.connectors import ConnectorSuite as ConnectorSuite
     from vllm.testing.executors import ExecutorSuite as ExecutorSuite
     from vllm.testing.models import ModelSuite as ModelSuite
     from vllm.testing.op_cases import OpCase as OpCase

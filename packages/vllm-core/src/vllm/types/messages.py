@@ -78,6 +78,7 @@ class EngineRequest:
     encoder_inputs: tuple[EncoderInput, ...] = ()  # In the prompt's order.
     search: BeamSearch | None = None
     adapter: AdapterSource | None = None
+    kv_transfer_params: dict[str, Any] | None = None  # As the cache connector has read them.
     streamed: bool = False  # Whether someone sees each token as it comes.
     message_ends: tuple[int, ...] = ()  # Positions in the prompt. The prefix cache's hints.
 
@@ -108,6 +109,7 @@ class FirstOutput:
     num_cached_tokens: int
     prompt_logprobs: list[TokenLogprobs] | None  # From the prompt's second token on.
     pooled: bytes | None = None  # float32. A model that pools gives this in place of a token.
+    kv_transfer_params: dict[str, Any] | None = None  # For the engine that is to decode it.
 
 
 class DraftStats(NamedTuple):
@@ -130,6 +132,9 @@ class EngineStats:
     computed_tokens: int
     adapters: tuple[list[str], list[str]] | None = None  # Of running requests, and waiting ones.
     drafts: DraftStats | None = None  # With speculative decoding.
+    num_loading: int = 0  # Of `num_waiting`: those whose blocks a cache connector is bringing.
+    external_hits: int = 0  # Tokens that it has brought. They are not among `prefix_hits`.
+    connector: dict[str, float] | None = None  # Its own counters.
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 
 _LOGPROB_WEIGHT = 4  # In token ids, against --max-request-tokens.
 _UNBUILT = {
-    "kv_transfer_params": "cache transfer",
     "ec_transfer_params": "cache transfer",
     "watermarking": "watermarks",
 }
@@ -135,9 +134,12 @@ class GenerationReply(ABC):
             context = f"this model's maximum context length, {model.max_model_len}"
             checks.refuse("max_tokens", given["max_tokens"], f"at most {context}")
         searches = given.get("use_beam_search")  # Then nothing is sampled.
+        extra_args = body.vllm_xargs
+        if body.kv_transfer_params:
+            extra_args = {**(extra_args or {}), "kv_transfer_params": body.kv_transfer_params}
         return SamplingParams.from_optional(
             **{"max_tokens": None} | ({} if searches else model.default_sampling) | given,
-            extra_args=body.vllm_xargs,
+            extra_args=extra_args,
             output_kind=RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY,
         )
 

@@ -54,7 +54,10 @@ class ChoicesReply(GenerationReply):
 
     def whole(self, outputs: Mapping[int, RequestOutput]) -> Json:
         choices = sorted(self._choices(outputs), key=lambda choice: choice["index"])
-        return {**self._envelope, "choices": choices, "usage": self._usage()}
+        reply = {**self._envelope, "choices": choices, "usage": self._usage()}
+        if params := self.requests[0].kv_transfer_params:
+            reply["kv_transfer_params"] = params
+        return reply
 
     @abstractmethod
     def _choice(self, request_index: int, completion: CompletionOutput) -> Json | None:
