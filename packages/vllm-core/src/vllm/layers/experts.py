@@ -26,6 +26,7 @@ from vllm.weights.stacked import Stack, Stacking
 T = TypeVar("T")
 
 _DOWN = "down."
+_DISTINCT_DUMMIES = 32  # Of a layer's quantized experts. To round them all would take long.
 _ADDEND = 3  # Its place among the tensors that `Experts` takes.
 
 
@@ -99,8 +100,10 @@ class _Projection:
         return LinearWeights(context, [self._modules(expert) for expert in own], plain)
 
     def targets(self, matrix: LinearWeights, own: range, tensors: Tensors) -> TargetGroups:
+        each = [{kind: x[place] for kind, x in tensors.items()} for place in range(len(own))]
+        twins = [None] * _DISTINCT_DUMMIES + each
         by_expert = {
-            expert: matrix.targets(self._modules(expert), {k: x[place] for k, x in tensors.items()})
+            expert: matrix.targets(self._modules(expert), each[place], twin=twins[place])
             for place, expert in enumerate(own)
         }
         if self.stack:
