@@ -36,13 +36,23 @@ def calls(platform):
         """Packed weights on 48 inputs, their scales and offsets, and an order."""
         words = torch.randint(2**31, (*shape, 2, bits * 64), dtype=torch.int32)
         order = torch.arange(48).int().repeat(shape[0], 1)
-        return words, torch.ones(*shape, 3, 128).half(), order, None
+        return words, torch.ones(*shape, 3, 128).half(), order, *[None] * 4
 
     def fp4():
-        return integers(4, 1, 2)[0], torch.ones(1, 2, 3, 64).half(), None, torch.ones(1, 2, 64)
+        scales, factors = torch.ones(1, 2, 3, 64).half(), torch.ones(1, 2, 64)
+        return integers(4, 1, 2)[0], scales, None, factors, None, None, None
+
+    def lookup():
+        return *integers(4, 1, 2)[:4], torch.arange(16).int()[None], None, None
+
+    def codes(words, codebooks):
+        tables, factors = torch.ones(1, 2, 64).int(), torch.ones(1, 2, 64)
+        return integers(words, 1, 2)[0], None, None, factors, None, codebooks, tables
+
+    short, long = codes(2, torch.ones(2, 2, 256, 8)), codes(2, halves(2, 1, 512, 8))
 
     def stack(*arguments):
-        return packed(*arguments)[None], None, None, None
+        return packed(*arguments)[None], *[None] * 6
 
     def attend(cache, scales):
         return [
@@ -83,6 +93,9 @@ def calls(platform):
         "linear": [halves(2, 35), halves(2, 9), stack(True), halves(70), 9, SILU, True],
         "linear integers": [halves(2, 35), halves(2, 48), integers(4, 1, 2), None, 48, SILU, True],
         "linear fp4": [halves(2, 70), halves(2, 48), fp4(), None, 48, SILU, False],
+        "linear lookup": [halves(2, 70), halves(2, 48), lookup(), None, 48, SILU, False],
+        "linear codes": [halves(2, 35), halves(2, 48), short, halves(70), 48, SILU, True],
+        "unpack_rows codes": [halves(2, 48), long, ints(0, 69), 70],
         "route": [
             ints([0], [0]),
             torch.empty(2, 1),
@@ -202,6 +215,8 @@ def calls(platform):
         ("add_lora", 7, (-1, 8), IndexError, "A part's width .* got -1"),
         ("add_lora lookup", 1, ints(0, 9, 3), IndexError, "A token id .* below 9, got 9"),
         ("linear fp4", (2, 3), torch.ones(1, 2, 63), ValueError, "The factors must be"),
+        ("linear lookup", (2, 4), ints([1] * 15), ValueError, "The levels must be"),
+        ("linear codes", (2, 5), torch.ones(2, 2, 255, 8), ValueError, "a power of two"),
         ("multiply", 2, ints(3, 0), IndexError, "below 3, got 3"),
         ("convolve", 5, ints(0, 1, 4, 1, 0, 0, *[1] * 6), IndexError, "slot .* below 4, got 4"),
         ("ssd", 9, ints(0, 5, 1, 1, 0, 0, *[1] * 6), IndexError, "count .* below 5, got 5"),

@@ -24,6 +24,7 @@ SLOW = () if REAL else pytest.mark.slow  # In the interpreter.
 LIMITS = {torch.bfloat16: 0.015, torch.float16: 0.003, "fp8": 0.06, "int8": 0.03}
 TIES = 0.03  # For a reference that rounds activations too, but may break ties the other way.
 _FP8 = QuantScheme(element="fp8", activations="fp8")
+_LEVELS = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 SCHEMES = {
     "4 bits": QuantScheme(bits=4, group=128),
     "4 bits, reordered": QuantScheme(bits=4, group=32, offsets=True, reordered=True),
@@ -31,6 +32,7 @@ SCHEMES = {
     "3 bits": QuantScheme(bits=3, offsets=True),
     "5 bits": QuantScheme(bits=5, group=32, offsets=True),
     "6 bits": QuantScheme(bits=6, group=16),
+    "lookup": QuantScheme(element="lookup", bits=4, group=32, levels=_LEVELS),
     "8 bits": QuantScheme(group=32),
     "w8a8": QuantScheme(activations="int8"),
     "fp8": _FP8,
@@ -131,6 +133,13 @@ def test_past_the_largest_tiling(name):
     check_linear(name, 128, 16, [770])
 
 
+@pytest.mark.parametrize("dtype", [pytest.param(each, marks=SLOW) for each in HALVES])
+def test_levels_in_each_type(dtype):
+    check_linear(
+        "lookup", 4096 if REAL else 160, 96, [1, 40, 800] if REAL else [1, 3], dtype, "silu"
+    )
+
+
 def test_split_k():
     check_linear("4 bits", 14336 if REAL else 4096, 48, [1, 3, 3], torch.float16, "gelu")
 
@@ -155,7 +164,7 @@ def test_a_norm_quantizes_for_the_matmul_after_it(name):
     ("name", "hopper"),
     [
         ("4 bits, reordered", False),
-        *(pytest.param(name, False, marks=SLOW) for name in ("fp8 blocks", "2x8")),
+        *(pytest.param(name, False, marks=SLOW) for name in ("fp8 blocks", "2x8", "lookup")),
         *(pytest.param(name, True, marks=needs_hopper) for name in ("fp8 blocks", "fp8")),
     ],
 )

@@ -63,20 +63,24 @@ def test_one_file_gives_llama_cpps_tokens_and_logits(name, device):
         (chat,) = llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=1))
         assert chat.prompt == "[user]Hi"
         packed = any(line.startswith("QuantizedLinearOp") for line in llm.llm_engine.info.kernels)
-    assert packed or "IQ4_NL" in name
+    assert packed
 
 
 @pytest.mark.parametrize("name", PACKED)
 def test_packed_blocks_hold_the_librarys_values(name):
     kind, rng = PACKED[name], np.random.default_rng(0)
     blocks = rng.integers(256, size=(5, 3, kind.bytes), dtype=np.uint8)
-    halves = {"Q6_K": slice(-2, None)}.get(name, slice(4 if "K" in name else 2))
-    scales = blocks[..., halves].view(np.float16)
-    scales[:] = rng.uniform(-0.1, 0.1, scales.shape)
+    if name == "MXFP4":
+        blocks[..., 0] = rng.integers(105, 130, blocks.shape[:2])
+    else:
+        count = 2 + 2 * kind.scheme.offsets
+        halves = slice(-count, None) if kind.scheme.group == 16 else slice(count)
+        scales = blocks[..., halves].view(np.float16)
+        scales[:] = rng.integers(-1, 3, scales.shape) / 2  # No product of these is rounded.
     rows = blocks.reshape(5, -1)
     expected = gguf.dequantize(rows, gguf.GGMLQuantizationType[name])
     found = kind.scheme.dequantize(kind.convert(torch.from_numpy(rows)))
-    np.testing.assert_allclose(found, expected, atol=1e-4)
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("kept", [0, 3, 30, 3000, -1000, -40])
@@ -89,11 +93,11 @@ def test_a_file_cut_short_is_refused(kept, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architecture": "bert"}, "'bert'. Supported in GGUF: llama, qwen2"),
+        ({"architecture": "bert"}, "'bert'. Supported in GGUF: .*llama"),
         ({"without": ["qwen3.block_count"]}, "lacks the value qwen3.block_count"),
         ({"without": ["blk.0.ffn_up.weight"]}, "up_proj"),
         ({"feed_forward_length": 128}, "mlp"),
-        ({"pre": "tekken"}, "'tekken'.*Name the original model with `tokenizer`"),
+        ({"pre": "viking"}, "'viking'.*Name the original model with `tokenizer`"),
     ],
 )
 def test_what_cant_be_served_is_refused(changes, message, tmp_path):

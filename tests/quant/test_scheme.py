@@ -37,8 +37,20 @@ def test_rounding_errs_by_half_a_step(bits, group, offsets):
     assert tensors["scales"].abs().max() <= 2 * weight.abs().max() / (2**bits - 1) + 1e-3
 
 
-def test_a_common_scheme_loses_nothing():
-    schemes = [QuantScheme(bits=4, group=32, offsets=True), QuantScheme(bits=6, group=16)]
+LOOKUP = QuantScheme(element="lookup", bits=4, group=32, levels=(-128, *range(-70, 70, 10), 127))
+
+
+def test_a_lookup_rounds_to_the_nearest_level():
+    weight = randn(6, 32)
+    tensors = LOOKUP.quantize(weight)
+    choices = tensors["scales"][..., None] * torch.tensor(LOOKUP.levels).float()
+    error = (LOOKUP.dequantize(tensors) - weight).abs()
+    torch.testing.assert_close(error, (choices - weight[..., None]).abs().amin(2))
+
+
+@pytest.mark.parametrize("other", [QuantScheme(bits=6, group=16), LOOKUP])
+def test_a_common_scheme_loses_nothing(other):
+    schemes = [QuantScheme(bits=4, group=32, offsets=True), other]
     common = common_scheme(schemes)
     for scheme in schemes:
         tensors = scheme.quantize(randn(4, 64))

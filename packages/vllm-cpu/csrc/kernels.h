@@ -16,6 +16,7 @@ enum class Activation { none, silu, relu, gelu, gelu_tanh, quick_gelu, relu2, cl
 constexpr Size kPanel = 64;       // Outputs that are packed side by side.
 constexpr Size kBlockRows = 192;  // The most tokens in one call of `linear`.
 constexpr Size kStrip = 32;       // Inputs that are quantized to int8 with one scale.
+constexpr Size kEntry = 8;        // Weights in a codebook's entry.
 constexpr Size kKeyTile = 16;     // Keys that are cached side by side.
 constexpr Size kKeyChunk = 256;   // Keys that share one softmax before they are merged.
 constexpr Size kPartialTail = 16;
@@ -34,7 +35,8 @@ constexpr int kFp4Middle = 16;
 constexpr std::uint8_t kFp4Values[] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
 
 // A weight is `(value - 2 ** (bits - 1)) * scale + offset`. With `factors`, values are FP4 codes,
-// and a weight is `(kFp4Values[value] - kFp4Middle) * scale * factor`.
+// and a weight is `(kFp4Values[value] - kFp4Middle) * scale * factor`. With `lookup`, they are
+// indices, and a weight is `(levels[0][value] - 128) * scale + offset`.
 struct IntFormat {
   Size bits, strips, groups;
   Size group;  // Its inputs, a multiple of half a strip.
@@ -44,6 +46,17 @@ struct IntFormat {
   Size rows;
   const void* scales;  // [panel][group][scales, offsets][kPanel]
   const float* factors;  // [panel][kPanel], or null.
+  bool lookup;
+  std::uint8_t levels[3][16];  // Whole, then their high nibbles, then their low ones.
+};
+
+// Codes are words, [panel][strip][words][kPanel]. Each kEntry inputs have a code for each book: a
+// byte if a book has 256 entries, and else 16 bits. A weight is its entries' sum, times a factor.
+struct CodeFormat {
+  Size words, books, entries, table_count;
+  const char* codebooks;       // [table][book][entry][kEntry]. Floats, if codes are bytes.
+  const std::int32_t* tables;  // [panel][kPanel]
+  const float* factors;        // Likewise.
 };
 
 // A strip of one token's inputs. The last two fields have an entry for each half, or one for both.
@@ -65,6 +78,7 @@ struct Matmul {
   Activation activation;
   bool gated;
   const IntFormat* integers;
+  const CodeFormat* codes;  // For these a step is a strip, and operands are floats.
 };
 
 // A weight as a checkpoint has it: a row for each output, `stride` elements apart.
@@ -182,6 +196,10 @@ struct Kernels {
   void (*linear)(const Matmul&, Size panel, Size first_row, Size rows);
   void (*quantize_inputs)(const IntFormat&, float* x, QuantizedStrip* out);
   void (*integer_linear)(const Matmul&, Size panel, Size first_row, Size rows);
+  // One output's weights before their factor. A `table` that doesn't exist is taken as the nearest.
+  void (*decode_codes)(const CodeFormat&, const std::uint32_t* words, Size table, Size strips,
+                       float* to);
+  void (*codebook_linear)(const Matmul&, Size panel, Size first_row, Size rows);
   void (*lora_matmul)(const LoraMatrix&, GatheredRows x, GatheredRows out, Size rows);
   void (*activate)(const void* x, void* out, Size width, Activation, bool gated);
   void (*norm)(const Norm&, Size row);

@@ -81,11 +81,12 @@ struct Argument<OptionalArray> {
 template <>
 struct Argument<Packed> {
   using Maybe = std::optional<Tensor>;
-  using From = const std::tuple<Tensor, Maybe, Maybe, Maybe>&;
+  using From = const std::tuple<Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe>&;
   static Packed convert(From tensors) {
-    const auto& [panels, scales, order, factors] = tensors;
+    const auto& [panels, scales, order, factors, levels, codebooks, tables] = tensors;
     const auto maybe = Argument<OptionalArray>::convert;
-    return {checked(panels), maybe(scales), maybe(order), maybe(factors)};
+    return {checked(panels), maybe(scales), maybe(order), maybe(factors),
+            maybe(levels), maybe(codebooks), maybe(tables)};
   }
 };
 

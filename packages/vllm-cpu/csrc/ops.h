@@ -41,10 +41,11 @@ struct Call {
 };
 
 // Matrices as `pack` left them. They are integers if they have `scales`, and FP4 if they also have
-// `factors`. A matrix's column `i` takes the input `order[i]`.
+// `factors`, or indices if they have `levels`. A matrix's column `i` takes the input `order[i]`.
+// With `codebooks`, `tables` and `factors` instead, they are codes.
 struct Packed {
   Array panels;
-  OptionalArray scales, order, factors;
+  OptionalArray scales, order, factors, levels, codebooks, tables;
 };
 
 // linear.cpp. Packed weights suit only the instruction set that packed them.

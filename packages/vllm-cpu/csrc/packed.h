@@ -49,19 +49,24 @@ class Stack {
   void read_rows(Machine&, const std::vector<std::int32_t>& rows, const Array& out) const;
 
  private:
+  void check_codes(Size panels);
+  void multiply_codes(Machine&, const std::vector<Block>&, Inputs, const void* bias, Matmul) const;
+  const void* bias_of(const void* biases, Size matrix) const;
   const char* input(Inputs x, Size row) const;
   std::vector<std::int32_t> order_of(Size matrix) const;
   void copy_inputs(Machine&, Inputs, Size rows, float* to) const;
   void quantize_inputs(Machine&, const std::vector<Block>&, Inputs, const IntFormat&,
                        QuantizedStrip*) const;
+  void decode_row(const Machine&, Size row, float* to) const;
   void dequantize_row(const Machine&, Size row, const std::int32_t* order, float* to) const;
 
   Array packed_;
-  OptionalArray scales_, order_, factors_;
+  OptionalArray scales_, order_, factors_, codebooks_, tables_;
   Type type_;
   Size width_, inputs_;
   bool gated_;
   IntFormat format_{};
+  CodeFormat codes_{};
 };
 
 }  // namespace vllm

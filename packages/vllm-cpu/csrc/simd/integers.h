@@ -18,6 +18,9 @@ constexpr int kStripRows = 4, kStripVectors = kLanes == 16 ? 2 : 1, kLoneVectors
 // Weights that are too wide for the dot product are taken a nibble at a time.
 constexpr bool by_nibbles(Size bits) { return bits > kWidestWeight; }
 
+// What the stored bits stand for.
+enum class Values { integers, fp4, levels };
+
 // A strip is summed in halves if they have scales of their own, or if the whole could overflow.
 INLINE bool in_halves(const IntFormat& format) { return format.group % kStrip || format.bits == 6; }
 
@@ -25,8 +28,8 @@ INLINE bool in_halves(const IntFormat& format) { return format.group % kStrip ||
 inline void quantize_inputs(const IntFormat& format, float* x, QuantizedStrip* out) {
   constexpr int kVectors = kStrip / kLanes;
   constexpr float kRounder = 0x1.8p23f;  // Adding it leaves an integer in the low bits.
-  const std::uint32_t middle =
-      format.factors ? kFp4Middle : by_nibbles(format.bits) ? 8 : 1 << (format.bits - 1);
+  const Size bits = format.lookup ? 8 : format.bits;
+  const std::uint32_t middle = format.factors ? kFp4Middle : by_nibbles(bits) ? 8 : 1 << (bits - 1);
   const Words place = kPairedSums ? (Words)(indices(0) & 2) << 3 : Words{};
   const int parts = in_halves(format) ? 2 : 1;
   float total = 0;
@@ -79,17 +82,18 @@ INLINE Words unpack(const std::uint32_t* words, int step, int nibble) {
 INLINE Words repeat(const void* word) { return Words{} + read<std::uint32_t>(word); }
 
 // One pass over a strip: the whole of it or a half, and of wide weights one nibble.
-template <int Bits, int Parts, bool Fp4>
+template <int Bits, int Parts, Values Kind>
 struct Pass {
-  static constexpr int kNibbles = by_nibbles(Bits) ? 2 : 1, kCount = Parts * kNibbles;
-  static constexpr int kLength = kSteps / Parts;
+  static constexpr int kNibbles = by_nibbles(Kind == Values::levels ? 8 : Bits) ? 2 : 1;
+  static constexpr int kCount = Parts * kNibbles, kLength = kSteps / Parts;
   int part, nibble;  // The high nibble comes first.
 
   INLINE Pass(int number) : part(number / kNibbles), nibble(number % kNibbles) {}
 
-  INLINE Words weights(const std::uint32_t* words, int step) const {
+  INLINE Words weights(const IntFormat& format, const std::uint32_t* words, int step) const {
     const Words values = unpack<Bits>(words, part * kLength + step, nibble);
-    return Fp4 ? look_up(kFp4Values, values) : values;
+    if (Kind == Values::levels) return look_up(format.levels[kNibbles - 1 + nibble], values);
+    return Kind == Values::fp4 ? look_up(kFp4Values, values) : values;
   }
 
   // `w(v, step)` gives weights. Sums that grow side by side hide each other's latency.
@@ -119,10 +123,11 @@ struct Pass {
 };
 
 // Adds a strip to `sums`, and meanwhile fetches one further on.
-template <int Bits, int Parts, bool Fp4 = false>
+template <int Bits, int Parts, Values Kind = Values::integers>
 __attribute__((noinline)) void add_strip(const std::uint32_t* words, const float* scales,
-                                         const QuantizedStrip* x, Size rows, float* sums) {
-  using Pass = Pass<Bits, Parts, Fp4>;
+                                         const QuantizedStrip* x, Size rows, float* sums,
+                                         const IntFormat& format) {
+  using Pass = Pass<Bits, Parts, Kind>;
   const Size tiled = rows & -kStripRows;
   std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(words) + kPrefetchBytes;
   for (int column = 0; tiled && column < kPanel; column += kStripVectors * kLanes) {
@@ -134,7 +139,7 @@ __attribute__((noinline)) void add_strip(const std::uint32_t* words, const float
       Words held[kStripVectors][Pass::kLength];
       UNROLL for (int v = 0; v < kStripVectors; v++) {
         UNROLL for (int i = 0; i < Pass::kLength; i++) {
-          held[v][i] = pass.weights(words + column + v * kLanes, i);
+          held[v][i] = pass.weights(format, words + column + v * kLanes, i);
         }
       }
       for (Size row = 0; row < tiled; row += kStripRows) {
@@ -155,7 +160,7 @@ __attribute__((noinline)) void add_strip(const std::uint32_t* words, const float
         auto fresh = [&](int v, int step) __attribute__((always_inline)) {
           const int reads = (number * Pass::kLength + step) * kLoneVectors + v;
           if (reads * kLines % kReads < kLines) prefetch(ahead), ahead += hop;
-          return pass.weights(words + column + v * kLanes, step);
+          return pass.weights(format, words + column + v * kLanes, step);
         };
         pass.template add<1, kLoneVectors>(fresh, scales + column, x + row,
                                            sums + row * kPanel + column);
@@ -165,7 +170,10 @@ __attribute__((noinline)) void add_strip(const std::uint32_t* words, const float
 }
 
 inline auto strip_kernel(const IntFormat& format, bool halves) {
-  if (format.factors) return halves ? add_strip<4, 2, true> : add_strip<4, 1, true>;
+  if (format.factors) return halves ? add_strip<4, 2, Values::fp4> : add_strip<4, 1, Values::fp4>;
+  if (format.lookup) {
+    return halves ? add_strip<4, 2, Values::levels> : add_strip<4, 1, Values::levels>;
+  }
   switch (format.bits) {
     case 2: return halves ? add_strip<2, 2> : add_strip<2, 1>;
     case 3: return halves ? add_strip<3, 2> : add_strip<3, 1>;
@@ -212,7 +220,7 @@ __attribute__((noinline)) inline void add_panel(const Matmul& matmul, Size panel
       }
       line += lines, left = format.group;
     }
-    add(words, scales[0], x, rows, sums[0]);
+    add(words, scales[0], x, rows, sums[0], format);
   }
 }
 
@@ -227,11 +235,7 @@ void integer_linear(const Matmul& matmul, Size panel, Size first_row, Size rows)
     for (Size term = 0; term < format.terms; term++) {
       add_panel(matmul, panel, x + term * format.strips * format.rows, count, sums);
     }
-    for (Size row = 0; format.factors && row < count; row++) {
-      UNROLL for (int i = 0; i < kPanel; i += kLanes) {
-        store(sums[row] + i, load(sums[row] + i) * load(format.factors + panel * kPanel + i));
-      }
-    }
+    if (format.factors) scale_sums(format.factors + panel * kPanel, count, sums);
     epilogue<T>(matmul, panel, first_row, count, sums);
     first_row += count, rows -= count;
   }

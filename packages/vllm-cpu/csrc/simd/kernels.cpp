@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with ISA as its name.
 
 #include "attention.h"
+#include "codebooks.h"
 #include "convolution.h"
 #include "delta.h"
 #include "integers.h"
@@ -23,6 +24,8 @@ constexpr Kernels kTable{
     .linear = linear<T>,
     .quantize_inputs = quantize_inputs,
     .integer_linear = integer_linear<T>,
+    .decode_codes = decode_codes<T>,
+    .codebook_linear = codebook_linear<T>,
     .lora_matmul = lora_matmul<T>,
     .activate = activate<T>,
     .norm = norm<T>,

@@ -45,6 +45,15 @@ __attribute__((noinline)) void multiply(const Slice<T>& slice, Size first_row,
   }
 }
 
+// Each output by its own factor.
+inline void scale_sums(const float* factors, Size rows, float (*sums)[kPanel]) {
+  for (Size row = 0; row < rows; row++) {
+    UNROLL for (int i = 0; i < kPanel; i += kLanes) {
+      store(sums[row] + i, load(sums[row] + i) * load(factors + i));
+    }
+  }
+}
+
 template <class T>
 void epilogue(const Matmul& matmul, Size panel, Size first_row, Size rows,
                    const float (*sums)[kPanel]) {

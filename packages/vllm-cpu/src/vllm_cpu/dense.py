@@ -84,7 +84,10 @@ class Stack(NamedTuple):
     panels: Tensor
     scales: Tensor | None = None
     order: Tensor | None = None
-    factors: Tensor | None = None  # FP4 has one for each output.
+    factors: Tensor | None = None  # FP4 and codes have one for each output.
+    levels: Tensor | None = None
+    codebooks: Tensor | None = None
+    tables: Tensor | None = None
 
 
 class Packed(NamedTuple):

@@ -47,6 +47,13 @@ class ModelFiles:
             return sorted(posixpath.join(folder, file.name) for file in files)
         return sorted(name for name in self._on_hub().names() if posixpath.dirname(name) == folder)
 
+    def all_names(self) -> list[str]:
+        """Of the files in all of its folders."""
+        if (folder := Path(self.name)).is_dir():
+            files = filter(Path.is_file, folder.rglob("*"))
+            return sorted(file.relative_to(folder).as_posix() for file in files)
+        return sorted(self._on_hub().names())
+
     def fetch_missed(self, filenames: Iterable[str]) -> bool:
         """After another library has read the model: get those of its files that it may have taken
         for absent because the hub failed. Returns whether there were any."""

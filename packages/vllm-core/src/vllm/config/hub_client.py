@@ -67,7 +67,7 @@ class HubModel:
         """Of all its files, or else of those that are cached."""
         if (listed := self._listing()) is not None:
             return listed
-        if (folder := self._snapshot()) is None:
+        if (folder := self._snapshot() or self._snapshot_with_no_config()) is None:
             return []
         return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
@@ -104,6 +104,12 @@ class HubModel:
         others = (kind.config_file for kind in installed_formats().values())
         found = map(self._cached, (*_CONFIGS, *others))
         return next((Path(path).parent for path in found if isinstance(path, str)), None)
+
+    def _snapshot_with_no_config(self) -> Path | None:
+        with suppress(Exception):
+            options = {"local_files_only": True, **self._where}
+            return Path(huggingface_hub.snapshot_download(self._name, **options))
+        return None
 
     def _cached(self, filename: str) -> Any:
         return huggingface_hub.try_to_load_from_cache(self._name, filename, **self._where)

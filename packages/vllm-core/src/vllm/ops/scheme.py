@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import torch
@@ -25,6 +26,7 @@ class QuantScheme:
 
     `weight` is [outputs, ...], and its values depend on `element`:
       int    `bits` wide, as `pack_bits` leaves them, each less 2 ** (bits - 1).
+      lookup 4-bit indices into `levels`, packed as integers are.
       fp8    e4m3.
       fp4    e2m1, packed as integers are. Its scales are bytes, as `scale_tensors` leaves them,
              and are multiplied by the output's entry in `global_scales`.
@@ -32,7 +34,7 @@ class QuantScheme:
              `codebooks[tables[output]]`. The values are the sum of those entries.
     """
 
-    element: Literal["int", "fp8", "fp4", "codes"] = "int"
+    element: Literal["int", "lookup", "fp8", "fp4", "codes"] = "int"
     bits: int = 8
     group: int = 0  # Consecutive inputs that share a scale. It divides them; 0 is all of them.
     offsets: bool = False
@@ -42,6 +44,7 @@ class QuantScheme:
     static: bool = False  # They are scaled by `input_scale`, and else to fill the type's range.
     books: int = 0
     tables: int = 0  # Each of a merged layer's parts has codebooks of its own.
+    levels: tuple[int, ...] = ()  # Sixteen, in ascending order, that each fit in an int8.
 
     SHARED = "order", "input_scale", "codebooks"  # The others have outputs along the first axis.
 
@@ -49,7 +52,7 @@ class QuantScheme:
     def scale_dtype(self) -> torch.dtype:
         if self.element == "fp4":
             return torch.uint8
-        return torch.float16 if self.element == "int" and self.group else torch.float32
+        return torch.float16 if self.element in ("int", "lookup") and self.group else torch.float32
 
     def tensors(
         self, inputs: int, outputs: int, dtype: torch.dtype
@@ -85,6 +88,8 @@ class QuantScheme:
             values = entries.sum(2, dtype=torch.float32)
         elif self.element == "fp8":
             values = weight.float()
+        elif self.element == "lookup":
+            values = self._look_up(weight).float()
         elif self.element == "fp4":
             values = fp4.decode_fp4(unpack_bits(weight, self.bits))
             scales = fp4.decode_scales(scales, tensors["global_scales"])
@@ -95,6 +100,10 @@ class QuantScheme:
             values += tensors["offsets"][..., None]
         values = values.flatten(1)
         return values[:, tensors["order"].argsort()] if self.reordered else values
+
+    def _look_up(self, weight: Tensor) -> Tensor:
+        levels = torch.tensor(self.levels, dtype=torch.int8, device=weight.device)
+        return levels[unpack_bits(weight, self.bits).int()]
 
     def scale_tensors(self, scales: Tensor) -> Tensors:
         """What holds the float32 `scales`, [outputs, groups]. For fp4, none may be negative."""
@@ -114,6 +123,10 @@ class QuantScheme:
                 scales = blocks.repeat_interleave(self.group, dim=0)[: len(weight)].contiguous()
         elif self.element == "fp4":
             scales = torch.maximum(-low, high) / fp4.FP4_MAX
+        elif self.element == "lookup":
+            scales = low.where(-low > high, high) / max(self.levels, key=abs)
+            if self.offsets:
+                tensors["offsets"] = torch.zeros_like(scales, dtype=self.scale_dtype)
         elif self.offsets:
             scales = (high - low) / (2 * middle - 1)
             tensors["offsets"] = (low + middle * scales).to(self.scale_dtype)
@@ -131,13 +144,19 @@ class QuantScheme:
             return tensors | {"weight": values.clamp_(-FP8_MAX, FP8_MAX).to(FP8)}
         if self.element == "fp4":
             return tensors | {"weight": pack_bits(fp4.encode_fp4(values), self.bits)}
+        if self.element == "lookup":
+            midpoints = values.new_tensor(self.levels).unfold(0, 2, 1).mean(1)
+            indices = torch.bucketize(values, midpoints).to(torch.uint8)
+            return tensors | {"weight": pack_bits(indices, self.bits)}
         values = values.round_().add_(middle).clamp_(0, 2 * middle - 1).to(torch.uint8)
         return tensors | {"weight": pack_bits(values, self.bits)}
 
     def widen(self, tensors: Tensors, wider: "QuantScheme", inputs: int) -> Tensors:
         """The same weight in a scheme that `common_scheme` found."""
         tensors = dict(tensors)
-        if wider.bits != self.bits:
+        if self.levels and not wider.levels:
+            tensors["weight"] = self._look_up(tensors["weight"]).view(torch.uint8) ^ 128
+        elif wider.bits != self.bits:
             shift = 2 ** (wider.bits - 1) - 2 ** (self.bits - 1)
             values = unpack_bits(tensors["weight"], self.bits) + shift
             tensors["weight"] = pack_bits(values, wider.bits)
@@ -179,6 +198,9 @@ def common_scheme(schemes: Iterable[QuantScheme]) -> QuantScheme | None:
     first, *others = distinct = list(dict.fromkeys(schemes))
     if not others:
         return first
+    if any(each.levels != first.levels for each in others):
+        as_bytes = partial(replace, element="int", bits=8, levels=())
+        distinct = [as_bytes(each) if each.levels else each for each in distinct]
     joined = {
         "bits": max(each.bits for each in distinct),
         "group": math.gcd(*(each.group for each in distinct)),

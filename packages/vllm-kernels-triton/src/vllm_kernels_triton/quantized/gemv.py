@@ -7,6 +7,7 @@ from torch import Tensor
 from vllm_kernels_triton.activation import activate, multiplier
 from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait
 from vllm_kernels_triton.quantized.layout import Packed, WeightFormat
+from vllm_kernels_triton.quantized.levels import look_up
 from vllm_kernels_triton.quantized.tiles import STEP, load_stored, stored_values
 from vllm_kernels_triton.tuning import Tuning
 
@@ -56,13 +57,18 @@ def _sum_fields(
     units = slots // 4
     pairs_of = x.to(tl.pointer_type(tl.int32)) + (units * (SPAN // 2) + slots % 4)
     products, total = tl.zeros(low.shape, tl.float32), tl.zeros(pairs_of.shape, tl.float32)
+    if FMT.levels:  # Each half of a word becomes a word of bytes.
+        low, high = look_up(low, FMT), look_up(low >> 16, FMT)
     for field in tl.static_range(SPAN // 8):
         pairs = tl.load(pairs_of + 4 * field, units * SPAN + 8 * field < INPUTS, other=0)
         for half in tl.static_range(2):
             inputs = (pairs >> 16 * half).to(tl.int16).to(x.dtype.element_ty, bitcast=True)
             inputs = inputs.to(tl.float32)
             total += inputs
-            products += _field_times(low, inputs, 16 * half + field * FMT.low, FMT.low, 0)
+            if FMT.levels:
+                products += _field_times(high if half else low, inputs, 8 * field, 8, 0)
+            else:
+                products += _field_times(low, inputs, 16 * half + field * FMT.low, FMT.low, 0)
             if FMT.high:
                 products += _field_times(
                     high, inputs, 16 * half + field * FMT.high, FMT.high, FMT.low
@@ -164,7 +170,11 @@ def quantized_gemv(
     span = min(widest, fmt.group or widest)
     warps = min(tuning.quantized_gemv_warps, max(1, width // (32 * span)))
     # A unit of a row takes four registers, and a thread needs many rows to pay for its inputs.
-    each_row = max(1, width // (32 * warps * span)) * (1 + bool(fmt.high)) * max(1, fmt.books)
+    each_row = (
+        max(1, width // (32 * warps * span))
+        * (1 + bool(fmt.high or fmt.levels))
+        * max(1, fmt.books)
+    )
     rows = max(2, tuning.quantized_gemv_units // each_row)
     _quantized_gemv[triton.cdiv(outputs * (1 + gated), rows), pairs](
         x,

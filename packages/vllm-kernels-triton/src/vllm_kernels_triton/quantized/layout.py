@@ -4,6 +4,7 @@ Integers lie in chunks of eight 16-bit words. A chunk of b-bit fields holds 128 
 is field i // 8 of word i % 8. One shift and one mask of a 32-bit word then give two neighbouring
 inputs, which is what a tensor core wants from a thread. Values of 3, 5 or 6 bits are cut in two,
 and a row has all of its low parts and then its high ones. Rows are padded to whole steps.
+Indices into a scheme's levels lie as 4-bit integers do, and stand for 8-bit ones.
 
 FP4 has the same 32-bit words, but a step has its four chunks' first ones, then their second ones,
 and so on: a thread's are 16 bytes in a row. Bits are ordered so that masks leave bfloat16 numbers.
@@ -40,17 +41,18 @@ class WeightFormat:
     books: int
     ptx: bool
     w8a8: bool  # Activations are quantized to 8 bits too.
+    levels: int = 0  # If fields are indices: sixteen bytes, from the lowest, each a level plus 128.
 
     @classmethod
     def from_scheme(cls, scheme: QuantScheme, tuning: Tuning) -> "WeightFormat":
         element = {"int": "fields", "fp8": "bytes" if tuning.fp8 else "e4m3 bits", "codes": "codes"}
-        held = (element | {"fp4": "e2m1"})[scheme.element]
+        held = (element | {"fp4": "e2m1", "lookup": "fields"})[scheme.element]
         w8a8 = bool(scheme.activations) and scheme.group in (0, STEP) and not scheme.offsets
         w8a8 &= scheme.bits == 8 and held in ("fields", "bytes")
         low, high = PARTS[scheme.bits] if held == "fields" else (0, 0)
         return cls(
             element="bytes" if w8a8 else held,
-            bits=scheme.bits,
+            bits=8 if scheme.levels else scheme.bits,
             low=low,
             high=high,
             group=scheme.group,
@@ -58,6 +60,7 @@ class WeightFormat:
             books=scheme.books,
             ptx=tuning.ptx,
             w8a8=w8a8,
+            levels=int.from_bytes(bytes(level + 128 for level in scheme.levels), "little"),
         )
 
 
@@ -103,7 +106,7 @@ def repack(fmt: WeightFormat, tensors: dict[str, Tensor], inputs: int) -> Packed
 
 
 def _to_fields(fmt: WeightFormat, rows: Tensor, padded: int) -> Tensor:
-    values, parts = _pad(unpack_bits(rows, fmt.bits), padded), []
+    values, parts = _pad(unpack_bits(rows, fmt.low if fmt.levels else fmt.bits), padded), []
     for bits, shift in (fmt.low, 0), (fmt.high, fmt.low):
         if bits:
             chunks = (values >> shift & 2**bits - 1).unflatten(1, (-1, 16 // bits, 8))

@@ -6,6 +6,7 @@ import triton.language as tl
 from vllm_kernels_triton.launch import pdl_launch_dependents, pdl_wait
 from vllm_kernels_triton.quantized import layout
 from vllm_kernels_triton.quantized.e2m1 import decode_step, load_step_scales
+from vllm_kernels_triton.quantized.levels import look_up
 
 STEP = tl.constexpr(layout.STEP)
 
@@ -89,7 +90,10 @@ def _load_fields(
 ) -> tl.tensor:
     """int16 [n, STEP], each plus POWER."""
     starts = weight + rows * (steps * (4 * (FMT.low + FMT.high)))
-    pairs = _load_pairs(starts, step, FMT.low)
+    if FMT.levels:
+        pairs = _load_level_pairs(starts, step, FMT)
+    else:
+        pairs = _load_pairs(starts, step, FMT.low)
     if FMT.high:
         pairs |= _load_pairs(starts + steps * (4 * FMT.low), step, FMT.high) << FMT.low
     pairs |= POWER * 0x10001
@@ -101,6 +105,15 @@ def _load_pairs(starts: tl.tensor, step: tl.tensor, BITS: tl.constexpr) -> tl.te
     words = tl.load(starts + step * (4 * BITS) + tl.arange(0, 4 * BITS)[None, :])
     shifts = (tl.arange(0, 16 // BITS) * BITS)[None, None, :, None]
     pairs = words.reshape(starts.shape[0], BITS, 1, 4) >> shifts & (2**BITS - 1) * 0x10001
+    return pairs.reshape(starts.shape[0], STEP // 2)
+
+
+@triton.jit
+def _load_level_pairs(starts: tl.tensor, step: tl.tensor, FMT: tl.constexpr) -> tl.tensor:
+    words = tl.load(starts + step * 16 + tl.arange(0, 16)[None, :])
+    words = words.reshape(starts.shape[0], 4, 1, 4)
+    shifts = (tl.arange(0, 4) * 8)[None, None, :, None]
+    pairs = look_up(words, FMT) >> shifts & 255 | (look_up(words >> 16, FMT) >> shifts & 255) << 16
     return pairs.reshape(starts.shape[0], STEP // 2)
 
 

@@ -1,1 +1,1 @@
-"""GGUF, the single-file format of llama.cpp."""
+"""GGUF, the format of llama.cpp."""

@@ -1,4 +1,4 @@
-"""Loads a model from one GGUF file.
+"""Loads a model from a GGUF file, or from the parts of one.
 
 Its header takes seconds to parse, so what that says is kept in the cache, as a model's folder.
 """
@@ -7,44 +7,42 @@ import json
 import os
 import uuid
 from collections.abc import Callable
-from functools import partial
 from hashlib import sha256
 from importlib import metadata
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from vllm.api import CheckpointError, Slots, WeightLoader
-from vllm_quant.gguf.blocks import PACKED
-from vllm_quant.gguf.config import ROPE_FACTORS, generation_config, model_config, tensor_name
-from vllm_quant.gguf.header import Entry, Header
+from vllm_quant.gguf.architectures import architecture_of
+from vllm_quant.gguf.blocks import RUNS
+from vllm_quant.gguf.config import generation_config, model_config
+from vllm_quant.gguf.header import Header, list_parts
+from vllm_quant.gguf.tensors import Computed, Stored, Unread
 from vllm_quant.gguf.tokenizer import tokenizer_files
 
-_INDEX = "tensors.json"
-_EDITION = 2  # Goes up when a header is read in a new way, so that kept folders are made again.
+_INDEX = "header.json"
+_EDITION = 3  # Goes up when a header is read in a new way, so that kept folders are made again.
 
 
 class GgufLoader(WeightLoader):
+    # Matches the names of files that are published beside a model's, and aren't one.
+    companions = r"mmproj|^mtp-|imatrix[a-z_]*\.gguf$"
+
     @classmethod
     def unpack(cls, file: Path, tokenizer: bool) -> Path:
-        status = file.stat()
-        identity = (
-            file.resolve(),
-            status.st_size,
-            status.st_mtime_ns,
-            metadata.version("vllm-quant"),
-            _EDITION,
-        )
+        parts = list_parts(file)
+        stamps = [(x.resolve(), x.stat().st_size, x.stat().st_mtime_ns) for x in parts]
+        identity = stamps, metadata.version("vllm-quant"), _EDITION
         root = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm")).expanduser()
         folder = root / "gguf" / sha256(repr(identity).encode()).hexdigest()[:32]
         if (folder / ("tokenizer.json" if tokenizer else _INDEX)).exists():
             return folder
-        header = Header(file)
+        header = Header.read(parts)
         texts = {"config.json": json.dumps(model_config(header))}
         texts["generation_config.json"] = json.dumps(generation_config(header))
-        texts[_INDEX] = json.dumps(header.tensors, default=int)
+        texts[_INDEX] = header.to_json()
         if tokenizer:
             text, settings = tokenizer_files(header)
             texts |= {"tokenizer_config.json": json.dumps(settings), "tokenizer.json": text}
@@ -63,53 +61,35 @@ class GgufLoader(WeightLoader):
 
     def catalog(self) -> dict[str, Tensor]:
         tensors = self._tensors(lambda name: True)
-        return {name: torch.empty(shape, device="meta") for name, (shape, _) in tensors.items()}
+        return {name: torch.empty(each.shape, device="meta") for name, each in tensors.items()}
 
     def fill(self, slots: Slots) -> None:
-        tensors = self._tensors(slots.by_name.__contains__)
-        targets = slots.match((name, shape) for name, (shape, _) in tensors.items())
+        tensors = self._tensors(lambda name: slots.renamed(name) in slots.by_name)
+        targets = slots.match((name, each.shape) for name, each in tensors.items())
         for name, target in targets.items():
-            target.copy_(tensors[name][1]())
+            target.copy_(tensors[name].read())
 
-    def _tensors(
-        self, wanted: Callable[[str], bool]
-    ) -> dict[str, tuple[list[int], Callable[[], Tensor]]]:
-        """Each one's shape, and a way to read it. It stays packed if that name is `wanted`."""
-        file, config = Path(self.config.model), self.config.hf_config
+    def _tensors(self, wanted: Callable[[str], bool]) -> dict[str, Unread]:
+        """A matrix stays packed if its name as such is `wanted`."""
+        file = Path(self.config.model)
         if not file.is_file():
             raise CheckpointError(f"load_format='gguf' takes a .gguf file, and {file} is not one.")
-        index = json.loads((self.unpack(file, tokenizer=False) / _INDEX).read_bytes())
-        index.pop(ROPE_FACTORS, None)
-        tensors: dict[str, tuple[list[int], Callable[[], Tensor]]] = {}
-        for stored, values in index.items():
-            entry, name = Entry(*values), tensor_name(stored, config.model_type)
-            packed_name = f"{name.removesuffix('.weight')}.{entry.type}"
-            packed = entry.type in PACKED and len(entry.shape) == 2 and wanted(packed_name)
-            paired = config.model_type == "llama" and stored.split(".")[-2] in ("attn_q", "attn_k")
-            flipped = config.model_type == "gpt2" and stored.startswith("blk.") and not packed
-            shape = [entry.shape[0], entry.size // entry.shape[0]] if packed else entry.shape
-            read = partial(_read, file, entry, packed, config.head_dim if paired else 0, flipped)
-            tensors[packed_name if packed else name] = shape[::-1] if flipped else shape, read
+        index = (self.unpack(file, tokenizer=False) / _INDEX).read_bytes()
+        with architecture_of(Header.from_json(list_parts(file), index)) as architecture:
+            plain = architecture.tensors()
+        tensors: dict[str, Unread] = {}
+        for name, tensor in plain.items():
+            module = name.removesuffix(".weight")
+            packed = _packed(module, tensor) if isinstance(tensor, Stored) else {}
+            tensors |= packed if packed and all(map(wanted, packed)) else {name: tensor}
         return tensors
 
 
-def _read(file: Path, entry: Entry, packed: bool, paired_head: int, flipped: bool) -> Tensor:
-    data = np.fromfile(file, np.uint8, entry.size, offset=entry.start).reshape(
-        *entry.shape[:-1], -1
-    )
-    tensor = torch.from_numpy(data if packed else _dequantize(file, data, entry.type))
-    if paired_head:  # The file has the rows that RoPE turns together side by side.
-        tensor = tensor.unflatten(0, (-1, paired_head // 2, 2)).transpose(1, 2).flatten(0, 2)
-    return tensor.t() if flipped else tensor
-
-
-def _dequantize(file: Path, data: np.ndarray, kind: str) -> np.ndarray:
-    from gguf import GGMLQuantizationType, dequantize
-
-    try:
-        return dequantize(data, GGMLQuantizationType[kind])
-    except NotImplementedError:
-        raise CheckpointError(
-            f"{file} has tensors of the type {kind}, which the gguf package can't read. Use a file "
-            f"of one of {', '.join(PACKED)}."
-        ) from None
+def _packed(module: str, matrix: Stored) -> dict[str, Computed]:
+    """As `Gguf` takes it, if it can."""
+    if (shape := matrix.packed_shape) is None:
+        return {}
+    tensors = {f"{module}.{matrix.entry.type}": Computed(shape, matrix.read_packed)}
+    if matrix.runs is not None:
+        tensors[f"{module}.{RUNS}"] = Computed(matrix.runs.shape, matrix.runs.clone)
+    return tensors

@@ -10,19 +10,9 @@ from tokenizers.processors import TemplateProcessing
 from vllm.api import CheckpointError
 from vllm_quant.gguf.header import Header
 from vllm_quant.gguf.special_tokens import SpecialTokens
+from vllm_quant.gguf.splits import SPLITS, Split
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # Kinds of token.
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA3 = "llama-bpe", "llama3", "llama-v3"
-# How text is cut into words, by the name that a file gives. None is GPT-2's way.
-_SPLITS = {
-    **dict.fromkeys(_LLAMA3, _WORDS.replace("DIGITS", r"\p{N}{1,3}")),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _WORDS.replace("DIGITS", r"\p{N}")),
-    **dict.fromkeys(("gpt-2", "smollm")),
-}
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 _TEMPLATE = "tokenizer.chat_template"
 
@@ -30,12 +20,13 @@ _TEMPLATE = "tokenizer.chat_template"
 def tokenizer_files(header: Header) -> tuple[str, dict[str, Any]]:
     """tokenizer.json's text, and tokenizer_config.json's values."""
     values = {key.removeprefix("tokenizer.ggml."): value for key, value in header.values.items()}
-    model, split = values.get("model"), values.get("pre")
-    if "tokens" not in values or not (model == "llama" or (model == "gpt2" and split in _SPLITS)):
+    model, pre = values.get("model"), values.get("pre")
+    split = SPLITS.get(str(pre)) if model == "gpt2" else None
+    if "tokens" not in values or not (split or model in ("llama", "gemma4")):
         raise CheckpointError(
-            f"The tokenizer in {header.path} is of the kind {model!r}, split by {split!r}. "
-            f"Supported: 'llama', and 'gpt2' split by one of {', '.join(_SPLITS)}. Name the "
-            "original model with `tokenizer`."
+            f"The tokenizer in {header.path} is of the kind {model!r}, split by {pre!r}. "
+            f"Supported: 'llama', 'gemma4', and 'gpt2' split by one of {', '.join(SPLITS)}. Name "
+            "the original model with `tokenizer`."
         )
     tokens: list[str] = values["tokens"]
     specials = SpecialTokens(header)
@@ -45,16 +36,17 @@ def tokenizer_files(header: Header) -> tuple[str, dict[str, Any]]:
         for ours, theirs in _ROLES.items()
         if (token := specials.role(ours)) is not None and 0 <= token < len(tokens)
     }
-    if model == "llama":
-        scores, prefixed = (
-            header.need("tokenizer.ggml.scores"),
-            values.get("add_space_prefix", True),
-        )
-        tokenizer = _sentence_piece(vocabulary, scores, named.get("unk_token"), prefixed)
+    if split:
+        tokenizer = _byte_level(vocabulary, _merges(header), split)
+    elif model == "llama":
+        merges = _merges_by_score(vocabulary, header.need("tokenizer.ggml.scores"))
+        prefixed = values.get("add_space_prefix", True)
+        tokenizer = _sentence_piece(vocabulary, merges, named.get("unk_token"), prefixed)
     else:
-        tokenizer = _byte_level(vocabulary, header.need("tokenizer.ggml.merges"), str(split))
+        tokenizer = _sentence_piece(vocabulary, _merges(header), named.get("unk_token"), False)
+        values["add_bos_token"] = True  # Gemma 4 needs it, though its first files say otherwise.
     tokenizer.add_tokens(_whole_tokens(header, specials))
-    usually = {"bos": model == "llama" or split in _LLAMA3, "eos": False}
+    usually = {"bos": not split or split.bos, "eos": False}
     added = {
         role: named[f"{role}_token"]
         for role, default in usually.items()
@@ -101,29 +93,26 @@ def _chat_template(header: Header) -> str | list[dict[str, str]] | None:
     return [{"name": name, "template": text} for name, text in templates.items()]
 
 
-def _byte_level(vocabulary: dict[str, int], merges: list[str], split: str) -> Tokenizer:
-    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
-    tokenizer = Tokenizer(BPE(vocabulary, pairs, ignore_merges=split in _LLAMA3))
-    pattern = _SPLITS[split]
-    steps: list[pre_tokenizers.PreTokenizer] = []
-    if split == "smollm":
-        steps.append(pre_tokenizers.Digits(individual_digits=True))
-    if pattern:
-        steps.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern))
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.Sequence(steps),
-        decoders.ByteLevel(),
-    )
-    if "qwen" in split:
+def _merges(header: Header) -> list[tuple[str, str]]:
+    pairs = (merge.partition(" ") for merge in header.need("tokenizer.ggml.merges"))
+    return [(left, right) for left, _, right in pairs]
+
+
+def _byte_level(
+    vocabulary: dict[str, int], merges: list[tuple[str, str]], split: Split
+) -> Tokenizer:
+    tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=split.whole_words))
+    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split.like_gpt2)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, as_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    if split.nfc:
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 
 
-def _sentence_piece(
-    vocabulary: dict[str, int], scores: list[float], unknown: str | None, prefixed: bool
-) -> Tokenizer:
-    """It joins the neighbours that make the best-scoring token, which is BPE with those merges."""
+def _merges_by_score(vocabulary: dict[str, int], scores: list[float]) -> list[tuple[str, str]]:
+    """SentencePiece joins the neighbours that make the best-scoring token."""
     pairs = [
         (token[:cut], token[cut:])
         for token in vocabulary
@@ -131,9 +120,14 @@ def _sentence_piece(
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     ]
     # Among equals, such as runs of spaces, the leftmost pair goes first, and so keeps growing.
-    pairs.sort(key=lambda pair: (-scores[vocabulary[pair[0] + pair[1]]], -len(pair[0])))
+    return sorted(pairs, key=lambda pair: (-scores[vocabulary[pair[0] + pair[1]]], -len(pair[0])))
+
+
+def _sentence_piece(
+    vocabulary: dict[str, int], merges: list[tuple[str, str]], unknown: str | None, prefixed: bool
+) -> Tokenizer:
     tokenizer = Tokenizer(
-        BPE(vocabulary, pairs, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
     # Each text between special tokens gets a space, even one that starts with its own.
     spaces = [normalizers.Prepend("▁")] * prefixed + [normalizers.Replace(" ", "▁")]
