@@ -41,12 +41,12 @@ FILES = {
 }
 
 
-def write_tokenizer(folder, split):
+def write_tokenizer(folder, split, more=()):
     for file in folder.glob("tokenizer*"):
         file.unlink()
     if split:
         trained = ByteLevelBPETokenizer()
-        trained.train_from_iterator(_CORPUS, _VOCAB, special_tokens=["<s>", "</s>"])
+        trained.train_from_iterator(_CORPUS, _VOCAB, special_tokens=["<s>", "</s>", *more])
         special = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
         tokenizer = transformers.PreTrainedTokenizerFast(
             tokenizer_object=trained._tokenizer, **special
@@ -60,21 +60,32 @@ def write_tokenizer(folder, split):
             model_type="bpe",
             vocab_size=_VOCAB,
             byte_fallback=True,
+            minloglevel=2,
             **{"bos_id": 0, "eos_id": 1, "unk_id": 2},
         )
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    settings = {"chat_template": TEMPLATE, "tokenizer_class": "LlamaTokenizer"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def convert(source, folder, split):
+def convert(source, folder, split, *options):
     """The converter knows only published tokenizers, so it is told how this one splits text."""
     sys.path.insert(0, source)
-    arguments = ["", str(folder), "--outfile", str(folder / "f16.gguf"), "--model-name", "tiny"]
+    arguments = ["", str(folder), "--outfile", str(folder / "plain.gguf"), "--model-name", "tiny"]
     with (
         mock.patch("conversion.base.TextModel.get_vocab_base_pre", return_value=split),
-        mock.patch("sys.argv", arguments),
+        mock.patch("sys.argv", [*arguments, *options]),
     ):
         runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")
-    return folder / "f16.gguf"
+    return folder / "plain.gguf"
+
+
+def quantize(source, target, kind):
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_{'ALL' if kind == 'F32' else 'MOSTLY'}_{kind}")
+    params.allow_requantize, params.nthread = True, 1
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), params):
+        sys.exit(f"llama.cpp can't write {target}.")
+    return target
 
 
 def main(source):
@@ -84,11 +95,7 @@ def main(source):
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch, "tiny")
             write_tokenizer(base(folder, family, vocab_size=_VOCAB, **config), split)
-            params = llama_cpp.llama_model_quantize_default_params()
-            params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-            plain = convert(source, folder, split)
-            if llama_cpp.llama_model_quantize(bytes(plain), bytes(file), params):
-                sys.exit(f"llama.cpp can't write {name}.")
+            quantize(convert(source, folder, split), file, kind)
         model = llama_cpp.Llama(str(file), n_ctx=128, logits_all=True, verbose=False)
         model.eval(prompt := model.tokenize(TEXT.encode()))
         logits = torch.tensor(model.scores[: len(prompt)], dtype=torch.float16)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 # Eight values lie in a 64-bit word, whose lanes of this many bits are joined in pairs.
 _LANES = 8, 16, 32
+_WHOLE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # Eight values of these widths fill one.
 
 
 def pack_bits(values: Tensor, bits: int) -> Tensor:
@@ -16,7 +17,10 @@ def pack_bits(values: Tensor, bits: int) -> Tensor:
     for lane in _LANES:
         used = bits * lane // 8
         mask = _low_bits(used, every=2 * lane)
-        words = words & mask | (words >> lane & mask) << used
+        upper = (words >> lane - used).bitwise_and_(mask << used)
+        words.bitwise_and_(mask).bitwise_or_(upper)
+    if bits in _WHOLE:
+        return words.to(_WHOLE[bits]).view(torch.uint8)
     return words.view(torch.uint8).unflatten(-1, (-1, 8))[..., :bits].flatten(-2).contiguous()
 
 

@@ -14,6 +14,7 @@ from vllm.api import (
     StoredModule,
     StoredWeight,
     pack_bits,
+    unpack_bits,
 )
 
 # Beside a packed matrix: for each equal run of its inputs, the place of that run in the file.
@@ -28,10 +29,17 @@ def _half(pair: Tensor) -> Tensor:
     return pair.clone(memory_format=torch.contiguous_format).view(torch.float16).float()
 
 
-def _fields(data: Tensor, bits: int, run: int) -> Tensor:
-    """From each `run` bytes, the lowest field of every one, then the next, and so on."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
-    return (data.unflatten(2, (-1, 1, run)) >> shifts & 2**bits - 1).flatten(2)
+def _fields(data: Tensor, bits: int, run: int, up: int = 0) -> Tensor:
+    """From each `run` bytes, the lowest field of every one, then the next, and so on.
+
+    Each is moved `up` bits. Processors shift words much faster than bytes.
+    """
+    word = torch.int64 if run % 8 == 0 else torch.uint8
+    words = data.clone(memory_format=torch.contiguous_format).view(word)
+    mask = int.from_bytes(bytes([2**bits - 1 << up] * word.itemsize))
+    shifted = (words >> x - up if x >= up else words << up - x for x in range(0, 8, bits))
+    fields = [each.bitwise_and_(mask).unflatten(2, (-1, run // word.itemsize)) for each in shifted]
+    return torch.stack(fields, 3).flatten(2).view(torch.uint8)
 
 
 def _q8_0(blocks: Tensor) -> Parts:
@@ -44,7 +52,7 @@ def _q4_0(blocks: Tensor) -> Parts:
 
 def _q5_0(blocks: Tensor) -> Parts:
     values, scales, _ = _q4_0(blocks)
-    return values | _fields(blocks[..., -20:-16], 1, 1) << 4, scales, None
+    return values | unpack_bits(blocks[..., -20:-16], 1) * 16, scales, None
 
 
 def _q4_1(blocks: Tensor) -> Parts:
@@ -62,8 +70,8 @@ def _q2_k(blocks: Tensor) -> Parts:
 
 
 def _q3_k(blocks: Tensor) -> Parts:
-    values = _fields(blocks[..., 32:96], 2, 32) | _fields(blocks[..., :32], 1, 32) << 2
-    scales = _fields(blocks[..., 96:104], 4, 8) | _fields(blocks[..., 104:108], 2, 4) << 4
+    values = _fields(blocks[..., 32:96], 2, 32) | _fields(blocks[..., :32], 1, 32, up=2)
+    scales = _fields(blocks[..., 96:104], 4, 8) | _fields(blocks[..., 104:108], 2, 4, up=4)
     return values, (scales - 32.0) * _half(blocks[..., 108:]), None
 
 
@@ -78,16 +86,16 @@ def _q4_k(blocks: Tensor) -> Parts:
 
 def _q5_k(blocks: Tensor) -> Parts:
     values, scales, lowest = _q4_k(blocks)
-    return values | _fields(blocks[..., 16:48], 1, 32) << 4, scales, lowest
+    return values | _fields(blocks[..., 16:48], 1, 32, up=4), scales, lowest
 
 
 def _q6_k(blocks: Tensor) -> Parts:
-    values = _fields(blocks[..., :128], 4, 64) | _fields(blocks[..., 128:192], 2, 32) << 4
+    values = _fields(blocks[..., :128], 4, 64) | _fields(blocks[..., 128:192], 2, 32, up=4)
     return values, blocks[..., 192:208].view(torch.int8) * _half(blocks[..., 208:]), None
 
 
 def _iq4_xs(blocks: Tensor) -> Parts:
-    scales = _fields(blocks[..., 4:8], 4, 1) | _fields(blocks[..., 2:4], 2, 1) << 4
+    scales = _fields(blocks[..., 4:8], 4, 1) | _fields(blocks[..., 2:4], 2, 1, up=4)
     return _fields(blocks[..., 8:], 4, 16), (scales - 32.0) * _half(blocks[..., :2]), None
 
 
