@@ -135,7 +135,7 @@ def sizes(case, wide):
         found["vocab_size_per_layer_input"] = 320
     if wide:
         found |= {"hidden_size": 256, "head_dim": own.get("head_dim", 16)}
-        if "kv_lora_rank" in own or case.family in ("phi3", "lfm2", "lfm2-moe"):
+        if "kv_lora_rank" in own or case.family in ("phi3", "lfm2", "lfm2-moe", "qwen2-moe"):
             del found["head_dim"]
             found |= {"num_attention_heads": 16} if case.family == "phi3" else {}
     return found
