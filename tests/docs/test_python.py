@@ -23,6 +23,7 @@ SLOW = {
     ("long-context", 0): "^$",
     ("lora", 0): "^$",
     ("speculation", 0): r"\S",
+    ("training", 0): r"\S",
     ("vision", 0): r"\S",
     ("vision", 1): r"\S",
 }
@@ -33,6 +34,7 @@ EXCERPTS = {  # Of files that tests/kit/test_packages.py installs and tests.
 }
 ELSEWHERE = {
     *[("apis", 0), ("apis", 1)],  # tests/server/test_real_model.py
+    ("training", 1),  # tests/server/test_training_routes.py
     ("tools", 1),  # tests/parsers/test_plan.py
     *[("serving", 0), ("plugins", 3)],  # test_commands.py
     ("plugins", 0),  # tests/kit/test_packages.py

@@ -66,3 +66,7 @@ class EngineAsleepError(RuntimeError):
 
     def __init__(self, message: str = "The engine is asleep. Wake it up first.") -> None:
         super().__init__(message)
+
+
+class WeightsUnavailableError(EngineAsleepError):
+    """The weights were dropped, or are part-way through an update. The message says which."""

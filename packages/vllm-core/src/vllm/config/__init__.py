@@ -17,6 +17,10 @@ class PoolerConfig(SimpleNamespace):
     """The argument `pooler_config`, for those who would rather not pass a dict."""
 
 
+class WeightTransferConfig(SimpleNamespace):
+    """Likewise, for `weight_transfer_config`."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class PoolingConfig:
     task: str  # "embed", "classify" or "token_classify".
@@ -49,6 +53,7 @@ class ModelConfig:
     revision: str | None = None
     download_dir: str | None = None
     seed: int = 0
+    logprobs_mode: str = "raw_logprobs"
     trust_remote_code: bool = False
     code_revision: str | None = None
     tokenizer: str | None = None  # A hub name or a folder. None with `skip_tokenizer_init`.
@@ -107,6 +112,8 @@ class ParallelConfig:
     data_parallel_size: int = 1
     enable_expert_parallel: bool = False
     disable_custom_all_reduce: bool = False
+    worker_extension_cls: str | None = None
+    weight_transfer_config: dict[str, Any] | None = None
     replica: int | None = None  # Which of the `data_parallel_size` an engine is, if there are many.
 
     @property

@@ -14,6 +14,7 @@ from vllm import checks
 from vllm.config import EngineConfig, ModelConfig, PoolerConfig, StructuredOutputsConfig, options
 from vllm.config.hub import ModelFiles
 from vllm.config.options import option
+from vllm.config.training_args import TrainingArgs
 from vllm.config.upstream_args import UpstreamArgs
 from vllm.exceptions import VLLMValidationError
 from vllm.process.startup import importing, prepare_process
@@ -31,7 +32,7 @@ DTYPES = {
 
 
 @dataclass
-class EngineArgs(UpstreamArgs):
+class EngineArgs(TrainingArgs, UpstreamArgs):
     """The keywords of `LLM` and the flags of every command. None always means the default."""
 
     # The model.
@@ -268,6 +269,7 @@ class EngineArgs(UpstreamArgs):
                 message = "hf_token must be True, False or a token: one word of ASCII."
                 raise VLLMValidationError(message, parameter="hf_token")  # Without its value.
             self.hf_token = token.strip() or None
+        self.check_training_args()
         options.normalize(self)
         if (share := self.gpu_memory_utilization) is not None:
             checks.number("gpu_memory_utilization", share, 0, 1, open_low=True)

@@ -165,11 +165,11 @@ def adapter_routes(service: Service, options: ServerOptions) -> APIRouter:
 def development_routes(service: Service, options: ServerOptions) -> APIRouter:
     router, engine = APIRouter(), service.engine
 
-    async def reset_prefix_cache() -> Response:
-        return JsonResponse({"success": await engine.reset_prefix_cache()})
+    async def reset_prefix_cache(reset_running_requests: bool = False) -> Response:
+        return JsonResponse({"success": await engine.reset_prefix_cache(reset_running_requests)})
 
-    async def sleep(level: int = 1) -> Response:
-        await engine.sleep(level)
+    async def sleep(level: int = 1, mode: str = "wait") -> Response:
+        await engine.sleep(level, mode)
         return Response()
 
     async def wake_up(request: Request) -> Response:
