@@ -97,6 +97,11 @@ def test_a_file_cut_short_is_refused(kept, tmp_path):
         ({"without": ["qwen3.block_count"]}, "lacks the value qwen3.block_count"),
         ({"without": ["blk.0.ffn_up.weight"]}, "up_proj"),
         ({"feed_forward_length": 128}, "mlp"),
+        ({"head_count": 0}, "doesn't describe a qwen3 model"),
+        ({"block_count": 2**31}, "isn't a whole model"),
+        ({"architecture": "llama", "source": PIECES, "dimension_count": 8}, "only some of a head"),
+        ({"add": lambda file: file.add_causal_attention(False)}, "both directions"),
+        ({"add": lambda file: file.add_uint32("prism.hadamard.version", 1)}, "Hadamard"),
         ({"pre": "viking"}, "'viking'.*Name the original model with `tokenizer`"),
     ],
 )

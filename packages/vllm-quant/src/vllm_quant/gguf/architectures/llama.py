@@ -4,6 +4,7 @@ from typing import ClassVar
 
 import torch
 
+from vllm.api import CheckpointError
 from vllm_quant.gguf.architectures.base import Architecture, Config, mlp_modules
 from vllm_quant.gguf.header import Header
 from vllm_quant.gguf.tensors import Computed, Stored, Unread
@@ -28,6 +29,14 @@ class Llama(Architecture):
         if self.model_type == "mixtral":
             return super().config() | self.experts("num_local_experts", "intermediate_size")
         return super().config() | {"mlp_bias": self.has("ffn_up.bias")}
+
+    def rope(self) -> Config:
+        if "partial_rotary_factor" in (rope := super().rope()):
+            raise CheckpointError(
+                f"{self.header.path} applies RoPE to only some of a head's features, which isn't "
+                "supported in GGUF for this architecture. Use the model's safetensors."
+            )
+        return rope
 
     def restore(self, module: str, tensor: Stored) -> Unread:
         if module not in ("attn_q", "attn_k"):
