@@ -44,6 +44,7 @@ _GEMMA = {"query_pre_attn_scalar": 16, "sliding_window": 8}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "mscale": 1.0}
 _YARN |= {"original_max_position_embeddings": 16, "mscale_all_dim": 1.0}
 _MLA = {"v_head_dim": 32, "n_routed_experts": 8, "num_nextn_predict_layers": 0}
+_MAMBA = {"mamba_num_heads": 8, "moe_shared_expert_intermediate_size": 64}
 CASES = {
     "mixtral": Case("mixtral", None, "Q4_0", "Q3_K_M", {"sliding_window": None}),
     "ministral3": Case(
@@ -108,6 +109,10 @@ CASES = {
     "minimax-m2": Case(
         "minimax-m2", "minimax-m2", "Q4_0", "Q4_K_M", {"rotary_dim": 8, "scoring_func": "sigmoid"}
     ),
+    "nemotron-h": Case("nemotron-h", "tekken", "Q4_0", "Q4_K_M", _MAMBA | {"moe_latent_size": 32}),
+    "nemotron-h-dense": Case(
+        "nemotron-h", "tekken", "Q4_0", "Q4_K_M", _MAMBA | {"hybrid_override_pattern": "M-*-"}
+    ),
     "deepseek-v2": Case(
         "deepseek-v2",
         "deepseek-v3",
@@ -155,6 +160,17 @@ def save(folder, case, wide):
     else:
         glm = "<|endoftext|>", "[gMASK]", "<|user|>", "<|observation|>"
         write_tokenizer(folder, case.split, glm if case.split == "glm4" else ())
+    if case.family == "nemotron-h":  # As published configs are. Only a mixture's has experts.
+        pattern = model.config.hybrid_override_pattern
+        unsaid = ["layers_block_type", "layer_types"]
+        unsaid += (
+            []
+            if "E" in pattern
+            else ["num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"]
+        )
+        layers = {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+        # With a type that Transformers lacks, the converter reads the file as it is.
+        edit_json(folder / "config.json", unsaid, **layers, model_type="nemotron_h_remote")
     if case.family == "qwen3.5":  # Published files have a layer that drafts tokens.
         edit_json(folder / "config.json", mtp_num_hidden_layers=1)
         with edit_tensors(folder) as tensors:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vllm.api import CheckpointError
-from vllm_quant.gguf.architectures import deepseek, gemma, lfm2, llama, qwen
+from vllm_quant.gguf.architectures import deepseek, gemma, lfm2, llama, nemotron, qwen
 from vllm_quant.gguf.architectures.base import Architecture
 from vllm_quant.gguf.header import Header
 
@@ -21,6 +21,8 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "llama": llama.Llama,
     "minimax-m2": llama.MiniMaxM2,
     "mistral3": llama.Mistral3,
+    "nemotron_h": nemotron.NemotronH,
+    "nemotron_h_moe": nemotron.NemotronH,
     "phi3": llama.Phi3,
     "qwen2": qwen.Qwen2,
     "qwen2moe": qwen.Qwen2Moe,
