@@ -36,7 +36,9 @@ class EngineArgs(TrainingArgs, UpstreamArgs):
     """The keywords of `LLM` and the flags of every command. None always means the default."""
 
     # The model.
-    model: str = option("Qwen/Qwen3-0.6B", "The model: a hub name, a folder or a GGUF file.")
+    model: str = option(
+        "Qwen/Qwen3-0.6B", "The model: a hub name, a folder, a GGUF file or HUB_NAME:Q4_K_M."
+    )
     _: KW_ONLY
     revision: str | None = option(None, "The model's branch, tag or commit on the hub.")
     code_revision: str | None = option(None, "The revision of the model's remote code.")

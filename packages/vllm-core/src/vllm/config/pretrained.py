@@ -28,7 +28,8 @@ def read_config(files: ModelFiles, config_format: str = "auto") -> dict[str, Any
         if config_format == "auto" and (found := detect_format(files.names(), "config_file")):
             return read_config(files, found)
         raise CheckpointError(
-            f"{files.name!r} has no config.json. Pass a model saved in the Transformers format."
+            f"{files.name!r} has no config.json. Pass a model saved in the Transformers format, "
+            f"or one of its files by a tag, such as '{files.name}:Q4_K_M'."
         )
     from transformers.configuration_utils import PreTrainedConfig, get_configuration_file
 

@@ -145,7 +145,7 @@ def resolve_model_config(args: EngineArgs, platform: str | None = None) -> Model
         tokenizer_revision=args.tokenizer_revision or (args.revision if same_source else None),
         default_sampling=default_sampling,
         eos_token_ids=eos_token_ids,
-        served_model_name=_served_name(args.served_model_name or model),
+        served_model_name=_served_name(args.served_model_name or args.files.name),
     )
     return resolve_pooling(args, files, config)
 
