@@ -1,7 +1,7 @@
 """DeepSeek V2 and V3: MLA, and routed experts beside shared ones."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 import torch
@@ -27,6 +27,29 @@ from vllm_models.llama import Llama
 
 _LATENT_EPS = 1e-6  # Whatever the config's epsilon is.
 _GROUP_LEADERS = {"greedy": 0, "group_limited_greedy": 1, "noaux_tc": 2}  # By `topk_method`.
+LIMITED_SWIGLU = {"hidden_act": "silu", "swiglu_limit": 10}  # The options of that activation.
+
+
+def check_layer_types(config: Any, option: str, built: Collection[str]) -> None:
+    """Refuses a config whose list `option` doesn't give each layer a kind that is `built`."""
+    kinds = getattr(config, option)
+    if len(kinds) < config.num_hidden_layers:
+        raise CheckpointError(
+            f"config.json has {len(kinds)} {option} for its {config.num_hidden_layers} layers."
+        )
+    for kind in kinds:
+        if kind not in built:
+            raise CheckpointError(f"config.json has {kind!r} in {option}, which isn't implemented.")
+
+
+class NoRope(Rope):
+    """For MLA that keeps its `dim` shared key features, and doesn't rotate them."""
+
+    def __init__(self, dim: int) -> None:
+        self.dim, self.interleaved, self.key = dim, False, (NoRope, dim)
+
+    def table(self, length: int, device: torch.device) -> Tensor:
+        return (torch.arange(self.dim, device=device) < self.dim // 2).float().repeat(length, 1)
 
 
 class DeepseekAttention(nn.Module):
@@ -35,26 +58,28 @@ class DeepseekAttention(nn.Module):
         config: Any,
         kind: Callable[..., MLAAttention] = MLAAttention,
         rope: Rope | None = None,
+        eps: float = _LATENT_EPS,
     ) -> None:
         super().__init__()
         size, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
         nope, rotary, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
         latent, self.query_rank = config.kv_lora_rank, config.q_lora_rank
         self.kv_a_proj_with_mqa = Linear(size, latent + rotary, bias)
-        self.kv_a_layernorm = RMSNorm(latent, _LATENT_EPS)
+        self.kv_a_layernorm = RMSNorm(latent, eps)
         self.kv_b_proj = Linear(latent, heads * (nope + value))  # Sharded by `attn`.
+        gain = 1 if isinstance(rope, NoRope) else _yarn_gain(config.rope_parameters)
         self.attn = kind(
             num_heads=heads,
             head_dim=nope + rotary,
             norm=self.kv_a_layernorm,
             expand=self.kv_b_proj,
             rope=rope or Rope(config, rotary, interleaved=getattr(config, "rope_interleave", True)),
-            scale=(nope + rotary) ** -0.5 * _yarn_gain(config.rope_parameters) ** 2,
+            scale=(nope + rotary) ** -0.5 * gain**2,
         )
         queries = heads * (nope + rotary)
         if self.query_rank:
             self.q_a_proj = Linear(size, self.query_rank, bias)
-            self.q_a_layernorm = RMSNorm(self.query_rank, _LATENT_EPS)
+            self.q_a_layernorm = RMSNorm(self.query_rank, eps)
             self.q_b_proj = ColumnParallelLinear(self.query_rank, queries, heads=self.attn)
         else:
             self.q_proj = ColumnParallelLinear(size, queries, heads=self.attn)
@@ -86,6 +111,8 @@ class DeepseekV2(Llama):
     fixed_options: ClassVar = Llama.fixed_options | {"index_topk": None, "use_mla": True}
     scoring_func, topk_method = "softmax", "greedy"  # Unless the config says.
     stacking: ClassVar[Stacking | None] = None
+    expert_names: ClassVar = "gate_proj", "up_proj", "down_proj"
+    activation: ClassVar[str | None] = None  # In place of the config's `hidden_act`.
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -108,15 +135,19 @@ class DeepseekV2(Llama):
     def make_mlp(self, index: int) -> nn.Module:
         config = self.config
         size, inner = config.hidden_size, config.moe_intermediate_size
+        activation = self.activation or config.hidden_act
         if self.is_dense(index):
-            return super().make_mlp(index)
+            bias = getattr(config, "mlp_bias", False)
+            return GatedMLP(size, config.intermediate_size, activation, bias)
         count, top_k = config.n_routed_experts, config.num_experts_per_tok
         router = self.make_router()
-        experts = Experts(count, top_k, size, inner, config.hidden_act, stacking=self.stacking)
+        experts = Experts(
+            count, top_k, size, inner, activation, self.expert_names, stacking=self.stacking
+        )
         if not config.n_shared_experts:
             return SparseMLP(router, experts)
         shared_inner = inner * config.n_shared_experts
-        shared = GatedMLP(size, shared_inner, config.hidden_act, reduced_by=experts)
+        shared = GatedMLP(size, shared_inner, activation, reduced_by=experts)
         return DeepseekMoE(router, experts, shared)
 
     def make_router(self) -> Router:

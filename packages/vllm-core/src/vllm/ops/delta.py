@@ -77,3 +77,43 @@ class DeltaRuleOp(Op):
         x = x.unflatten(1, (self.key_heads, self.key_dim, 1))
         x = x * (x.square().sum(2, keepdim=True) + self.L2_EPS).rsqrt()
         return x.repeat_interleave(self.value_heads // self.key_heads, dim=1)
+
+
+@dataclass(eq=False)
+class KDAOp(Op):
+    """Kimi Delta Attention (Kimi Team, 2025): the delta rule, with a decay for each key feature.
+
+    As `DeltaRuleOp` with as many key heads as value heads, but the result is `S @ q` as it is. `a`
+    and `dt_bias` have a number for each key feature, and `A` and `b` one for each head. With a
+    `floor`, which is negative, the log of the decay is `floor * sigmoid(-A * (a + dt_bias))`.
+    """
+
+    capturable: ClassVar[bool] = False
+
+    heads: int
+    dim: int
+    floor: float | None
+    dtype: torch.dtype
+
+    def __call__(
+        self,
+        qkv: Tensor,
+        a: Tensor,
+        b: Tensor,
+        A: Tensor,
+        dt_bias: Tensor,
+        state: Tensor,
+        layout: StateLayout,
+    ) -> Tensor:
+        q, k, v = qkv.float().unflatten(1, (3, self.heads, self.dim, 1)).unbind(1)
+        q, k = (x * (x.square().sum(2, keepdim=True) + DeltaRuleOp.L2_EPS).rsqrt() for x in (q, k))
+        dt, A = (a + dt_bias).unflatten(1, (self.heads, 1, self.dim)), A[:, None, None]
+        decay = (self.floor * (-A * dt).sigmoid() if self.floor else A * F.softplus(dt)).exp()
+        beta, out = b.float().sigmoid()[..., None, None], torch.zeros_like(v)
+        for tokens, current, after in layout.pieces(state):
+            for t in range(tokens.start, tokens.stop):
+                current = current * decay[t]
+                current.addcmul_(beta[t] * (v[t] - current @ k[t]), k[t].mT)
+                out[t] = current @ q[t]
+            after.copy_(current)
+        return (out.flatten(1) * self.dim**-0.5).to(qkv.dtype)

@@ -70,6 +70,34 @@ class RouteOp(Op):
 
 
 @dataclass(eq=False)
+class SoftplusRouteOp(Op):
+    """As `RouteOp` with no groups, but scores are the square roots of the logits' softplus.
+
+    `guide` is its `bias`, or if `hashed`, each token id's experts, int32 [vocabulary, top_k]. One
+    that is listed again gets all of its weight in its first place, and -1 in the others.
+    """
+
+    size: int
+    routing: Routing
+    dtype: torch.dtype
+    hashed: bool
+
+    def __call__(
+        self, x: Tensor, weight: Tensor, guide: Tensor, token_ids: Tensor, count: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        routing, scores = self.routing, F.softplus(F.linear(x.float(), weight.float())).sqrt()
+        ids = guide[token_ids] if self.hashed else (scores + guide).topk(routing.top_k).indices
+        same = ids[:, :, None] == ids[:, None]
+        repeated = same.tril(-1).any(2)
+        topk_weights = scores.gather(1, ids.long()) * same.sum(2) * ~repeated
+        if routing.normalize:
+            topk_weights /= topk_weights.sum(-1, keepdim=True) + 1e-20
+        if count is not None:
+            repeated |= torch.arange(len(x), device=x.device)[:, None] >= count
+        return ids.masked_fill(repeated, -1).int(), topk_weights * routing.scale
+
+
+@dataclass(eq=False)
 class ExpertsOp(Op):
     """For each token, `addend` plus the sum over its experts of `weight * down(gate_up(x))`.
 

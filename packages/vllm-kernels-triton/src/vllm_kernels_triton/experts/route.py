@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm.api import RouteOp
+from vllm.api import RouteOp, Routing, SoftplusRouteOp
 from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
+from vllm_kernels_triton.state import softplus
 
 _SPLITS = 8
 _TAKEN = tl.constexpr(-(2**31))
@@ -125,9 +126,80 @@ def _choose_experts(
     tl.store(topk_weights + token * TOP_K + ranks, scores * SCALE, ranks >= 0)
 
 
-class TritonRoute(TritonOp, RouteOp):
+@triton.jit
+def _choose_by_softplus(
+    logits: tl.tensor,
+    guide: tl.tensor,
+    token_ids: tl.tensor,
+    count: tl.tensor,
+    ids: tl.tensor,
+    topk_weights: tl.tensor,
+    EXPERTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    PLACES: tl.constexpr,
+    HASHED: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    SCALE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
+    token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    places, scores = tl.arange(0, PLACES), tl.zeros([WIDTH], tl.float32)
+    for split in tl.static_range(SPLITS):
+        own = logits + (token * SPLITS + split) * EXPERTS + experts
+        scores += tl.load(own, experts < EXPERTS, other=0)
+    scores = tl.sqrt(softplus(scores))
+    if HASHED:
+        listed = guide + tl.load(token_ids + token).to(tl.int64) * TOP_K + places
+        chosen = tl.load(listed, places < TOP_K, other=-1)
+    else:
+        biased = scores + tl.load(guide + experts, experts < EXPERTS, other=0)
+        ranks = _ranks(biased, experts < EXPERTS, TOP_K)
+        chosen = tl.max(tl.where(ranks[None, :] == places[:, None], experts[None, :], -1), 1)
+    weights = tl.sum(tl.where(experts[None, :] == chosen[:, None], scores[None, :], 0), 1)
+    if NORMALIZE:
+        weights /= tl.sum(weights) + 1e-20
+    same = chosen[:, None] == chosen[None, :]
+    kept = tl.min(tl.where(same, places[None, :], PLACES), 1) == places
+    weights = tl.where(kept, weights * tl.sum(same.to(tl.float32), 1) * SCALE, 0)
+    if count is not None:
+        kept &= token < tl.load(count)
+    tl.store(ids + token * TOP_K + places, tl.where(kept, chosen, -1), places < TOP_K)
+    tl.store(topk_weights + token * TOP_K + places, weights, places < TOP_K)
+
+
+class _Router(TritonOp):
     _few_tokens: float = 1024  # Up to here the matmul uses split-K, to occupy more SMs.
 
+    def _logits(self, x: Tensor, weight: Tensor, routing: Routing) -> Tensor:
+        """[tokens, splits, experts], to be summed over the splits."""
+        width = triton.next_power_of_2(routing.experts)
+        if len(x) <= self._few_tokens:
+            tokens, rows, depth = 16, 16, 512 // x.itemsize
+            splits = min(_SPLITS, triton.cdiv(x.shape[1], depth))
+        else:
+            tokens, rows, depth, splits = 64, min(64, max(16, width)), 64, 1
+        logits = x.new_empty(len(x), splits, routing.experts, dtype=torch.float32)
+        _router_logits[triton.cdiv(len(x), tokens), triton.cdiv(routing.experts, rows), splits](
+            x.contiguous(),
+            weight,
+            logits,
+            count=len(x),
+            SIZE=x.shape[1],
+            EXPERTS=routing.experts,
+            SPLITS=splits,
+            TOKENS=tokens,
+            ROWS=rows,
+            BLOCK_K=depth,
+            **self.tuning.launch,
+        )
+        return logits
+
+
+class TritonRoute(_Router, RouteOp):
     def __call__(
         self,
         x: Tensor,
@@ -138,25 +210,7 @@ class TritonRoute(TritonOp, RouteOp):
         scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         routing, width = self.routing, triton.next_power_of_2(self.routing.experts)
-        if len(x) <= self._few_tokens:
-            tokens, rows, depth = 16, 16, 512 // self.dtype.itemsize
-            splits = min(_SPLITS, triton.cdiv(self.size, depth))
-        else:
-            tokens, rows, depth, splits = 64, min(64, max(16, width)), 64, 1
-        logits = x.new_empty(len(x), splits, routing.experts, dtype=torch.float32)
-        _router_logits[triton.cdiv(len(x), tokens), triton.cdiv(routing.experts, rows), splits](
-            x.contiguous(),
-            weight,
-            logits,
-            count=len(x),
-            SIZE=self.size,
-            EXPERTS=routing.experts,
-            SPLITS=splits,
-            TOKENS=tokens,
-            ROWS=rows,
-            BLOCK_K=depth,
-            **self.tuning.launch,
-        )
+        logits = self._logits(x, weight, routing)
         ids = x.new_empty(len(x), routing.top_k, dtype=torch.int32)
         topk_weights = torch.empty_like(ids, dtype=torch.float32)
         _choose_experts[(len(x),)](
@@ -169,7 +223,7 @@ class TritonRoute(TritonOp, RouteOp):
             topk_weights,
             EXPERTS=routing.experts,
             WIDTH=width,
-            SPLITS=splits,
+            SPLITS=logits.shape[1],
             TOP_K=routing.top_k,
             SIGMOID=routing.sigmoid,
             NORMALIZE=routing.normalize,
@@ -178,6 +232,34 @@ class TritonRoute(TritonOp, RouteOp):
             GROUPS_WIDTH=triton.next_power_of_2(routing.groups),
             TOP_GROUPS=routing.top_groups,
             LEADERS=routing.group_leaders,
+            num_warps=1,
+            **self.tuning.launch,
+        )
+        return ids, topk_weights
+
+
+class TritonSoftplusRoute(_Router, SoftplusRouteOp):
+    def __call__(
+        self, x: Tensor, weight: Tensor, guide: Tensor, token_ids: Tensor, count: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        routing, logits = self.routing, self._logits(x, weight, self.routing)
+        ids = x.new_empty(len(x), routing.top_k, dtype=torch.int32)
+        topk_weights = torch.empty_like(ids, dtype=torch.float32)
+        _choose_by_softplus[(len(x),)](
+            logits,
+            guide,
+            token_ids,
+            count,
+            ids,
+            topk_weights,
+            EXPERTS=routing.experts,
+            WIDTH=triton.next_power_of_2(routing.experts),
+            SPLITS=logits.shape[1],
+            TOP_K=routing.top_k,
+            PLACES=triton.next_power_of_2(routing.top_k),
+            HASHED=self.hashed,
+            NORMALIZE=routing.normalize,
+            SCALE=routing.scale,
             num_warps=1,
             **self.tuning.launch,
         )
