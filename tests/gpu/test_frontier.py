@@ -10,9 +10,10 @@ from vllm.testing.case import greedy, random_prompts
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-# On logprobs, whose spread is about 1: the median error, and a bound that 90% keep. In 16 bits,
-# rounding often changes one of the few keys that a token attends to, as well as its experts.
-LIMITS = {"float32": (1e-3, 1e-2), "bfloat16": (0.15, 0.75)}
+# On logprobs, whose spread is about 1: the median error, and a bound that 90% keep. In bfloat16,
+# rounding now and then changes a token's experts. Where 24 single keys are chosen in every layer,
+# it often changes one of those too, and the PyTorch references then reach 0.09 and 0.9.
+LIMITS, WITH_SINGLE_KEYS = {"float32": (1e-3, 1e-2), "bfloat16": (0.075, 0.35)}, (0.18, 1.6)
 CASES = [(family, "bfloat16") for family in FRONTIER]
 CASES += [(family, "float32") for family in ("glm-5", "glm-5-next", "qwen4-exp", "deepseek-v4")]
 
@@ -42,5 +43,6 @@ def test_matches_transformers(family, dtype, caplog):
         found, kernels = errors(family, dtype)
     assert not [line for line in kernels if ": reference" in line and "Linear" not in line]
     assert "Captured" in caplog.text
-    typical, most = LIMITS[dtype]
+    fragile = dtype == "bfloat16" and family in ("deepseek-v3.2", "glm-5")
+    typical, most = WITH_SINGLE_KEYS if fragile else LIMITS[dtype]
     assert found.isfinite().all() and found.median() <= typical and found.quantile(0.9) <= most

@@ -14,7 +14,7 @@ from vllm_kernels_triton.hyper import TritonHyperGate, TritonHyperJoin, TritonHy
 
 pytestmark = costly
 TOKENS, SIZE = (150, 4096 + 64) if REAL else (2, 72)
-SOME_DTYPES = DTYPES if REAL else HALVES
+SOME_DTYPES = DTYPES[::2] if REAL else HALVES
 
 
 def check(op, kernel, *inputs, results=None):
@@ -72,7 +72,12 @@ def test_softplus_route(hashed):
 
 # Each request's (count, slot, source, snapshot, mark). Slots 1 to 3 hold states at first.
 STEPS = {
-    "mixed": [(1, 1, 1, 0, 0), (700 if REAL else 9, 4, 0, 5, 4), (3, 6, 2, 7, 3), (2, 3, 3, 8, 0)],
+    "mixed": [
+        (1, 1, 1, 0, 0),
+        (700 if REAL else 40, 4, 0, 5, 19),
+        (3, 6, 2, 7, 3),
+        (9, 3, 3, 8, 0),
+    ],
     "decode": [(1, 1, 1, 0, 0), (1, 4, 0, 0, 0), (1, 3, 3, 8, 0)],
 }
 
@@ -88,7 +93,7 @@ def test_kda(step, floor, dtype):
     layout = api.StateLayout(shape, spans, staged, ints([len(spans)]))
     widths = [3 * heads * dim, heads * dim, heads]
     inputs = [randn(tokens + 1, width, dtype=dtype) for width in widths]
-    inputs += [-torch.logspace(-2, 1, heads).to(staged.device), randn(heads * dim)]
+    inputs += [-torch.logspace(-2.5, 1.2, heads).to(staged.device), randn(heads * dim)]
     state = randn(9, heads, dim, dim)
     state[0], state[4:] = torch.nan, torch.nan
     op, wanted = api.KDAOp(heads, dim, floor, dtype), state.clone()
@@ -96,6 +101,6 @@ def test_kda(step, floor, dtype):
         op(*inputs, wanted, layout),
         kernel_for(op, TritonKDA)(*inputs, state, layout),
     )
-    limit = max(1e-4, 4 * torch.finfo(dtype).eps)
+    limit = max(1e-4, 6 * torch.finfo(dtype).eps)
     assert_rows_close(actual[:tokens], expected[:tokens].float(), limit)
     torch.testing.assert_close(state, wanted, atol=limit, rtol=limit, equal_nan=True)

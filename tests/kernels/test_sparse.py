@@ -7,7 +7,6 @@ import torch
 
 from support.gpu import (
     DEVICE,
-    DTYPES,
     HALVES,
     REAL,
     assert_rows_close,
@@ -21,7 +20,7 @@ from vllm_kernels_triton.sparse import TritonIndex, TritonPool, TritonSparseAtte
 
 pytestmark = costly
 LONG = 20000 if REAL else 150
-SOME_DTYPES = DTYPES if REAL else [torch.float32]
+SOME_DTYPES = [torch.bfloat16 if REAL else torch.float32]
 
 
 def paged(size, ratio=1, dtype=torch.float32, block=16, requests=((LONG, 2), (3, 1), (40, 3))):

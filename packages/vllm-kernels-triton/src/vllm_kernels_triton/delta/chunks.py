@@ -24,7 +24,7 @@ _SEARCHED = tl.constexpr(256)  # Spans at a time.
 
 
 @triton.jit
-def _find(
+def find_chunk(
     spans: tl.tensor, count: tl.tensor, index: tl.tensor, SHORT: tl.constexpr, CHUNK: tl.constexpr
 ) -> tl.tuple:
     """Counts the chunks of the spans that aren't short, or with no `CHUNK`, those spans themselves.
@@ -48,12 +48,12 @@ def _find(
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, addend: tl.tensor = None) -> tl.tensor:
+def exact_dot(a: tl.tensor, b: tl.tensor, addend: tl.tensor = None) -> tl.tensor:
     return tl.dot(a, b, addend, input_precision="ieee")
 
 
 @triton.jit
-def _inverse(lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def unit_inverse(lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Of I + `lower`. Each round joins the inverses of diagonal blocks, two by two.
 
     No entry is larger than one, so 16-bit models take float16, for its precision.
@@ -66,7 +66,7 @@ def _inverse(lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         if (1 << level) < size:
             corners = tl.where((i ^ j) >> level == 1, -lower, 0).to(lower.dtype)
             blocks = inverse.to(lower.dtype)
-            inverse = _dot(_dot(blocks, corners).to(lower.dtype), blocks, inverse)
+            inverse = exact_dot(exact_dot(blocks, corners).to(lower.dtype), blocks, inverse)
     return inverse
 
 
@@ -101,7 +101,7 @@ def solve_chunks(
     members, features = tl.arange(0, CHUNK), tl.arange(0, KEY_DIM)[None, :]
     i, j = members[:, None], members[None, :]
     index = tl.program_id(1)
-    number, within, total = _find(spans, count_of_spans, index, SHORT, CHUNK)
+    number, within, total = find_chunk(spans, count_of_spans, index, SHORT, CHUNK)
     pdl_wait(PDL)
     while index < total:
         token, count, _, _, _, mark = read_span(spans, number)
@@ -113,8 +113,8 @@ def solve_chunks(
         q = tl.load(queries, live[:, None], other=0)
         k = tl.load(queries + KEY_HEADS * KEY_DIM, live[:, None], other=0)
         q_scale, k_scale = inverse_length(q) * KEY_DIM**-0.5, inverse_length(k)
-        overlaps = tl.where(i > j, _dot(k, k.T) * k_scale[:, None] * k_scale[None, :], 0)
-        scores = tl.where(i >= j, _dot(q, k.T) * q_scale[:, None] * k_scale[None, :], 0)
+        overlaps = tl.where(i > j, exact_dot(k, k.T) * k_scale[:, None] * k_scale[None, :], 0)
+        scores = tl.where(i >= j, exact_dot(q, k.T) * q_scale[:, None] * k_scale[None, :], 0)
         for member in range(HEADS // KEY_HEADS):
             head = key_head * (HEADS // KEY_HEADS) + member
             b = tl.load(ba + times * BA_STRIDE + head, live, other=0).to(tl.float32)
@@ -125,7 +125,7 @@ def solve_chunks(
             decays = tl.exp(tl.minimum(G[:, None] - G[None, :], 0))
             rows = matrices + (times[:, None] * HEADS + head) * (2 * CHUNK) + j
             tl.store(rows + CHUNK, scores * decays, live[:, None])
-            T = _inverse(beta[:, None] * overlaps * decays, q.dtype)
+            T = unit_inverse(beta[:, None] * overlaps * decays, q.dtype)
             tl.store(rows, T * beta[None, :], live[:, None])
             own, kept = factors + head * 4 * pitch + times, tl.exp(G)
             tl.store(own, kept * k_scale, live)
@@ -134,7 +134,7 @@ def solve_chunks(
             tl.store(own + 3 * pitch, kept, live)
         index += tl.num_programs(1)
         if index < total:
-            number, within, total = _find(spans, count_of_spans, index, SHORT, CHUNK)
+            number, within, total = find_chunk(spans, count_of_spans, index, SHORT, CHUNK)
 
 
 @triton.jit(do_not_specialize=["pitch"])
@@ -175,7 +175,7 @@ def walk_chunks(
     values = i * QKV_STRIDE + 2 * KEY_HEADS * KEY_DIM + rows[None, :]
     own_matrices = (i * HEADS + head) * (2 * CHUNK) + j
     index = tl.program_id(1)
-    number, _, total = _find(spans, count_of_spans, index, SHORT, 0)
+    number, _, total = find_chunk(spans, count_of_spans, index, SHORT, 0)
     pdl_wait(PDL)
     while index < total:
         token, count, slot, source, snapshot, mark = read_span(spans, number)
@@ -198,17 +198,19 @@ def walk_chunks(
                 kept = tl.load(own + 3 * pitch + tl.minimum(left, CHUNK) - 1)
 
                 rounded = h.to(dtype)
-                U = _dot((_dot(rounded, k.T) * -key_reads).to(dtype), T.T, _dot(v.T, T.T))
-                result = _dot(U.to(dtype), scores.T, _dot(rounded, q.T) * query_reads)
+                U = exact_dot(
+                    (exact_dot(rounded, k.T) * -key_reads).to(dtype), T.T, exact_dot(v.T, T.T)
+                )
+                result = exact_dot(U.to(dtype), scores.T, exact_dot(rounded, q.T) * query_reads)
                 places = (
                     out + time * (HEADS * VALUE_DIM) + (j * (HEADS * VALUE_DIM) + rows[:, None])
                 )
                 tl.store(places, result, j < left)
                 if dtype == tl.float16:  # U could overflow, divided by a short key's length.
-                    h = _dot(U.to(dtype), (k * writes.T).to(dtype), h * kept)
+                    h = exact_dot(U.to(dtype), (k * writes.T).to(dtype), h * kept)
                 else:
-                    h = _dot((U * writes).to(dtype), k, h * kept)
+                    h = exact_dot((U * writes).to(dtype), k, h * kept)
             tl.store(state + tl.where(part == 0, snapshot, slot) * size + cells, h)
         index += tl.num_programs(1)
         if index < total:
-            number, _, total = _find(spans, count_of_spans, index, SHORT, 0)
+            number, _, total = find_chunk(spans, count_of_spans, index, SHORT, 0)

@@ -1,19 +1,23 @@
-"""Kimi Delta Attention, one token after another, with the state in registers."""
+"""Kimi Delta Attention: token by token with the state in registers, and prompts in chunks."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from vllm.api import KDAOp, StateLayout
+from vllm_kernels_triton.delta.kda_chunks import log_decays, solve_kda_chunks, walk_kda_chunks
 from vllm_kernels_triton.delta.steps import inverse_length
 from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
-from vllm_kernels_triton.state import NULL, read_span, request_lanes, softplus
+from vllm_kernels_triton.state import NULL, read_span, request_lanes
 
 _DIMS = 16, 32, 64, 128
-_DECODE_ROWS, _PROMPT_ROWS = 16, 8  # Of a state, for a program. Prompts need more programs.
+_SHORT = 8  # Beside prompts, requests of up to this many tokens go one token at a time.
+_PROMPT_LANES = 8  # Prompts that are walked at once.
+_STEP_ROWS = 16  # Of a state, for one program.
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["longest"])
 def _kda_steps(
     qkv: tl.tensor,
     a: tl.tensor,
@@ -24,6 +28,7 @@ def _kda_steps(
     spans: tl.tensor,
     span_count: tl.tensor,
     out: tl.tensor,
+    longest: tl.int32,
     QKV_STRIDE: tl.constexpr,
     A_STRIDE: tl.constexpr,
     B_STRIDE: tl.constexpr,
@@ -31,10 +36,9 @@ def _kda_steps(
     DIM: tl.constexpr,
     FLOOR: tl.constexpr,
     ROWS: tl.constexpr,
-    STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The grid is `ROWS` rows of a head's state, requests."""
+    """The grid is `ROWS` rows of a head's state, requests. It leaves out those past `longest`."""
     pdl_launch_dependents(PDL)
     pdl_wait(PDL)
     head = tl.program_id(0) // (DIM // ROWS)
@@ -45,22 +49,23 @@ def _kda_steps(
     rate, bias = tl.load(A + head), tl.load(dt_bias + columns)
     for number in range(tl.program_id(1), tl.load(span_count), tl.num_programs(1)):
         token, count, slot, source, snapshot, mark = read_span(spans, number)
-        begun = rows < tl.where(source == NULL, 0, HEADS * DIM)
-        h = tl.load(cells + source * size, begun, other=0)
-        for part in range(tl.where(snapshot == NULL, 1, 0), 2):
-            for done in tl.range(part * mark, tl.where(part == 0, mark, count), num_stages=STAGES):
-                time = token + done
-                q = tl.load(qkv + time * QKV_STRIDE + columns)
-                k = tl.load(qkv + time * QKV_STRIDE + HEADS * DIM + columns)
-                v = tl.load(qkv + time * QKV_STRIDE + 2 * HEADS * DIM + rows)
-                dt = tl.load(a + time * A_STRIDE + columns).to(tl.float32) + bias
-                beta = tl.sigmoid(tl.load(b + time * B_STRIDE + head).to(tl.float32))
-                q = q * (inverse_length(q)[:, None] * DIM**-0.5)
-                k = k * inverse_length(k)[:, None]
-                h *= tl.exp(FLOOR * tl.sigmoid(-rate * dt) if FLOOR else rate * softplus(dt))
-                h += beta * (v - tl.sum(h * k, 1, keep_dims=True)) * k
-                tl.store(out + time * (HEADS * DIM) + rows, tl.sum(h * q, 1, keep_dims=True))
-            tl.store(cells + tl.where(part == 0, snapshot, slot) * size, h)
+        if count <= longest:
+            begun = rows < tl.where(source == NULL, 0, HEADS * DIM)
+            h = tl.load(cells + source * size, begun, other=0)
+            for part in range(tl.where(snapshot == NULL, 1, 0), 2):
+                for done in range(part * mark, tl.where(part == 0, mark, count)):
+                    time = token + done
+                    q = tl.load(qkv + time * QKV_STRIDE + columns)
+                    k = tl.load(qkv + time * QKV_STRIDE + HEADS * DIM + columns)
+                    v = tl.load(qkv + time * QKV_STRIDE + 2 * HEADS * DIM + rows)
+                    dt = tl.load(a + time * A_STRIDE + columns).to(tl.float32) + bias
+                    beta = tl.sigmoid(tl.load(b + time * B_STRIDE + head).to(tl.float32))
+                    q = q * (inverse_length(q)[:, None] * DIM**-0.5)
+                    k = k * inverse_length(k)[:, None]
+                    h *= tl.exp(log_decays(dt, rate, FLOOR))
+                    h += beta * (v - tl.sum(h * k, 1, keep_dims=True)) * k
+                    tl.store(out + time * (HEADS * DIM) + rows, tl.sum(h * q, 1, keep_dims=True))
+                tl.store(cells + tl.where(part == 0, snapshot, slot) * size, h)
 
 
 class TritonKDA(TritonOp, KDAOp):
@@ -79,27 +84,32 @@ class TritonKDA(TritonOp, KDAOp):
         state: Tensor,
         layout: StateLayout,
     ) -> Tensor:
-        out, decodes = a.new_empty(a.shape), layout.shape.decode_only
-        rows = _DECODE_ROWS if decodes else _PROMPT_ROWS
-        _kda_steps[self.heads * self.dim // rows, request_lanes(layout)](
-            qkv,
-            a,
-            b,
-            A,
-            dt_bias,
-            state,
-            layout.device_spans,
-            layout.device_count,
-            out,
-            QKV_STRIDE=qkv.stride(0),
-            A_STRIDE=a.stride(0),
-            B_STRIDE=b.stride(0),
-            HEADS=self.heads,
-            DIM=self.dim,
-            FLOOR=self.floor or 0,
-            ROWS=rows,
-            STAGES=1 if decodes else 3,
-            num_warps=1,
-            **self.tuning.launch,
+        out, spans = a.new_empty(a.shape), (layout.device_spans, layout.device_count)
+        tokens, heads, dim = len(qkv), self.heads, self.dim
+        prompts = not (layout.shape.decode_only or layout.shape.verifying)
+        common = {"QKV_STRIDE": qkv.stride(0), "HEADS": heads, "DIM": dim} | self.tuning.launch
+        gates = {"A_STRIDE": a.stride(0), "B_STRIDE": b.stride(0), "FLOOR": self.floor or 0}
+        inputs, longest = (qkv, a, b, A, dt_bias), _SHORT if prompts else tokens
+        _kda_steps[heads * dim // _STEP_ROWS, request_lanes(layout)](
+            *inputs, state, *spans, out, longest, ROWS=_STEP_ROWS, num_warps=1, **gates, **common
+        )
+        if not prompts:
+            return out
+        wide = self.tuning.ptx and self.dtype.itemsize == 2  # Elsewhere registers would spill.
+        chunk, rows = (32, min(64, dim)) if wide else (16, 16)
+        solved = (
+            qkv.new_empty(tokens, heads, 2, chunk),
+            qkv.new_empty(tokens, heads, 3, dim),
+            qkv.new_empty(tokens, heads, dim, dtype=torch.float32),
+        )
+        common |= {"SHORT": _SHORT, "CHUNK": chunk}
+        lanes, levels = min(tokens, _PROMPT_LANES), chunk.bit_length() - 1
+        solve_kda_chunks[heads, triton.cdiv(tokens, chunk) + lanes](
+            *inputs, *spans, *solved, LEVELS=levels, num_stages=1, **gates, **common
+        )
+        stage = chunk * (3 * dim + rows + 2 * chunk) * self.dtype.itemsize
+        stages = max(1, min(3, self.tuning.shared_bytes // stage))
+        walk_kda_chunks[heads * dim // rows, lanes](
+            qkv, *solved, state, *spans, out, ROWS=rows, STAGES=stages, **common
         )
         return out

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vllm.api import Pages, SparseAttentionOp
 from vllm_kernels_triton.attention.tiles import INITIAL_MAX, LOG2_E
-from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
+from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait, warps_for
 from vllm_kernels_triton.sparse.pages import entry_numbers, seen_tokens
 
 _DIMS = 16, 32, 64, 128, 256, 512
@@ -223,7 +223,7 @@ class TritonSparseAttention(TritonOp, SparseAttentionOp):
             WINDOW=self.window,
             ROWS=rows,
             KEYS=keys,
-            num_warps=tiling.warps,
+            num_warps=max(tiling.warps, warps_for(rows * self.dim, per_thread=64)),
             num_stages=tiling.stages,
             **self.tuning.launch,
         )
