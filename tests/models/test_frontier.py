@@ -116,7 +116,7 @@ def test_drafts_with_its_own_last_layer(family, tmp_path):
     drafts = {"method": "mtp", "num_speculative_tokens": 2, "adaptive": False}
     with case_of(tmp_path, case.oracle).start(speculative_config=drafts) as llm:
         case.check(llm, PROMPTS[1:])
-        assert counts(llm)[0]
+        assert counts(llm)["drafts"]
 
 
 def fp8_blocks(weight):

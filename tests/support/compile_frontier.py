@@ -41,4 +41,4 @@ def launch_frontier(bind, dtype=torch.bfloat16):
         bind(api.SoftplusRouteOp(4096, routing, dtype, hashed))(block, block, guide, ints, ints)
     for decode_only in True, False:
         layout = api.StateLayout(api.StepShape(16, decode_only), ints.numpy(), ints, ints)
-        bind(api.KDAOp(32, 128, None, dtype))(x, block, x, floats, floats, floats, layout)
+        bind(api.KDAOp(32, 128, -5.0, dtype))(x, block, x, floats, floats, floats, layout)

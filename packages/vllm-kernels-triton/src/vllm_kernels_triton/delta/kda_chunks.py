@@ -19,7 +19,7 @@ _LEAST_LOG = tl.constexpr(-1e4)  # Of a decay. float16 holds it.
 
 @triton.jit
 def log_decays(dt: tl.tensor, rate: tl.tensor, FLOOR: tl.constexpr) -> tl.tensor:
-    return FLOOR * tl.sigmoid(-rate * dt) if FLOOR else rate * softplus(dt)
+    return FLOOR * tl.sigmoid(-rate * dt) if FLOOR < 0 else rate * softplus(dt)
 
 
 @triton.jit

@@ -88,7 +88,7 @@ class TritonIndex(TritonOp, IndexOp):
         stages = self.tuning.shared_bytes // (2 * keys * self.dim * self.dtype.itemsize)
         for first in range(0, tokens, step):
             count = min(step, tokens - first)
-            shares = triton.cdiv(_PROGRAMS_PER_SM * self.tuning.sms, count)
+            shares = max(1, _PROGRAMS_PER_SM * self.tuning.sms // count)
             _score_entries[count, min(shares, triton.cdiv(most, 4 * keys))](
                 *pages[:5],
                 queries.contiguous(),

@@ -37,7 +37,7 @@ def _copy(
 ) -> None:
     features = tl.arange(0, WIDTH)
     x = tl.load(source + features, features < SIZE)
-    if LIMIT:
+    if LIMIT > 0:
         x = tl.clamp(x.to(tl.float32), -LIMIT, LIMIT)
     tl.store(target + features, x.to(target.dtype.element_ty), features < SIZE)
 
