@@ -20,6 +20,7 @@ AUDIENCES = (
     "parsers",
     "engine",
     "serving",
+    "training",
 )
 HTTP_LIBRARIES = {"aiohttp", "fastapi", "prometheus_client", "starlette", "uvicorn", "zmq"}
 RUN = "def run(self, a: Sizes, b=1) -> int: ..."

@@ -1,17 +1,17 @@
 """Idefics3 and SmolVLM: SigLIP reads an image's tiles, and then the whole of it, made small."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import product
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vllm.api import (
     Batch,
     CheckpointError,
     Expansion,
     ImageProcessor,
-    LayerNorm,
     Linear,
     VisionLM,
     VLLMValidationError,
@@ -19,9 +19,10 @@ from vllm.api import (
 )
 from vllm_models.llama import Llama
 from vllm_models.text_half import text_config
-from vllm_models.vision import ClipLayer, PatchEmbedding
+from vllm_models.vision import Siglip, encode_text, squares
 
 _AROUND, _TILE = "<fake_token_around_image>", "<image>"
+_LANCZOS = 1
 _MAX_EDGE = 4096  # Transformers' processor goes no further.
 
 
@@ -29,6 +30,7 @@ class TileProcessor(ImageProcessor):
     """Scales an image's long side, and stretches it to whole tiles."""
 
     options = ("size", "do_image_splitting")
+    batch_values = 32 * 512 * 512 * 3
 
     def __init__(self, config: Any, settings: Mapping[str, Any]) -> None:
         halves = [0.5] * 3
@@ -59,29 +61,34 @@ class TileProcessor(ImageProcessor):
         return self._tokens * (across**2 + (across > 1))
 
     def expand(self, image: Any, tokenizer: Any) -> Expansion:
-        import PIL.Image
-        from transformers import Idefics3ImageProcessorPil
-
-        if tokenizer is None:
-            message = "This model's images need a tokenizer. Unset skip_tokenizer_init."
-            raise VLLMValidationError(message, parameter="multi_modal_data")
-        cut = Idefics3ImageProcessorPil(
-            size={"longest_edge": self._edge},
-            max_image_size={"longest_edge": self._side},
-            do_image_splitting=self._splits,
-            resample=self.settings.get("resample", PIL.Image.Resampling.LANCZOS),
-            do_rescale=False,
-            do_normalize=False,
-            do_pad=False,
-        )([[image]], return_row_col_info=True)
-        text, ids = _layout(cut["rows"][0][0], cut["cols"][0][0]), []
-        for token in tokenizer.encode(text, add_special_tokens=False):
+        side, resample = self._side, self.settings.get("resample", _LANCZOS)
+        size = _with_long_side(image.size, self._edge, lambda short: max(1, short + short % 2))
+        image = image.resize(size, resample)
+        columns = rows = 0
+        if self._splits:
+            long = -(-max(size) // side) * side
+            size = _with_long_side(size, long, lambda short: max(1, -(-short // side)) * side)
+            image = image.resize(size, resample)
+            columns, rows = (each // side if long > side else 0 for each in size)
+        corners = product(range(0, rows * side, side), range(0, columns * side, side))
+        tiles = [image.crop((left, top, left + side, top + side)) for top, left in corners]
+        tiles.append(image.resize((side, side), resample))
+        ids = []
+        for token in encode_text(tokenizer, _layout(rows, columns)):
             ids += [token] * (self._tokens if token == self.token_id else 1)
-        tiles = [PIL.Image.fromarray(each.transpose(1, 2, 0)) for each in cut["pixel_values"][0]]
         if ids.count(self.token_id) != len(tiles) * self._tokens:
             message = f"The tokenizer's {_TILE} isn't the model's token {self.token_id}."
             raise VLLMValidationError(message, parameter="multi_modal_data")
         return Expansion(ids, tiles)
+
+
+def _with_long_side(
+    size: tuple[int, int], long: int, round_short: Callable[[int], int]
+) -> tuple[int, int]:
+    aspect = size[0] / size[1]
+    if aspect >= 1:
+        return long, round_short(int(long / aspect))
+    return round_short(int(long * aspect)), long
 
 
 def _layout(rows: int, columns: int) -> str:
@@ -94,35 +101,20 @@ def _layout(rows: int, columns: int) -> str:
     return "\n".join([*lines, "", whole]) if lines else whole
 
 
-class Siglip(nn.Module):
+class BucketedSiglip(Siglip):
+    """It looks positions up by fractions of a side, where rounding may slip by one."""
+
     def __init__(self, config: Any) -> None:
-        super().__init__()
-        size, self.across = config.hidden_size, config.image_size // config.patch_size
-        self.embeddings: Any = nn.Module()
-        self.embeddings.patch_embedding = PatchEmbedding(size, config.patch_size, bias=True)
-        self.embeddings.position_embedding = nn.Embedding(self.across**2, size)
-        self.encoder: Any = nn.Module()
-        self.encoder.layers = nn.ModuleList(
-            ClipLayer(config) for _ in range(config.num_hidden_layers)
-        )
-        self.post_layernorm = LayerNorm(size, config.layer_norm_eps)
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        """To [tiles, rows, columns, features]. Pixels beyond the last whole patch are left out."""
-        embed, across = self.embeddings.patch_embedding, self.across
-        side, positions = across * embed.patch, self._positions().to(pixels.device)
-        x = embed(pixels[:, :side, :side]) + self.embeddings.position_embedding(positions)
-        x, residual = x.flatten(0, 1), None
-        for layer in self.encoder.layers:
-            x, residual = layer(x, residual, across**2)
-        return self.post_layernorm(x, residual)[0].unflatten(0, (-1, across, across))
-
-    def _positions(self) -> Tensor:
-        """The model looks them up by fractions of a side, where rounding may slip by one."""
+        super().__init__(config)
         step = 1 / self.across
-        fractions = torch.arange(self.across) * torch.tensor(float(self.across)).reciprocal()
-        places = torch.bucketize(fractions, torch.arange(step, 1, step), right=True)
-        return (places[:, None] * self.across + places).flatten()
+        with torch.device("cpu"):
+            fractions = torch.arange(self.across) * torch.tensor(float(self.across)).reciprocal()
+            places = torch.bucketize(fractions, torch.arange(step, 1, step), right=True)
+        rows = (places[:, None] * self.across + places).flatten()
+        self._rows = rows.to(self.embeddings.position_embedding.weight.device)
+
+    def positions(self) -> Tensor:
+        return super().positions()[self._rows]
 
 
 class Idefics3(VisionLM):
@@ -143,14 +135,13 @@ class Idefics3(VisionLM):
             raise CheckpointError(
                 f"Idefics3 needs llama for its text, and config.json has {text.model_type}."
             )
-        self.language_model, self.vision_model = Llama(text), Siglip(vision)
+        self.language_model, self.vision_model = Llama(text), BucketedSiglip(vision)
         self.connector = Linear(vision.hidden_size * self._merged**2, text.hidden_size)
 
     def encode(self, pixels: Tensor) -> Tensor:
         """A token is a square of patches."""
-        grid, side = self.vision_model(pixels), self._merged
-        squares = grid.unflatten(2, (-1, side)).unflatten(1, (-1, side)).transpose(2, 3)
-        return self.connector(squares.flatten(3).flatten(0, 2)).unflatten(0, (len(pixels), -1))
+        tokens = squares(self.vision_model(pixels), self._merged).flatten(1)
+        return self.connector(tokens).unflatten(0, (len(pixels), -1))
 
     def forward(self, batch: Batch) -> Tensor:
         return self.language_model(batch)

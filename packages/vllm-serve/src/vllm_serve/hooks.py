@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 
 @hookimpl
 def vllm_routes(service: Service) -> list[APIRouter]:
-    from vllm_serve import page
-    from vllm_serve.dialects import messages, responses
+    from vllm_serve import page, training_routes
+    from vllm_serve.dialects import audio, messages, responses
 
-    return [plugin.routes(service) for plugin in (responses, messages, page)]
+    plugins = responses, messages, audio, page, training_routes
+    return [plugin.routes(service) for plugin in plugins]

@@ -11,7 +11,7 @@ from vllm.config.options import ignored, unsupported
 class UpstreamArgs:
     # Refused, unless they ask for nothing.
     cpu_offload_gb: float = unsupported(0, "weight offloading")
-    logprobs_mode: str = unsupported("raw_logprobs", "logprobs but the raw ones")
+    return_sampling_mask: bool = unsupported(False, "record of the tokens that filters left")
     image_input_type: str | None = unsupported(None, "input of pixel values or image features")
     image_token_id: int | None = unsupported(None, "input of pixel values or image features")
     image_input_shape: str | None = unsupported(None, "input of pixel values or image features")

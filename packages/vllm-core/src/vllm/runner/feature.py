@@ -25,6 +25,7 @@ class Step:
     # A feature that changes which kernels run names itself, and the step uses that one's graphs.
     variant: "RunnerFeature | None" = None
     replayable: bool = True
+    shape: StepShape = field(init=False)  # With its padding. It is set by the time of `stage`.
     samples: bool = True  # If not, no logits are computed.
     all_tokens: bool = False  # Whether the model must return every token's hidden state.
     draft_tokens: Callable[[], dict[int, list[int]]] = dict  # As `Executor.draft_tokens`.
@@ -56,7 +57,13 @@ class RunnerFeature:
         return ()
 
     def capture(self, runner: "Runner", shapes: Sequence[StepShape]) -> None:
-        """Capture graphs of its own. `shapes` are those that the model has graphs for, if any."""
+        """Capture graphs of its own. `shapes` are those that the model has graphs for, if any.
+
+        It is called again on waking, if the platform has dropped its graphs.
+        """
+
+    def forget(self) -> None:
+        """Between steps: drop any results kept for reuse. The weights have changed, or sleep."""
 
     # In each step, in this order.
 
