@@ -16,7 +16,7 @@ from support.gpu import (
 from vllm.api import ActivatedLinearOp, ActivationOp, ExpertsOp, LinearOp, RouteOp, Routing
 from vllm_kernels_cuda.hopper.experts import HopperExperts
 from vllm_kernels_triton.activation import TritonActivation
-from vllm_kernels_triton.experts import TritonExperts, TritonRoute, route
+from vllm_kernels_triton.experts import TritonExperts, TritonRoute
 
 HALF = HALVES[0]
 _GROUPED = {"experts": 60, "top_k": 6, "groups": 6, "top_groups": 3, "scale": 2.5}
@@ -32,7 +32,7 @@ ROUTINGS = {
     [("softmax", 2100, 20), ("groups", 100, 20), ("biased groups", 300, 0)],
 )
 def test_route(name, size, few_tokens, monkeypatch):
-    monkeypatch.setattr(route, "_FEW_TOKENS", few_tokens)
+    monkeypatch.setattr(TritonRoute, "_few_tokens", few_tokens)
     routing = ROUTINGS[name]
     op, x = RouteOp(size, routing, HALF), randn(19, size, dtype=HALF)
     weight = randn(routing.experts, size, dtype=HALF, scale=size**-0.5)

@@ -16,6 +16,7 @@ import triton
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
+from support.compile_frontier import launch_frontier
 from support.gpu import Interpreted
 from vllm import api
 from vllm.ops.base import OpBinder
@@ -262,6 +263,8 @@ def build(name, once):
     launch_lora(platform)
     launch_state(platform)
     launch_dual_chunk(platform)
+    if name != "cuda:86":
+        launch_frontier(binder(platform))
     if name not in ("cuda:86", "cuda:90"):  # Tests on an H100 run these.
         launch_quantized_extras(platform)
         launch_8_bit_cache(platform)

@@ -9,7 +9,7 @@ from pathlib import Path
 import transformers
 
 import vllm_models
-from support import papers
+from support import frontier, papers
 from support.checkpoints import FAMILIES, checkpoint
 from vllm import ModelRegistry
 from vllm.plugins.kinds import MODELS
@@ -37,6 +37,9 @@ def oracles():
         if architecture in MODELS:  # Its class may hand a checkpoint on to another.
             (architecture,) = MODELS.load(architecture).translate_config(values)["architectures"]
             found[MODELS.claim(architecture).target][oracle] = None
+    for family in frontier.FRONTIER:
+        values = json.loads(Path(frontier.checkpoint(family), "config.json").read_text())
+        found[MODELS.claim(values["architectures"][0]).target]["Transformers"] = None
     return found
 
 

@@ -9,6 +9,7 @@ from vllm_kernels_triton.launch import TritonOp, pdl_launch_dependents, pdl_wait
 
 _BLOCK = tl.constexpr(2048)
 _SWIGLU_LIMIT = tl.constexpr(7.0)
+_SILU_LIMIT = tl.constexpr(10.0)
 
 
 @triton.jit
@@ -28,6 +29,9 @@ def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     elif NAME == "clamped_swiglu":
         x = tl.minimum(x, _SWIGLU_LIMIT, tl.PropagateNan.ALL)
         x *= tl.sigmoid(1.702 * x)
+    elif NAME == "limited_swiglu":
+        x = tl.minimum(x, _SILU_LIMIT, tl.PropagateNan.ALL)
+        x *= tl.sigmoid(x)
     return x
 
 
@@ -36,6 +40,8 @@ def multiplier(up: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     """What a gated activation multiplies `activate(gate)` by."""
     if NAME == "clamped_swiglu":
         up = tl.clamp(up.to(tl.float32), -_SWIGLU_LIMIT, _SWIGLU_LIMIT, tl.PropagateNan.ALL) + 1
+    elif NAME == "limited_swiglu":
+        up = tl.clamp(up.to(tl.float32), -_SILU_LIMIT, _SILU_LIMIT, tl.PropagateNan.ALL)
     return up
 
 
@@ -62,8 +68,8 @@ def _activation(
 
 class TritonActivation(TritonOp, ActivationOp):
     def refusal(self) -> str | None:
-        known = self.name in ("silu", "relu", "gelu", "gelu_tanh", "relu2", "clamped_swiglu")
-        return None if known else f"it has no {self.name}"
+        known = "silu", "relu", "gelu", "gelu_tanh", "relu2", "clamped_swiglu", "limited_swiglu"
+        return None if self.name in known else f"it has no {self.name}"
 
     def __call__(self, x: Tensor) -> Tensor:
         size = x.shape[1] // (1 + self.gated)

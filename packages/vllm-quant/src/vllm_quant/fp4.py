@@ -33,13 +33,16 @@ def mxfp4(
     shapes: dict[str, tuple[int, ...]] = {weight: (module.outputs, module.inputs // 2)}
     if len(present(module, weight).get(weight, ())) == 3:
         shapes[weight] = *by_group, MX_GROUP // 2
-    require_type(module, weight, torch.uint8)
+    require_type(module, weight, torch.uint8, torch.int8)
     require_type(module, scales, torch.uint8, torch.float8_e8m0fnu)
 
     def convert(stored: dict[str, Tensor]) -> dict[str, Tensor]:
         # These are float32's own exponents. 255, which is NaN, becomes infinite and is refused.
         powers = (stored[scales].view(torch.uint8).int() << 23).view(torch.float32)
-        return {"weight": stored[weight].flatten(1), **scheme.scale_tensors(powers)}
+        return {
+            "weight": stored[weight].view(torch.uint8).flatten(1),
+            **scheme.scale_tensors(powers),
+        }
 
     return StoredWeight(scheme, shapes | {scales: by_group}, convert, axes={weight: (0, 1)})
 

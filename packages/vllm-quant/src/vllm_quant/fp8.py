@@ -10,6 +10,7 @@ from vllm.api import (
     StoredModule,
     StoredWeight,
 )
+from vllm_quant.fp4 import mxfp4
 from vllm_quant.groups import Groups
 from vllm_quant.settings import SavedMethod, is_quantizable
 from vllm_quant.stored import (
@@ -47,11 +48,14 @@ class SavedFp8(SavedMethod):
         self._static = scaling == "static"
         blocks = "weight_block_size"
         self._block = settings.block(blocks) if blocks in settings else None
+        self._fp4_experts = getattr(config.hf_config, "expert_dtype", None) == "fp4"
 
     def weight(self, module: StoredModule) -> StoredWeight | None:
         kind = "weight_scale_inv" if present(module, "weight_scale_inv") else "weight_scale"
         if not self.is_quantized(module, kind):
             return None
+        if self._fp4_experts and "experts" in module.name.split("."):  # As DeepSeek V4 has them.
+            return mxfp4(module, "weight", kind)
         return saved_fp8(module, kind, self._static, self._block)
 
 

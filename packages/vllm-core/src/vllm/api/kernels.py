@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from vllm.ops.base import OpBinder as OpBinder
     from vllm.ops.delta import DeltaRuleOp as DeltaRuleOp
     from vllm.ops.delta import DeltaRuleWeights as DeltaRuleWeights
+    from vllm.ops.delta import KDAOp as KDAOp
     from vllm.ops.dense import ActivatedLinearOp as ActivatedLinearOp
     from vllm.ops.dense import ActivationOp as ActivationOp
     from vllm.ops.dense import GatherOp as GatherOp
@@ -26,9 +27,14 @@ if TYPE_CHECKING:
     from vllm.ops.experts import ExpertsOp as ExpertsOp
     from vllm.ops.experts import RouteOp as RouteOp
     from vllm.ops.experts import Routing as Routing
+    from vllm.ops.experts import SoftplusRouteOp as SoftplusRouteOp
     from vllm.ops.gates import GatedNormOp as GatedNormOp
     from vllm.ops.gates import SigmoidGateOp as SigmoidGateOp
     from vllm.ops.gates import SplitGatesOp as SplitGatesOp
+    from vllm.ops.heads import HeadNormOp as HeadNormOp
+    from vllm.ops.hyper import HyperGateOp as HyperGateOp
+    from vllm.ops.hyper import HyperJoinOp as HyperJoinOp
+    from vllm.ops.hyper import HyperMixOp as HyperMixOp
     from vllm.ops.lora import LORA_TILE as LORA_TILE
     from vllm.ops.lora import LoraOp as LoraOp
     from vllm.ops.lora import LoraRouting as LoraRouting
@@ -48,6 +54,11 @@ if TYPE_CHECKING:
     from vllm.ops.sampling import PenaltyOp as PenaltyOp
     from vllm.ops.sampling import SampleOp as SampleOp
     from vllm.ops.scheme import QuantScheme as QuantScheme
+    from vllm.ops.sparse import IndexOp as IndexOp
+    from vllm.ops.sparse import Pages as Pages
+    from vllm.ops.sparse import PoolOp as PoolOp
+    from vllm.ops.sparse import SparseAttentionOp as SparseAttentionOp
+    from vllm.ops.sparse import StoreOp as StoreOp
     from vllm.ops.ssd import SSDOp as SSDOp
     from vllm.ops.ssd import SSDWeights as SSDWeights
     from vllm.ops.state import ConvolutionOp as ConvolutionOp

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vllm.ops.base import Op
 
-_SWIGLU_LIMIT = 7.0
+_SWIGLU_LIMIT, _SILU_LIMIT = 7.0, 10.0
 
 
 def _quick_gelu(x: Tensor) -> Tensor:
@@ -26,6 +26,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "quick_gelu": _quick_gelu,
     "relu2": lambda x: F.relu(x).square_(),
     "clamped_swiglu": lambda x: _quick_gelu(x.clamp(max=_SWIGLU_LIMIT)),
+    "limited_swiglu": lambda x: F.silu(x.clamp(max=_SILU_LIMIT)),
 }
 
 
@@ -123,6 +124,7 @@ class ActivationOp(Op):
     """`f(x)`; or, if gated, `f` of the first half of each row times its second half.
 
     "clamped_swiglu" first clamps that second half to [-7, 7], and adds one to it.
+    "limited_swiglu" clamps it to [-10, 10].
     """
 
     name: str  # A key of ACTIVATIONS.
@@ -135,6 +137,8 @@ class ActivationOp(Op):
         gate, up = x.chunk(2, dim=-1)
         if self.name == "clamped_swiglu":
             up = up.clamp(-_SWIGLU_LIMIT, _SWIGLU_LIMIT) + 1
+        elif self.name == "limited_swiglu":
+            up = up.clamp(-_SILU_LIMIT, _SILU_LIMIT)
         return ACTIVATIONS[self.name](gate) * up
 
 

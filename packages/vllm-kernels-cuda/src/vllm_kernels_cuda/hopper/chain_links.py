@@ -15,7 +15,7 @@ MAILBOX = 2**16  # In 16-bit words.
 UNIT = 8  # Rows of the weights that stay together.
 LINK = struct.Struct("19q10i2hf")
 _IN_FLIGHT = 2  # In full stages. More would delay the workers' own loads.
-ACTIVATIONS = "", "silu", "relu", "gelu", "gelu_tanh", "relu2", "clamped_swiglu"
+ACTIVATIONS = "", "silu", "relu", "gelu", "gelu_tanh", "relu2", "clamped_swiglu", "limited_swiglu"
 
 
 class Matrix(NamedTuple):
