@@ -14,7 +14,7 @@ from typing import cast
 
 SLOW_SECONDS = 0.005  # A mask that takes longer is a slow one.
 _MIN_THREADS, _MAX_THREADS = 3, 12
-_LOCKED_SECONDS = 25e-6  # Of a task, about how much holds the interpreter's lock.
+_LOCKED_SECONDS = 40e-6  # About how long a task holds the interpreter's lock, or hands it on.
 _IDLE_SECONDS = 2.0  # A thread with no work for this long ends.
 _NICENESS = 10  # Of slow work, which then gets a tenth of a core that the model wants too.
 _SLOW_FROM, _MAX_OVERRUNS, _DECAY = 1.5, 3, 0.9  # So a lone slow mask changes no task's pool.
