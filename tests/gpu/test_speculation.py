@@ -2,10 +2,11 @@
 
 import pytest
 
-from support.checkpoints import random_prompts, save_checkpoint
+from support.checkpoints import checkpoint, random_prompts, save_checkpoint
 from support.engines import greedy
 from support.gpu import needs_gpu
-from support.oracle import oracle
+from support.mtp import MTP, with_head
+from support.oracle import Oracle, oracle
 from support.speculation import FEW, METHODS, counts, speculation, target
 from vllm import LLM, SamplingParams
 
@@ -35,3 +36,16 @@ def test_a_model_with_wide_heads_that_drafts_for_itself(tmp_path):
             for output in llm.generate(prompts, greedy(80, logprobs=1)):
                 oracle(folder).check(output, 0.25)
         assert counts(llm)["accepted_tokens"] > 0.8 * counts(llm)["draft_tokens"]
+
+
+@pytest.mark.parametrize("family", ["deepseek-v3", "glm4-moe", "qwen3.5"])
+def test_multi_token_prediction(family, tmp_path):
+    """In float32, where no router's choice flips. Rejections roll Qwen3.5's state back."""
+    with_head(family, tmp_path)
+    params = SamplingParams(seed=0, temperature=2, max_tokens=40, logprobs=1, ignore_eos=True)
+    settings = SETTINGS | {"dtype": "float32", "max_model_len": 256}
+    with LLM(str(tmp_path), speculative_config=MTP, **settings) as llm:
+        outputs = llm.generate(PROMPTS, params)
+        assert 0 < counts(llm)["accepted_tokens"] < counts(llm)["draft_tokens"]
+    for output in outputs:
+        Oracle(checkpoint(family), 256).check(output, 0.02, greedy=False)
