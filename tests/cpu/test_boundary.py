@@ -54,7 +54,7 @@ def calls(platform):
     def stack(*arguments):
         return packed(*arguments)[None], *[None] * 6
 
-    def attend(cache, scales):
+    def attend(cache, scales, rope_rows=None):
         return [
             halves(3, 16),
             halves(3, 32),
@@ -78,6 +78,7 @@ def calls(platform):
             False,
             False,
             True,
+            rope_rows,
         ]
 
     def add_lora(x, lookup):
@@ -163,6 +164,7 @@ def calls(platform):
             *(*spans, 0.0, 9.0),
         ],
         "attend": attend(halves(3, 1, 16, 32), None),
+        "attend rows": attend(halves(3, 1, 16, 32), None, ints(19, 0, 4)),
         "attend fp8": attend(halves(3, 1, 16, 32).to(torch.float8_e4m3fn), ones),
         "penalize": [logits, ints(1), torch.ones(3, 40).int(), ints(2), torch.ones(1, 3)],
         "mask": [logits, ints(1), ints([5, 5])],
@@ -196,6 +198,7 @@ def calls(platform):
         ),
         ("linear integers", (2, 1), torch.ones(1, 1, 3, 64), ValueError, "The scales must be"),
         ("linear integers", (2, 2), ints([48] * 48), IndexError, "A column .* below 48, got 48"),
+        ("attend rows", 22, ints(0, 20, 4), IndexError, "A row of RoPE .* below 20, got 20"),
         ("attend fp8", 8, None, ValueError, "must have scales"),
         ("gather", 2, ints(0, 70), IndexError, "below 70, got 70"),
         ("gather", 2, ints(0, -1), IndexError, "got -1"),

@@ -132,7 +132,7 @@ def test_damaged_messages(runs):
         messages = fuzzing.damaged_value(rng, good)
         with suppress(VLLMValidationError):
             multi_modal_data(read := read_messages(messages))
-            turns = with_content_as([as_turn(message) for message in read], False, "")
+            turns = with_content_as([as_turn(message) for message in read], False, {})
             assert all(isinstance(turn["content"], str) for turn in turns)
 
 

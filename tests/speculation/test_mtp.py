@@ -1,6 +1,5 @@
 """A checkpoint's own layer drafts as the papers say, built here from Transformers' parts."""
 
-
 import pytest
 
 from support.checkpoints import (

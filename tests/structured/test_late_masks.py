@@ -215,6 +215,17 @@ def test_the_odd_slow_mask_is_waited_for(gate, monkeypatch):
         assert llm.llm_engine.step()[0].finished
 
 
+def test_a_step_waits_while_masks_keep_coming(gate, monkeypatch):
+    monkeypatch.setattr(masks, "_SECONDS_EACH", TIMEOUT)
+    monkeypatch.setattr(masks, "GRACE_SECONDS", TIMEOUT)
+    monkeypatch.setattr(masks, "_MAX_PATIENCE_SECONDS", -TIMEOUT)  # So the step is overdue.
+    with toy_engine() as llm:
+        llm.llm_engine.add_request("stuck", "a", under("stuck", 1, n=2))
+        for delay in 0.1, 0.2:
+            threading.Timer(delay, lambda: gate.stopped.get(timeout=TIMEOUT).set()).start()
+        assert llm.llm_engine.step()[0].finished
+
+
 def test_a_late_mask_that_fails_ends_its_request_alone(gate):
     with toy_engine(**OVERLAP) as llm:
         engine, outputs = llm.llm_engine, {}

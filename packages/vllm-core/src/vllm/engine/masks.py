@@ -25,6 +25,7 @@ GRACE_SECONDS = 0.002  # How long the device may be left idle for a step's masks
 # For the odd slow mask it may idle longer: this share of the time, saved up to so many seconds.
 _PATIENCE_SHARE, _MAX_PATIENCE_SECONDS = 0.05, 0.02
 IDLE_SECONDS = 0.005  # With nothing to run, the longest wait for a mask before the caller's turn.
+_SECONDS_EACH = 0.0002  # And for each of a step's masks, this long, as long as they keep coming.
 BLAMELESS_SECONDS = GRACE_SECONDS  # A late mask that cost less was held up by something else.
 _MIN_BATCH = 8  # Fewer sequences do as well with a thread each.
 _BLOCKED_SECONDS = 0.0002  # A longer wait for a result shows that the device was still at work.
@@ -240,9 +241,17 @@ class Constraints:
         """Returns the ids of those that are late."""
         if not self.wait_for_masks:
             self._workers.wait(sequences, deadline - time.perf_counter())
+            self._wait_for_queue(sequences, deadline + _SECONDS_EACH * len(sequences))
         if needed := [each for each in sequences if self.wait_for_masks or not each.may_be_late]:
             self._workers.wait(needed, math.inf)
         return {sequence.id for sequence in sequences if sequence.busy}
+
+    def _wait_for_queue(self, sequences: list[_MaskTask], deadline: float) -> None:
+        """Quick masks may be late by their number alone. To drop them would only make more work."""
+        count = math.inf
+        while 0 < len(busy := [each for each in sequences if each.busy]) < count:
+            count = len(busy)
+            self._workers.wait(busy, min(GRACE_SECONDS, deadline - time.perf_counter()))
 
     def _fail(self, sequence: _MaskTask) -> EngineOutput:
         self._scheduler.abort(sequence.id)

@@ -75,7 +75,7 @@ class Template(NamedTuple):
 
         try:
             [prompt], _ = render_jinja_template(
-                [with_content_as(outline.messages, self.as_parts, "")],
+                [with_content_as(outline.messages, self.as_parts, {})],
                 tools=list(outline.tools) or None,
                 documents=list(outline.documents) or None,
                 chat_template=self.text,

@@ -87,6 +87,11 @@ class TrainedFrontEnd(FrontEnd, ABC):
             self._asleep = False
             await self._fail_if_stuck()
 
+    @property
+    def refuses_for_sleep(self) -> bool:
+        """Known without asking the engine, which may be busy with a transfer, or dead."""
+        return self._asleep
+
     async def is_sleeping(self) -> bool:
         """Until both are back."""
         self._listen()

@@ -135,7 +135,7 @@ def operation_routes(service: Service, options: ServerOptions) -> APIRouter:
     @router.get("/metrics/", include_in_schema=False)
     async def metrics(request: Request) -> Response:
         prometheus: Prometheus = request.app.state.prometheus
-        prometheus.asleep = await engine.is_sleeping()
+        prometheus.asleep = engine.refuses_for_sleep
         return Response(prometheus.render(), media_type=CONTENT_TYPE_LATEST)
 
     service.public_paths.add("/metrics/")
