@@ -106,8 +106,10 @@ def test_the_structured_output_benchmark(request, tmp_path):
     command = [sys.executable, script, "--model", checkpoint(), *flags.split()]
     subprocess.run(command, cwd=tmp_path, check=True)
     report = json.loads((tmp_path / "out").read_text())
-    assert report["none"]["rate"] == pytest.approx(8 * 24 / report["none"]["runs"][0])
-    assert report["records"]["mask_ms"]["mean"] > 0
+    for way in report["generate"], report["step"]:
+        assert way["none"]["rate"] == pytest.approx(8 * 24 / way["none"]["runs"][0])
+        share = way["records"]["rate"] / way["none"]["rate"]
+        assert way["records"]["cost"] == pytest.approx(1 - share)
 
 
 def test_a_kernel_that_starts_early_is_not_charged_for_waiting():

@@ -76,7 +76,6 @@ def test_the_decoder_computes_only_the_last_block(family, arguments):
         assert fetched(decode, *prefilled(prefill, 96), family) == 80
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "ranks", "hit"),
     [

@@ -42,7 +42,6 @@ class TestWindowsBesideFullAttention(OnFamily):
     family = "gemma2"
 
 
-@pytest.mark.slow
 class TestOnlyWindows(ConnectorSuite):
     arguments = OFFLOAD
     config = WINDOWED
@@ -61,25 +60,22 @@ class TestStateBesideAttention(OnFamily):
     family = "jamba"
 
 
-@pytest.mark.slow
 class TestOnlyState(OnFamily):
     family = "mamba"
     arguments = OFFLOAD | {"num_gpu_blocks_override": 6, "max_num_seqs": 1}
 
 
-@pytest.mark.slow
 class TestDraftTokens(OnFamily):
     family = "llama"
     arguments = OFFLOAD | {"spec_method": "ngram", "spec_tokens": 2}
 
 
-@pytest.mark.slow
 class TestPipelineWhoseStagesKeepDifferentThings(OnFamily):
     family = "jamba"
     arguments = OFFLOAD | {"pipeline_parallel_size": 2}
 
 
-@pytest.mark.parametrize("family", ["gemma2", pytest.param("jamba", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["gemma2", "jamba"])
 def test_answers_hold_when_every_tier_is_too_small(family, tmp_path):
     rng, stems = random.Random(0), random_prompts(*[110] * 6)
     tiers = {"kv_offloading_size": 2e-4, "kv_offloading_disk_size": 4e-4}

@@ -150,7 +150,6 @@ def test_the_loss_of_a_machine_ends_the_other(fleet):
     wait_for(lambda: all(map(has_ended, processes)))
 
 
-@pytest.mark.slow
 def test_machines_whose_flags_differ_both_say_so():
     with socket.create_server(("127.0.0.1", 0)) as free:
         flags = [checkpoint(), "-tp", 2, "--nnodes", 2, "--master-port", free.getsockname()[1]]

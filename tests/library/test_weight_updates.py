@@ -222,7 +222,6 @@ dist.destroy_process_group()
 """
 
 
-@pytest.mark.slow
 def test_ranks_of_an_external_launcher_sample_alike(old, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from support.checkpoints import edit_json, edit_tensors
 from support.frontier import FRONTIER, checkpoint, save_checkpoint
 from support.gpu import REAL, Interpreted
+from support.interpreter import speed_up
 from support.ranks import in_threads
 from support.reloading import answer, reloadable
 from support.speculation import counts
@@ -50,7 +51,7 @@ def test_batched_in_chunks_and_on_prefix_hits(family):
 
 
 @pytest.mark.parametrize("family", ["glm-5", "glm-5-next", "qwen4-exp", "deepseek-v4"])
-@pytest.mark.parametrize("way", ["tensor", pytest.param("pipeline", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("way", ["tensor", "pipeline"])
 def test_on_two_ranks(family, way, monkeypatch, caplog):
     in_threads(monkeypatch)
     case = shared_case(family)
@@ -103,7 +104,7 @@ def test_deepseek_v4_under_its_published_names(tmp_path):
         case.check(llm, PROMPTS[1:2])
 
 
-@pytest.mark.parametrize("family", [pytest.param("deepseek-v3.2", marks=pytest.mark.slow), "glm-5"])
+@pytest.mark.parametrize("family", ["deepseek-v3.2", "glm-5"])
 def test_drafts_with_its_own_last_layer(family, tmp_path):
     case = shared_case(family)
     count = case.oracle.model.config.num_hidden_layers
@@ -159,7 +160,6 @@ def test_deepseek_v4_in_fp8_with_fp4_experts(tmp_path):
     assert (found - expected[range(len(tokens)), tokens]).abs().median() < 0.1
 
 
-@pytest.mark.slow
 class TestFamily(ModelSuite):
     lora_excluded = ModelSuite.lora_excluded + r"|o_[ab]_proj$"
     int8_tolerance = 0.2  # Rounding changes some of the few keys that are chosen.
@@ -190,6 +190,7 @@ class TestFamily(ModelSuite):
 def test_on_the_gpus_kernels_in_the_interpreter(family, monkeypatch):
     monkeypatch.setattr(PLATFORMS, "_claims", dict(PLATFORMS._claims))
     PLATFORMS.register("interpreted", Interpreted)
+    speed_up(monkeypatch)
     case = shared_case(family)
     settings = {"max_num_batched_tokens": 32, "max_num_seqs": 2, "max_cudagraph_capture_size": 4}
     with case.start(device="interpreted", **settings) as llm:

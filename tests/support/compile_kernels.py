@@ -29,6 +29,7 @@ from vllm_kernels_triton.attention import TritonAttention
 from vllm_kernels_triton.attention.dual_chunk import TritonDualChunk
 from vllm_kernels_triton.attention.mla import TritonMLA
 from vllm_kernels_triton.experts.grouped import sort_pairs
+from vllm_kernels_triton.invariant import InvariantLinear
 from vllm_models.dual_chunk.reference import DualChunk, DualChunkSpec, DualChunkWeights
 from vllm_models.dual_chunk.sparse import Sparsity
 
@@ -94,6 +95,8 @@ def launch_ops(platform):
     activation(x)
     mlp = bind(api.ActivatedLinearOp(bind(api.LinearOp(4096, 16, False, HALF)), activation))
     mlp(x[:1], mlp.prepare({"weight": x}))
+    (invariant := InvariantLinear(4096, 16, False, HALF)).setup(platform)
+    invariant(x, (x, None))
     bind(api.GridRopeOp(32, 128, (16, 24, 24), HALF))(x, floats, ints[:15].view(5, 3))
     bind(api.MultiplyOp(4096, HALF))(x, x)
     bind(api.SigmoidGateOp(4096, HALF))(x, x)

@@ -28,10 +28,6 @@ class OnTransformers(VisionSuite):
         """With torchvision, that is not the one on Pillow."""
         case.oracle.processor = transformers.AutoProcessor.from_pretrained(case.model)
 
-    @pytest.mark.slow
-    def test_with_lora(self, case, tmp_path):
-        super().test_with_lora(case, tmp_path)
-
     def test_it_is_the_fallback(self, case, llm):
         assert llm.model_config.architecture == "fallback"
         with pytest.raises(PluginError, match="not supported with model_impl"):

@@ -30,10 +30,6 @@ class TestFamily(VisionSuite):
         in_threads(monkeypatch)
         super().test_on_two_ranks(case, llm, caplog)
 
-    @pytest.mark.slow
-    def test_with_lora(self, case, tmp_path):
-        super().test_with_lora(case, tmp_path)
-
     def test_a_chat(self, case, llm):
         image = random_image(60, 20)
         (output,) = llm.chat(ask_about(data_url(image)), greedy(2, logprobs=1))
@@ -139,7 +135,6 @@ def test_mistrals_own_files(tmp_path):
         case.check(llm, case.prompts[:2])
 
 
-@pytest.mark.slow
 def test_qwen3_5_drafts_with_its_own_layer_after_an_image(tmp_path):
     with edit_tensors(folder := copy_checkpoint(tmp_path, "qwen3.5-vision")) as tensors:
         layer = {k: x for k, x in tensors.items() if "language_model.layers.1." in k}
