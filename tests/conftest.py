@@ -23,3 +23,7 @@ def _frozen_imports():
     """Closing an engine collects garbage, which would walk all imported objects each time."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or else native libraries report what is left as leaks.

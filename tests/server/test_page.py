@@ -415,8 +415,8 @@ def test_focus_stays_in_the_composer_and_can_be_seen(visit, server):
     add_fields(page, **ENDLESS)
     page.get_by_label("Message").fill("hello")
     for name in "Send", "Stop":
-        page.keyboard.press("Tab")
-        page.keyboard.press("Tab")
+        for _ in "Add image", "New chat", name:
+            page.keyboard.press("Tab")
         expect(button := page.get_by_role("button", name=name)).to_be_focused()
         assert button.evaluate("x => parseFloat(getComputedStyle(x).outlineOffset)") >= 2
         page.keyboard.press("Enter")

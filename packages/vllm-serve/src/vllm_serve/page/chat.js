@@ -93,7 +93,7 @@ function save() {
 }
 
 // The end stays in view as the log or its window changes size, until the reader scrolls up.
-let [following, lastTop, lastEnd] = [true, 0, 0];
+let [following, lastTop, lastEnd, lastHeight] = [true, 0, 0, 0];
 const resizes = new ResizeObserver(() => {
   noteScroll();
   if (following) $("log").scrollTop = $("log").scrollHeight;
@@ -105,8 +105,9 @@ function noteScroll() {
   const end = scrollHeight - clientHeight;
   // The log may have grown between a scroll to its end and this event.
   if (end - scrollTop < 4 || (scrollTop > lastTop && lastEnd - scrollTop < 4)) following = true;
-  else if (scrollTop < lastTop) following = false;
-  [lastTop, lastEnd] = [scrollTop, end];
+  // As the message box changes size, the browser itself may scroll the log up.
+  else if (scrollTop < lastTop && clientHeight === lastHeight) following = false;
+  [lastTop, lastEnd, lastHeight] = [scrollTop, end, clientHeight];
 }
 
 function show(...nodes) {
