@@ -247,6 +247,7 @@ def launch_state(platform):
             api.DeltaRuleOp(16, 32, 128, 128, 1e-6, HALF),
         )
         bind(rule)(x, x[:, :4096], x, weights, floats, layout)
+        bind(api.DeltaScanOp(16, 32, 128, 128, HALF))(x, x.float(), floats, layout)
 
 
 def build(name, once):

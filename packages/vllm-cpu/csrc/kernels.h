@@ -121,6 +121,7 @@ struct Convolution {
   Activation activation;
 };
 
+// Without A, it is the recurrence alone, and `ba` has beta and the log of the decay, as floats.
 struct DeltaRule {
   StridedRows qkv, gate, ba;
   const void* gains;

@@ -155,6 +155,7 @@ NB_MODULE(_native, m) {
   m.def("gated_norm", bound(gated_norm));
   m.def("convolve", bound(convolve));
   m.def("delta_rule", bound(delta_rule));
+  m.def("delta_scan", bound(delta_scan));
   m.def("ssd", bound(ssd));
   m.def("attend", bound(attend));
   m.def("penalize", bound(penalize));

@@ -87,6 +87,8 @@ Call convolve(Array out, Rows x, Array weight, OptionalArray bias, Array state, 
               Array count, Activation);
 Call delta_rule(Array out, Rows qkv, Rows gate, Rows ba, Array A, Array dt_bias, Array gains,
                 Array state, Array spans, Array count, Size key_heads, float eps);
+Call delta_scan(Array out, Rows qkv, Rows rates, Array state, Array spans, Array count,
+                Size key_heads);
 Call ssd(Array out, Rows x, Rows dt, Rows B, Rows C, Array A, Array D, Array dt_bias, Array state,
          Array spans, Array count, float least_step, float greatest_step);
 

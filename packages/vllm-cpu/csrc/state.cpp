@@ -32,8 +32,9 @@ Call convolve(Array out, Rows x, Array weight, OptionalArray bias, Array state, 
   }};
 }
 
-Call delta_rule(Array out, Rows qkv, Rows gate, Rows ba, Array A, Array dt_bias, Array gains,
-                Array state, Array words, Array count, Size key_heads, float eps) {
+// Checks what both forms of the delta rule take, and fills in that much of their job.
+static DeltaRule delta_job(const Array& out, const Rows& qkv, const Rows& ba, Type ba_type,
+                           const Array& state, Size key_heads) {
   out.expect_rows("The output");
   state.expect("The state", Type::f32, {kAny, kAny, kAny, kAny});
   const Size tokens = out.shape[0], heads = state.shape[1];
@@ -43,20 +44,17 @@ Call delta_rule(Array out, Rows qkv, Rows gate, Rows ba, Array A, Array dt_bias,
           "A key's size must be a multiple of 16, and a value's of 4.");
   out.expect("The output", out.type, {tokens, heads * value_dim});
   qkv.expect("The input", out.type, {tokens, 2 * key_heads * key_dim + heads * value_dim});
-  gate.expect("The gate", out.type, {tokens, heads * value_dim});
-  ba.expect("b and a", out.type, {tokens, 2 * heads});
-  A.expect("A", Type::f32, {heads});
-  dt_bias.expect("dt_bias", Type::f32, {heads});
-  gains.expect("The gains", out.type, {value_dim});
-  const Spans staged(words, count, tokens, state.shape[0]);
-  return {[=](Machine& machine) {
+  ba.expect("b and a", ba_type, {tokens, 2 * heads});
+  return {.qkv = qkv.strided(), .gate = {}, .ba = ba.strided(), .gains = nullptr, .A = nullptr,
+          .dt_bias = nullptr, .state = state.as<float>(), .out = out.data, .key_heads = key_heads,
+          .value_heads = heads, .key_dim = key_dim, .value_dim = value_dim, .eps = 0};
+}
+
+// `inputs` are the arrays that `job` points to, which the call keeps alive.
+static Call delta_call(DeltaRule job, Array out, Spans staged, std::vector<Array> inputs) {
+  return {[job, out, staged, inputs](Machine& machine) {
     const auto spans = staged.read();
-    const DeltaRule job{
-        .qkv = qkv.strided(), .gate = gate.strided(), .ba = ba.strided(), .gains = gains.data,
-        .A = A.as<float>(), .dt_bias = dt_bias.as<float>(), .state = state.as<float>(),
-        .out = out.data, .key_heads = key_heads, .value_heads = heads,
-        .key_dim = key_dim, .value_dim = value_dim, .eps = eps};
-    const Size room = kStateTokens * (2 * key_dim + value_dim);
+    const Size heads = job.value_heads, room = kStateTokens * (2 * job.key_dim + job.value_dim);
     const Scratch<float> scratch(machine.pool.threads() * room);
     machine.pool.run(spans.size() * heads, [&](Size task, int thread) {
       machine.kernels(out.type).delta_rule(job, spans[task / heads], task % heads,
@@ -64,6 +62,26 @@ Call delta_rule(Array out, Rows qkv, Rows gate, Rows ba, Array A, Array dt_bias,
     });
     clear_padding(out, spans);
   }};
+}
+
+Call delta_rule(Array out, Rows qkv, Rows gate, Rows ba, Array A, Array dt_bias, Array gains,
+                Array state, Array words, Array count, Size key_heads, float eps) {
+  DeltaRule job = delta_job(out, qkv, ba, out.type, state, key_heads);
+  gate.expect("The gate", out.type, {out.shape[0], out.shape[1]});
+  A.expect("A", Type::f32, {job.value_heads});
+  dt_bias.expect("dt_bias", Type::f32, {job.value_heads});
+  gains.expect("The gains", out.type, {job.value_dim});
+  job.gate = gate.strided(), job.gains = gains.data, job.eps = eps;
+  job.A = A.as<float>(), job.dt_bias = dt_bias.as<float>();
+  const Spans staged(words, count, out.shape[0], state.shape[0]);
+  return delta_call(job, out, staged, {qkv, gate, ba, A, dt_bias, gains, state});
+}
+
+Call delta_scan(Array out, Rows qkv, Rows rates, Array state, Array words, Array count,
+                Size key_heads) {
+  const DeltaRule job = delta_job(out, qkv, rates, Type::f32, state, key_heads);
+  const Spans staged(words, count, out.shape[0], state.shape[0]);
+  return delta_call(job, out, staged, {qkv, rates, state});
 }
 
 Call ssd(Array out, Rows x, Rows dt, Rows B, Rows C, Array A, Array D, Array dt_bias, Array state,

@@ -39,6 +39,12 @@ INLINE void read_tile(const DeltaRule& job, Size head, Size token, DeltaTile& ti
     for (Size i = 0; i < size; i += kLanes) products = fma(load(q + i), load(k + i), products);
     tile.overlap[t] = sum(products);
 
+    if (!job.A) {
+      const float* rates = row_of<float>(job.ba, token + t) + head;
+      tile.beta[t] = rates[0];
+      tile.decay[t] = decay_of(splat(rates[job.value_heads]));
+      continue;
+    }
     const T* b = row_of<T>(job.ba, token + t) + head;
     const Floats a = load(b + job.value_heads, 1) + job.dt_bias[head];
     tile.decay[t] = decay_of(job.A[head] * softplus(a));
@@ -86,8 +92,12 @@ void delta_rule(const DeltaRule& job, const Span& span, Size head, float* scratc
       }
     }
     for (Size t = 0; t < count; t++) {
-      const T* gate = row_of<T>(job.gate, token + t) + head * rows;
       T* out = static_cast<T*>(job.out) + ((token + t) * job.value_heads + head) * rows;
+      if (!job.A) {
+        convert(tile.values + t * rows, out, rows);
+        continue;
+      }
+      const T* gate = row_of<T>(job.gate, token + t) + head * rows;
       normalize_gated(tile.values + t * rows, gate, static_cast<const T*>(job.gains), out, rows,
                       job.eps, false);
     }

@@ -33,5 +33,6 @@ def vllm_kernels(platform: Platform) -> list[type[Op]]:
         sampling.CpuSample,
         state.CpuConvolution,
         state.CpuDeltaRule,
+        state.CpuDeltaScan,
         state.CpuSSD,
     ]

@@ -2,7 +2,15 @@
 
 from torch import Tensor
 
-from vllm.api import ConvolutionOp, DeltaRuleOp, DeltaRuleWeights, SSDOp, SSDWeights, StateLayout
+from vllm.api import (
+    ConvolutionOp,
+    DeltaRuleOp,
+    DeltaRuleWeights,
+    DeltaScanOp,
+    SSDOp,
+    SSDWeights,
+    StateLayout,
+)
 from vllm_cpu import _native
 from vllm_cpu.runtime import NativeOp
 
@@ -29,14 +37,26 @@ class CpuConvolution(NativeOp, ConvolutionOp):
         return out
 
 
-class CpuDeltaRule(NativeOp, DeltaRuleOp):
+class _Recurrence(NativeOp):
     capturable = True
+    key_dim: int
+    value_dim: int
 
     def refusal(self) -> str | None:
         if self.key_dim % 16 or self.value_dim % 4:
             return "it takes keys in multiples of 16, and values in multiples of 4"
         return super().refusal()
 
+
+class CpuDeltaScan(_Recurrence, DeltaScanOp):
+    def __call__(self, qkv: Tensor, rates: Tensor, state: Tensor, layout: StateLayout) -> Tensor:
+        out = self.runtime.empty((len(qkv), self.value_heads * self.value_dim), self.dtype)
+        spans = layout.device_spans, layout.device_count
+        self.runtime.run(_native.delta_scan, out, qkv, rates, state, *spans, self.key_heads)
+        return out
+
+
+class CpuDeltaRule(_Recurrence, DeltaRuleOp):
     def __call__(
         self,
         qkv: Tensor,

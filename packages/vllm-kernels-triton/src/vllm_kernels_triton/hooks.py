@@ -64,6 +64,7 @@ def vllm_kernels(platform: Platform) -> list[type[Op]]:
     return [
         *by_token,
         delta.TritonDeltaRule,
+        delta.TritonDeltaScan,
         delta.TritonKDA,
         experts.TritonExperts,
         experts.TritonRoute,

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from vllm.ops.base import OpBinder as OpBinder
     from vllm.ops.delta import DeltaRuleOp as DeltaRuleOp
     from vllm.ops.delta import DeltaRuleWeights as DeltaRuleWeights
+    from vllm.ops.delta import DeltaScanOp as DeltaScanOp
     from vllm.ops.delta import KDAOp as KDAOp
+    from vllm.ops.dense import ACTIVATIONS as ACTIVATIONS
     from vllm.ops.dense import ActivatedLinearOp as ActivatedLinearOp
     from vllm.ops.dense import ActivationOp as ActivationOp
     from vllm.ops.dense import GatherOp as GatherOp

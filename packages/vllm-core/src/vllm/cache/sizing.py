@@ -104,7 +104,9 @@ def plan_cache(
         CacheGroup(retention, override or min(minimum + spare, max_blocks))
         for retention, minimum in zip(block_bytes, min_blocks(length), strict=True)
     )
-    return CacheLayout(tuple(groups), size, length, slots, cross_slots=cross_slots)
+    return CacheLayout(
+        tuple(groups), size, length, slots, cross_slots=cross_slots, rows=cross_slots
+    )
 
 
 def format_bytes(count: int) -> str:

@@ -34,7 +34,7 @@ def resolve_max_model_len(hf_config: Any, requested: int | None) -> int:
 def _model_lengths(hf_config: Any) -> tuple[int, int] | None:
     """The default length, and the most that may be asked for."""
     key = next((key for key in _LENGTH_KEYS if getattr(hf_config, key, None)), None)
-    if key is None:
+    if key is None or getattr(hf_config, key) == -1:  # Transformers' mark for no limit.
         return None
     length = checks.integer(key, getattr(hf_config, key), 1)
     rope = getattr(hf_config, "rope_parameters", None) or {}

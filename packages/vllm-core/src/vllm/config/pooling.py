@@ -9,7 +9,7 @@ from vllm.config import ModelConfig, PoolingConfig
 from vllm.config.args import EngineArgs
 from vllm.config.hub import ModelFiles
 from vllm.config.label_tokens import find_label_tokens
-from vllm.config.pretrained import HEAD_TASKS, HEADLESS_SUFFIX
+from vllm.config.pretrained import HEAD_TASKS, HEADLESS_SUFFIX, usual_architectures
 from vllm.config.sentence_transformers import LIBRARY_FILE, SavedSettings, read_settings
 from vllm.exceptions import CheckpointError
 from vllm.plugins.kinds import FALLBACK_MODEL, MODELS
@@ -88,7 +88,8 @@ def _task(
     (name, *_) = model.hf_config.architectures or [model.architecture]
     heads = (task for suffix, task in HEAD_TASKS.items() if name.endswith(suffix))
     classifies = "classify" if has_label_tokens else next(heads, None)
-    headless = is_encoder or (name.endswith(HEADLESS_SUFFIX) and name not in MODELS)
+    named_bare = name.endswith(HEADLESS_SUFFIX) and name not in MODELS
+    headless = is_encoder or (named_bare and name not in usual_architectures().values())
     asked = args.convert if args.task == "auto" else _TASKS.get(args.task, args.task)
     if "generate" in (asked, args.runner):
         classifies = None if has_label_tokens else classifies  # It still has its own head.

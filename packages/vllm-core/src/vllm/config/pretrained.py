@@ -91,15 +91,16 @@ def _validating(model: str, overridden: bool) -> Iterator[None]:
 def find_architecture(hf_config: Any, model_impl: str) -> str:
     """The first of the checkpoint's architectures that a plugin provides, or else the fallback."""
     model_type = hf_config.model_type
-    names = hf_config.architectures or [_usual_architectures().get(model_type, model_type)]
+    names = hf_config.architectures or [usual_architectures().get(model_type, model_type)]
     native = _native(names, model_type, model_impl)
     if native and native != FALLBACK_MODEL:  # A family may hand a checkpoint on to that.
         return native
     from transformers.models.auto import modeling_auto
 
     image_text = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    usual = {FALLBACK_MODEL, _usual_architectures().get(model_type), image_text.get(model_type)}
-    if not usual.isdisjoint(names) and model_impl != "vllm" and FALLBACK_MODEL in MODELS:
+    usual = {FALLBACK_MODEL, usual_architectures().get(model_type), image_text.get(model_type)}
+    known = not usual.isdisjoint(names) or _is_renamed_on_loading(model_type)
+    if known and model_impl != "vllm" and FALLBACK_MODEL in MODELS:
         return FALLBACK_MODEL
     how = "" if model_impl == "auto" else f" with model_impl={model_impl!r}"
     raise PluginError(
@@ -111,16 +112,32 @@ def find_architecture(hf_config: Any, model_impl: str) -> str:
 
 def _native(names: Sequence[Any] | None, model_type: str, model_impl: str) -> str | None:
     """The first of `names` that a plugin provides, or the type's own under another head."""
-    if model_impl == "transformers":
+    if model_impl == "transformers" or _is_renamed_on_loading(model_type):
         return None
     if found := next((name for name in map(str, names or ()) if name in MODELS), None):
         return found
-    usual = _usual_architectures().get(model_type)
+    usual = usual_architectures().get(model_type)
     reheaded = not names or str(names[0]).endswith((HEADLESS_SUFFIX, *HEAD_TASKS))
     return usual if reheaded and usual and usual in MODELS else None
 
 
-def _usual_architectures() -> Mapping[str, str]:
+def _is_renamed_on_loading(model_type: str) -> bool:
+    """Whether Transformers runs it on another family's code, by giving its tensors other names."""
+    usual = usual_architectures()
+    family = usual.get(model_type, "").lower().removesuffix("forcausallm")
+    home = next((kind for kind in usual if kind.replace("_", "") == family), None)
+    if home is None or model_type.startswith(home):
+        return False
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    own, usual_ones = (
+        [each.source_patterns for each in get_checkpoint_conversion_mapping(kind) or ()]
+        for kind in (model_type, home)
+    )
+    return own != usual_ones
+
+
+def usual_architectures() -> Mapping[str, str]:
     """By model type."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -167,7 +184,7 @@ def _config_class(values: Mapping[str, Any], args: EngineArgs, files: ModelFiles
             "that code, pass trust_remote_code=True (--trust-remote-code)."
         )
     # The architecture's own class supplies the defaults that its model counts on.
-    for model_type, architecture in _usual_architectures().items():
+    for model_type, architecture in usual_architectures().items():
         if architecture in (values.get("architectures") or ()):
             return CONFIG_MAPPING[model_type]
     return PreTrainedConfig  # A plugin's own model type: its values become attributes.

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from vllm import checks
 from vllm.cache.sizing import format_bytes
 from vllm.config import EngineConfig, ModelConfig
 from vllm.exceptions import CheckpointError, NotEnoughMemoryError, PluginError
@@ -19,6 +20,7 @@ from vllm.layers.rope import RopeTables
 from vllm.ops.base import OpBinder
 from vllm.platform import Platform
 from vllm.plugins.kinds import MODELS, WEIGHT_LOADERS
+from vllm.weights.loader import WeightLoader
 from vllm.weights.named import NamedTensors
 from vllm.weights.reloading import Reloader
 from vllm.weights.slots import Slots
@@ -38,6 +40,9 @@ class CausalLM(nn.Module):
     fixed_options: ClassVar[Mapping[str, Any]] = {}
     # Its attention is bidirectional, so it can only embed or classify.
     is_encoder: ClassVar[bool] = False
+    # If not, one request runs at a time, and the model keeps that request's past itself. A step
+    # that starts at an earlier position than the last one ended at replaces the tokens from there.
+    batches: bool = True
 
     lm_head: nn.Module
     # These are set by `load_model`.
@@ -98,6 +103,17 @@ class CausalLM(nn.Module):
         self.replace_head(labels)
         self.score = nn.Linear(self.score.in_features, labels)
 
+    def make_slots(self, loader: WeightLoader) -> Slots:
+        """What matches the checkpoint's tensors to those that the model declares."""
+        return Slots(self.renames, self.ignored, loader.catalog, loader.peek)
+
+    def bind_modules(self, context: BuildContext) -> None:
+        """Before its layers are bound: declare the tensors of its plain PyTorch modules."""
+        for parameter in self.parameters():
+            parameter.data = parameter.data.to(context.dtype)
+        for name, tensor in self.state_dict().items():
+            context.expect(name, tensor)
+
     def drop_encoders(self) -> None:
         """Before loading a model whose requests have only text."""
 
@@ -136,15 +152,31 @@ def construct_model(config: EngineConfig, device: torch.device) -> CausalLM:
             model.replace_head_for_tokens(pooling.size)
         elif pooling and not pooling.label_tokens:
             model.replace_head(pooling.size if pooling.task == "classify" else None)
+    if not model.batches:
+        _refuse_batching_features(config)
     return model.eval().requires_grad_(False)
+
+
+def _refuse_batching_features(config: EngineConfig) -> None:
+    """Those that need the engine's own cache, or each layer to see just a step's tokens."""
+    parallel, speculation = config.parallel_config, config.speculative_config
+    connector, cache_dtype = config.connector_config, config.cache_config.kv_cache_dtype
+    given = {
+        "speculative_config": speculation and speculation.method,
+        "enable_lora": config.lora_config is not None,
+        "kv_transfer_config or kv_offloading_size": connector and connector.name,
+        "kv_cache_dtype": cache_dtype != "auto" and cache_dtype,
+        "tensor_parallel_size": parallel.tensor_parallel_size > 1 and parallel.tensor_parallel_size,
+        "pipeline_parallel_size": parallel.world_size > 1 and parallel.pipeline_parallel_size,
+    }
+    for argument, value in given.items():
+        if value:
+            checks.refuse(argument, value, "unset, as this model runs one request at a time")
 
 
 def begin_binding(model: CausalLM, context: BuildContext) -> dict[str, Layer]:
     """Declare the tensors of its plain PyTorch modules. Returns the layers to bind, by path."""
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(context.dtype)
-    for name, tensor in model.state_dict().items():
-        context.expect(name, tensor)
+    model.bind_modules(context)
     return {name: each for name, each in model.named_modules() if isinstance(each, Layer)}
 
 
@@ -153,7 +185,7 @@ def load_model(model: M, config: EngineConfig, platform: Platform, ops: OpBinder
     started, model_config = time.monotonic(), config.model_config
     model.eval().requires_grad_(False)
     loader = WEIGHT_LOADERS.load(model_config.load_format)(model_config)
-    slots = Slots(model.renames, model.ignored, loader.catalog, loader.peek)
+    slots = model.make_slots(loader)
     context = BuildContext(config, platform, ops, slots)
     layers = begin_binding(model, context)
     for name, layer in layers.items():

@@ -51,13 +51,40 @@ class DeltaRuleOp(Op):
         state: Tensor,
         layout: StateLayout,
     ) -> Tensor:
+        b, a = ba.float().chunk(2, dim=1)
+        rates = torch.cat([b.sigmoid(), weights.A * F.softplus(a + weights.dt_bias)], dim=1)
+        sizes = self.key_heads, self.value_heads, self.key_dim, self.value_dim
+        out = DeltaScanOp(*sizes, torch.float32)(qkv.float(), rates, state, layout)
+        return self.norm()(out, gate, weights.gains).to(qkv.dtype)
+
+    def norm(self) -> GatedNormOp:
+        """The last step alone."""
+        size = self.value_heads * self.value_dim
+        return GatedNormOp(size, self.value_dim, self.eps, False, self.dtype)
+
+
+@dataclass(eq=False)
+class DeltaScanOp(Op):
+    """The recurrence of `DeltaRuleOp` alone, whose result is `S @ q`.
+
+    `rates` is float32, with each value head's beta and then the log of each one's decay.
+    """
+
+    capturable: ClassVar[bool] = False
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    dtype: torch.dtype
+
+    def __call__(self, qkv: Tensor, rates: Tensor, state: Tensor, layout: StateLayout) -> Tensor:
         keys, size = self.key_heads * self.key_dim, self.value_heads * self.value_dim
         q, k, v = qkv.float().split([keys, keys, size], dim=1)
         q, k = self._directions(q) * self.key_dim**-0.5, self._directions(k)
         v = v.unflatten(1, (self.value_heads, self.value_dim, 1))
-        b, a = ba.float().chunk(2, dim=1)
-        beta = b.sigmoid()[..., None, None]
-        decay = (weights.A * F.softplus(a + weights.dt_bias)).exp()[..., None, None]
+        beta, logs = rates[..., None, None].chunk(2, dim=1)
+        decay = logs.exp()
         out = torch.zeros_like(v)
         for tokens, current, after in layout.pieces(state):
             for t in range(tokens.start, tokens.stop):
@@ -65,17 +92,12 @@ class DeltaRuleOp(Op):
                 current.addcmul_(beta[t] * (v[t] - current @ k[t]), k[t].mT)
                 out[t] = current @ q[t]
             after.copy_(current)
-        return self.norm()(out.flatten(1), gate, weights.gains).to(qkv.dtype)
-
-    def norm(self) -> GatedNormOp:
-        """The last step alone."""
-        size = self.value_heads * self.value_dim
-        return GatedNormOp(size, self.value_dim, self.eps, False, self.dtype)
+        return out.flatten(1).to(qkv.dtype)
 
     def _directions(self, x: Tensor) -> Tensor:
         """Unit vectors, [tokens, value_heads, key_dim, 1]."""
         x = x.unflatten(1, (self.key_heads, self.key_dim, 1))
-        x = x * (x.square().sum(2, keepdim=True) + self.L2_EPS).rsqrt()
+        x = x * (x.square().sum(2, keepdim=True) + DeltaRuleOp.L2_EPS).rsqrt()
         return x.repeat_interleave(self.value_heads // self.key_heads, dim=1)
 
 

@@ -35,8 +35,6 @@ def outline_of(model: CausalLM, config: EngineConfig, device: torch.device) -> O
 @contextmanager
 def _following(config: EngineConfig, name: str) -> Iterator[None]:
     """Refuses the argument `name` if the model's forward can't run without weights."""
-    if config.model_config.architecture == FALLBACK_MODEL:
-        _refuse_model(config, name, "it runs on Transformers' own code")
     try:
         yield
     except Exception as error:  # A plugin's forward may fail in any way.

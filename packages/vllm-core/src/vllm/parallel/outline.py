@@ -26,6 +26,8 @@ _METADATA = {"__get__", "__len__", "dim", "is_contiguous", "is_floating_point", 
 class Value:
     tensor: Tensor  # Only its shape and type mean anything.
     maker: TracedCall | None = None  # None for the batch's tensors, and for parameters.
+    # It comes from positions and plain parameters outside the blocks, which every stage has.
+    everywhere: bool = True
 
 
 @dataclass(eq=False)
@@ -35,7 +37,7 @@ class TracedCall:
     blocks_before: int
     in_block: bool
     outputs: list[Value] = field(default_factory=list)
-    single: bool = True  # It returned one tensor, and not a sequence of them.
+    result: Any = None  # The outputs, nested as they were returned.
 
 
 class Outline(TorchFunctionMode):
@@ -54,6 +56,7 @@ class Outline(TorchFunctionMode):
         for parameter in model.requires_grad_(False).parameters():
             parameter.data = parameter.data.to(dtype)
         ids = torch.zeros(TOKENS, dtype=torch.int32, device=device)
+        self._values[id(ids)] = Value(ids, everywhere=False)
         with ExitStack() as stack:
             for layer in model.modules():
                 if isinstance(layer, Layer):
@@ -93,14 +96,16 @@ class Outline(TorchFunctionMode):
     def _leave_block(self, block: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         inputs = self._find([args, kwargs])
         call = TracedCall(block, inputs, len(self.block_calls), True, self._find(result))
-        call.single, self._in_block = isinstance(result, Tensor), False
+        call.result, self._in_block = result, False
         self.block_calls.append(call)
 
     def _note(self, what: Layer | str, arguments: Any, result: Any) -> None:
         call = TracedCall(what, self._find(arguments), len(self.block_calls), self._in_block)
-        call.single = isinstance(result, Tensor)
+        call.result = result
+        plain = isinstance(what, str) and not self._in_block
+        everywhere = plain and all(value.everywhere for value in call.inputs)
         for tensor in tensors_in(result):  # One that was changed in place is a new value.
-            self._values[id(tensor)] = value = Value(tensor, call)
+            self._values[id(tensor)] = value = Value(tensor, call, everywhere)
             call.outputs.append(value)
         self.calls.append(call)
 

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from itertools import dropwhile
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from vllm.layers.attention import SharedAttention
 from vllm.layers.base import Layer
@@ -13,7 +15,7 @@ from vllm.layers.embedding import LMHead
 from vllm.layers.linear import Linear
 from vllm.layers.model import CausalLM
 from vllm.layers.multimodal import MultiModalLM
-from vllm.parallel.outline import Outline, TracedCall, Value, tensors_in
+from vllm.parallel.outline import TOKENS, Outline, TracedCall, Value, tensors_in
 from vllm.sharding.split import partition
 
 
@@ -24,16 +26,24 @@ def pipeline_refusal(outline: Outline) -> str | None:
         return "it doesn't call the blocks of one nn.ModuleList in turn"
     if any(isinstance(call.what, SharedAttention) for call in outline.calls):
         return "some of its layers read the cache of others"
+    if any(_token_shape(value) is None for call in passes for value in call.outputs):
+        return "its blocks' results don't have the tokens along their first axis"
     for call in outline.calls + passes:
         if not (before := call.blocks_before):
             continue
         for value in call.inputs:
-            maker = value.maker
+            maker = None if value.everywhere else value.maker
             if maker and maker.blocks_before < before and value not in passes[before - 1].outputs:
                 return "a block reads more than what the one before it returns"
         if not call.in_block and before < len(passes):
             return "it computes between its blocks"
     return None
+
+
+def _token_shape(value: Value) -> Any:
+    """Of one token's part. Axes of size one, such as a batch of one, may come before the tokens."""
+    shape = tuple(dropwhile(lambda size: size == 1, value.tensor.shape))
+    return shape[1:] if shape[:1] == (TOKENS,) else None
 
 
 class _Absent(nn.Module):
@@ -42,14 +52,21 @@ class _Absent(nn.Module):
     def __init__(self, call: TracedCall | None) -> None:
         super().__init__()
         self._call = call
+        if call and not isinstance(call.what, Layer):  # A model's loop may read a block's settings.
+            settings = vars(call.what).items()
+            vars(self).update({k: x for k, x in settings if k[0] != "_" and not callable(x)})
 
-    def forward(self, first: Tensor, *others: Any, **options: Any) -> Any:
+    def forward(self, *args: Any, **options: Any) -> Any:
         assert self._call is not None
-        results = self.results(self._call.outputs, len(first))
-        return results[0] if self._call.single else tuple(results)
+        first = next(tensors_in([args, options]))
+        leading = first.shape[: first.ndim - len(_token_shape(self._call.inputs[0]))]
+        results = iter(self.results(self._call.outputs, leading.numel()))
+        return tree_map_only(
+            Tensor, lambda _: next(results).unflatten(0, leading), self._call.result
+        )
 
     def results(self, values: list[Value], tokens: int) -> list[Tensor]:
-        return [each.tensor.new_empty(tokens, *each.tensor.shape[1:]) for each in values]
+        return [each.tensor.new_empty(tokens, *_token_shape(each)) for each in values]
 
 
 class _Entrance(_Absent):
@@ -79,7 +96,8 @@ class _Exit(_Absent):
     def forward(self, *args: Any, **options: Any) -> Any:
         given = list(tensors_in([args, options]))
         for room, index in self._rooms:
-            room[: len(given[index])].copy_(given[index])
+            rows = given[index].reshape(-1, *room.shape[1:])
+            room[: len(rows)].copy_(rows)
         return super().forward(*args, **options)
 
 

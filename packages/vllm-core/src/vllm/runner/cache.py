@@ -58,7 +58,8 @@ class DeviceCache:
         self._layers = {layer: layer.backend.spec.retention for layer in own}
         self._layers |= dict.fromkeys(draft_layers, Retention())
         self._recurrent = recurrent = [x for x in model.modules() if isinstance(x, Recurrent)]
-        if not self._layers and not recurrent:
+        self.batches = getattr(model, "batches", True)
+        if self.batches and not self._layers and not recurrent:
             raise PluginError("A model must have a vllm.api.Attention or Recurrent layer.")
         named = chain(model.named_modules(), draft.named_modules(prefix="draft") if draft else ())
         self._names = {layer: name for name, layer in named}

@@ -13,6 +13,9 @@ class Peers:
     rank = 0
 
     def cache_layout(self, config: EngineConfig, cache: DeviceCache, budget: int) -> CacheLayout:
+        if not cache.batches:
+            length = config.model_config.max_model_len
+            return CacheLayout((), config.cache_config.block_size, length, rows=1)
         return plan_cache(config, cache.block_bytes, budget, cache.slot_bytes, cache.cross_bytes)
 
     def all_can_capture(self, can_capture: bool) -> bool:

@@ -61,7 +61,7 @@ class Scheduler:
         self._adapters = AdapterQueue(adapter_slots)
         self._waiting = self._adapters if adapter_slots else WaitingQueue()
         self._running: list[RequestState] = []  # By their order.
-        self._free_rows = list(reversed(range(layout.cross_slots or config.max_num_seqs)))
+        self._free_rows = list(reversed(range(layout.rows or config.max_num_seqs)))
         # Request ids. Their last token is not the one that their row sampled on the device.
         self._needs_input_ids: set[int] = set()
         self._retrying: set[int] = set()  # After non-finite logits. Tokens in flight are dropped.

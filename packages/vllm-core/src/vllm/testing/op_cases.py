@@ -237,6 +237,15 @@ def _delta_rule(dtype: torch.dtype) -> Cases:
         yield OpCase(op, arguments, (4,), 2 * TOLERANCE[dtype])
 
 
+@_cases_of(delta.DeltaScanOp)
+def _delta_scan(dtype: torch.dtype) -> Cases:
+    for layout in _state_layouts():
+        tokens = layout.shape.tokens
+        rates = torch.cat([2 * torch.rand(tokens, 6), -torch.rand(tokens, 6)], dim=1)
+        arguments = _randn(dtype, tokens, 224), rates, torch.randn(6, 6, 16, 32), layout
+        yield OpCase(delta.DeltaScanOp(2, 6, 32, 16, dtype), arguments, (2,), 2 * TOLERANCE[dtype])
+
+
 @_cases_of(gates.GatedNormOp)
 def _gated_norm(dtype: torch.dtype) -> Cases:
     for group, gains, gate_first in (32, 32, False), (12, 96, True):

@@ -119,8 +119,9 @@ def solve_chunks(
             head = key_head * (HEADS // KEY_HEADS) + member
             b = tl.load(ba + times * BA_STRIDE + head, live, other=0).to(tl.float32)
             a = tl.load(ba + times * BA_STRIDE + HEADS + head, live, other=0).to(tl.float32)
-            beta = tl.where(live, tl.sigmoid(b), 0)
-            logs = tl.where(live, tl.load(A + head) * softplus(a + tl.load(dt_bias + head)), 0)
+            if A is not None:
+                b, a = tl.sigmoid(b), tl.load(A + head) * softplus(a + tl.load(dt_bias + head))
+            beta, logs = tl.where(live, b, 0), tl.where(live, a, 0)
             G = tl.cumsum(logs)
             decays = tl.exp(tl.minimum(G[:, None] - G[None, :], 0))
             rows = matrices + (times[:, None] * HEADS + head) * (2 * CHUNK) + j

@@ -4,7 +4,7 @@ import torch
 import triton
 from torch import Tensor
 
-from vllm.api import DeltaRuleOp, DeltaRuleWeights, Platform, StateLayout
+from vllm.api import DeltaRuleOp, DeltaRuleWeights, DeltaScanOp, Platform, StateLayout
 from vllm_kernels_triton.delta.chunks import solve_chunks, walk_chunks
 from vllm_kernels_triton.delta.steps import delta_steps
 from vllm_kernels_triton.gates import TritonGatedNorm
@@ -18,12 +18,18 @@ _ROWS = 64  # Of a state, for one program. Hopper's matmuls take no fewer.
 _STEP_ROWS = 16  # With many requests, programs of one warp keep the memory busier.
 _FEW_REQUESTS = 8
 _AMD_ROWS = 16  # With more, registers spill.
+_NO_WEIGHTS = None, None, None
 
 
-class TritonDeltaRule(TritonOp, DeltaRuleOp):
+class _Recurrence(TritonOp):
     """A step in which a few requests decode, or check draft tokens, is one launch."""
 
     capturable = True
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    dtype: torch.dtype
 
     def refusal(self) -> str | None:
         known = self.key_dim in _DIMS and self.value_dim in _DIMS
@@ -31,58 +37,56 @@ class TritonDeltaRule(TritonOp, DeltaRuleOp):
 
     def setup(self, platform: Platform) -> None:
         super().setup(platform)
-        self._norm = TritonGatedNorm(**vars(self.norm()))
-        self._norm.setup(platform)
         self._sizes = {
             "KEY_HEADS": self.key_heads,
             "HEADS": self.value_heads,
             "KEY_DIM": self.key_dim,
         }
 
-    def __call__(
+    def _run(
         self,
         qkv: Tensor,
-        gate: Tensor,
         ba: Tensor,
-        weights: DeltaRuleWeights,
+        weights: DeltaRuleWeights | None,
         state: Tensor,
         layout: StateLayout,
+        gate: Tensor | None = None,
+        eps: float = 0,
     ) -> Tensor:
-        out = gate.new_empty(gate.shape)
-        prompts = not (layout.shape.decode_only or layout.shape.verifying)
-        lanes = request_lanes(layout)
-        normed = not prompts and lanes <= _FEW_REQUESTS
-        rows = self.value_dim if normed else min(_STEP_ROWS, self.value_dim)
-        delta_steps[self.value_heads * self.value_dim // rows, lanes](
+        """With a `gate`, the step has no prompts, and the result is normed and gated."""
+        out = qkv.new_empty(len(qkv), self.value_heads * self.value_dim)
+        prompts = _has_prompts(layout)
+        rows = min(_STEP_ROWS, self.value_dim) if gate is None else self.value_dim
+        delta_steps[self.value_heads * self.value_dim // rows, request_lanes(layout)](
             qkv,
             gate,
             ba,
-            *weights,
+            *weights or _NO_WEIGHTS,
             state,
             layout.device_spans,
             layout.device_count,
             out,
             longest=_SHORT if prompts else len(qkv),
             QKV_STRIDE=qkv.stride(0),
-            GATE_STRIDE=gate.stride(0),
+            GATE_STRIDE=0 if gate is None else gate.stride(0),
             BA_STRIDE=ba.stride(0),
             VALUE_DIM=self.value_dim,
-            EPS=self.eps,
+            EPS=eps,
             ROWS=rows,
-            NORMED=normed,
+            NORMED=gate is not None,
             num_warps=warps_for(rows * self.key_dim, per_thread=64),
             **self._sizes,
             **self.tuning.launch,
         )
         if prompts:
             self._run_prompts(qkv, ba, weights, state, layout, out)
-        return out if normed else self._norm(out, gate, weights.gains)
+        return out
 
     def _run_prompts(
         self,
         qkv: Tensor,
         ba: Tensor,
-        weights: DeltaRuleWeights,
+        weights: DeltaRuleWeights | None,
         state: Tensor,
         layout: StateLayout,
         out: Tensor,
@@ -98,8 +102,7 @@ class TritonDeltaRule(TritonOp, DeltaRuleOp):
         solve_chunks[self.key_heads, triton.cdiv(tokens, chunk) + lanes](
             qkv,
             ba,
-            weights.A,
-            weights.dt_bias,
+            *(weights or _NO_WEIGHTS)[:2],
             *spans,
             matrices,
             factors,
@@ -122,3 +125,32 @@ class TritonDeltaRule(TritonOp, DeltaRuleOp):
             STAGES=max(1, min(3, self.tuning.shared_bytes // stage)),
             **common,
         )
+
+
+class TritonDeltaRule(_Recurrence, DeltaRuleOp):
+    def setup(self, platform: Platform) -> None:
+        super().setup(platform)
+        self._norm = TritonGatedNorm(**vars(self.norm()))
+        self._norm.setup(platform)
+
+    def __call__(
+        self,
+        qkv: Tensor,
+        gate: Tensor,
+        ba: Tensor,
+        weights: DeltaRuleWeights,
+        state: Tensor,
+        layout: StateLayout,
+    ) -> Tensor:
+        if _has_prompts(layout) or request_lanes(layout) > _FEW_REQUESTS:
+            return self._norm(self._run(qkv, ba, weights, state, layout), gate, weights.gains)
+        return self._run(qkv, ba, weights, state, layout, gate, self.eps)
+
+
+class TritonDeltaScan(_Recurrence, DeltaScanOp):
+    def __call__(self, qkv: Tensor, rates: Tensor, state: Tensor, layout: StateLayout) -> Tensor:
+        return self._run(qkv, rates, None, state, layout)
+
+
+def _has_prompts(layout: StateLayout) -> bool:
+    return not (layout.shape.decode_only or layout.shape.verifying)

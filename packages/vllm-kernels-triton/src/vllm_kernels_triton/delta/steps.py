@@ -45,7 +45,8 @@ def delta_steps(
 ) -> None:
     """The grid is `ROWS` rows of a head's state, requests. The norm needs all of a head's.
 
-    It leaves out the requests that bring more than `longest` tokens.
+    It leaves out the requests that bring more than `longest` tokens. Without `A`, `ba` has beta
+    and the log of the decay themselves.
     """
     pdl_launch_dependents(PDL)
     head, count_of_spans = tl.program_id(0) // (VALUE_DIM // ROWS), tl.load(span_count)
@@ -55,7 +56,10 @@ def delta_steps(
     state += head * size
     queries = qkv + head // (HEADS // KEY_HEADS) * KEY_DIM + columns
     values = qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + rows
-    rate, bias, gamma = tl.load(A + head), tl.load(dt_bias + head), tl.load(gains + rows)
+    if A is not None:
+        rate, bias = tl.load(A + head), tl.load(dt_bias + head)
+    if NORMED:
+        gamma = tl.load(gains + rows)
     if PDL and NORMED:  # noqa: SIM102 - Only the first is a constant.
         if tl.program_id(1) < count_of_spans:
             own = state + read_span(spans, tl.program_id(1))[3] * (HEADS * size)
@@ -75,11 +79,14 @@ def delta_steps(
                     v = tl.load(values + time * QKV_STRIDE)
                     b = tl.load(ba + time * BA_STRIDE + head).to(tl.float32)
                     a = tl.load(ba + time * BA_STRIDE + HEADS + head).to(tl.float32)
-                    gates = tl.load(gate + time * GATE_STRIDE + head * VALUE_DIM + rows)
+                    if NORMED:
+                        gates = tl.load(gate + time * GATE_STRIDE + head * VALUE_DIM + rows)
                     q = q * (inverse_length(q)[:, None] * KEY_DIM**-0.5)
                     k = k * inverse_length(k)[:, None]
-                    h *= tl.exp(rate * softplus(a + bias))
-                    h += tl.sigmoid(b) * (v - tl.sum(h * k, 1, keep_dims=True)) * k
+                    if A is not None:
+                        b, a = tl.sigmoid(b), rate * softplus(a + bias)
+                    h *= tl.exp(a)
+                    h += b * (v - tl.sum(h * k, 1, keep_dims=True)) * k
                     result = tl.sum(h * q, 1, keep_dims=True)
                     if NORMED:
                         result *= tl.rsqrt(tl.sum(result * result) / VALUE_DIM + EPS)

@@ -105,6 +105,7 @@ class Tower(Layer):
         """The largest modules that hold nothing of the decoder or the head, by their paths."""
         model = halves.model
         text = {*halves.decoder.modules(), model.get_output_embeddings()}
+        text |= {module for module in model.modules() if isinstance(module, Layer)}
         found: dict[str, nn.Module] = {}
         for path, module in model.named_modules():
             inside = any(path.startswith(f"{each}.") for each in found)

@@ -3,29 +3,39 @@
 import copy
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
 
 from vllm.api import (
     Batch,
     BuildContext,
     CheckpointError,
     InputProcessor,
-    Layer,
     ModelConfig,
     MultiModalLM,
+    Slots,
+    VLLMValidationError,
+    WeightLoader,
 )
 from vllm_models.fallback.bridge import Halves
+from vllm_models.fallback.fusion import find_norms, fuse_attention, fuse_mlps
 from vllm_models.fallback.images import Tower, has_tower, processor_class
-from vllm_models.fallback.parts import Remainder, replace_products, restore_read_products
-from vllm_models.fallback.probe import probe
+from vllm_models.fallback.parts import Replacements
+from vllm_models.fallback.probe import Mixer, probe
 from vllm_models.fallback.rope import TabledRope
+from vllm_models.fallback.serial import Serial
+from vllm_models.fallback.stand_ins import Trial, with_tensors
+from vllm_models.fallback.weights import WITNESS, Conversions, ConvertingSlots, bind_remainder
 
 logger = logging.getLogger(__name__)
 
@@ -33,20 +43,22 @@ logger = logging.getLogger(__name__)
 _WIDE_TYPES = "gemma2", "gemma3", "gemma4", "vaultgemma", "glm4"
 
 
-class TransformersModel(MultiModalLM, Layer):
+class TransformersModel(MultiModalLM):
+    """Its submodules are the model's own, so that both see any that is replaced."""
+
     tower: Tower | None
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
+        self._type, self._bound = config.model_type, False
         try:
             with torch.device("cpu"):
-                self._build(copy.deepcopy(config))
+                self._build(config)
         except Exception as error:  # Each model fails in a way of its own.
             raise CheckpointError(
-                f"Transformers' {config.model_type!r} model can't run in this engine: "
-                f"{' '.join(str(error).split())[:300]}. It needs a plugin of its own."
+                f"Transformers' {self._type!r} model can't run in this engine: {_brief(error)}. "
+                "It needs a plugin of its own."
             ) from error
-        logger.info("Running Transformers' code for %r, which is slower.", config.model_type)
 
     @classmethod
     def overflows_float16(cls, config: Any) -> bool:
@@ -54,93 +66,143 @@ class TransformersModel(MultiModalLM, Layer):
 
     @classmethod
     def input_processors(cls, model: ModelConfig) -> Sequence[InputProcessor]:
-        return [processor_class(model.hf_config).load(model)] if has_tower(model.hf_config) else []
+        """None for a checkpoint that comes with no settings for images."""
+        kind = processor_class(model.hf_config)
+        return (
+            [kind.load(model)] if has_tower(model.hf_config) and kind.read_settings(model) else []
+        )
 
     def _build(self, config: Any) -> None:
-        sees = has_tower(config)
-        kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
-        with torch.device("meta"):
-            plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-            model = kind.from_config(config, dtype=torch.float32, **plain).eval()
-        for module in model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
-        model.initialize_weights()  # The buffers, that is: parameters have no memory yet.
-
-        renames, expert_names = _stored_names(model)
+        model = _without_weights(config)
+        vars(self)["_modules"] = model._modules
         self.ignored = (r"\.rotary_emb\.", *(model._keys_to_ignore_on_load_unexpected or ()))
-        self._halves = Halves(model, sees)
-        towers = Tower.parts(self._halves).values() if sees else ()
-        kept: set[Any] = {module for part in towers for module in part.modules()}
-        for module in kept:
+        self._conversions = Conversions(model, partial(_without_weights, config))
+        self._halves, sees = Halves(model), has_tower(config)
+        parts = Tower.parts(self._halves).values() if sees else ()
+        towers: set[Any] = {module for part in parts for module in part.modules()}
+        for module in towers:
             if getattr(module, "_supports_sdpa", False):
                 module.config._attn_implementation = "sdpa"
-        replace_products(model, expert_names, kept)
-        vars(self)["renames"] = {r".+": lambda name: renames(name[0])}
         self._ropes = [TabledRope(each) for each in model.modules() if TabledRope.suits(each)]
-        layers, self.capturable = probe(self._halves)
-        restore_read_products(model)
-        for name, child in model.named_children():
-            self.add_module(name, child)
-        self.paged_attention, self.remainder = nn.ModuleList(layers), Remainder(model)
+
+        trial = Trial(model, towers)
+        replacements = Replacements(trial, self._conversions.expert_names())
+        with trial.watching():
+            mixers = self._choose_how_to_run(trial)
+            self._norms = find_norms(trial)
+            changes = list(fuse_mlps(trial, replacements))
+            changes += fuse_attention(trial, replacements, mixers, self._norms)
+        self._mixers = [layer for layer, _ in mixers]
+        for layer, owner in mixers:
+            owner.add_module(f"mixer_{len(owner._modules)}", layer)
+            if getattr(layer, "sinks", False):  # The layer loads them.
+                owner.sinks = None  # type: ignore[assignment]
+        for change in changes:
+            change()
+        self.capturable &= replacements.apply()
+        for module in set(trial.modules):
+            if isinstance(module, PreTrainedModel):
+                module.register_parameter(WITNESS, nn.Parameter(torch.empty(0, device="meta")))
         self.tower = Tower(self._halves) if sees else None
+
+    def _choose_how_to_run(self, trial: Trial) -> list[Mixer]:
+        try:
+            mixers, self.capturable = probe(self._halves, trial)
+            return mixers
+        except Exception as error:  # Each model fails in a way of its own.
+            self.batches, self.capturable, self.why_serial = False, False, _brief(error)
+        self._halves.attend_by("eager")
+        self._serial = Serial(self._halves.model)
+        return []
 
     def drop_encoders(self) -> None:
         if self.tower:
             self.ignored, self.tower = (*self.ignored, *self.tower.drop()), None
-            for name, child in self._halves.model.named_children():
-                self.add_module(name, child)
 
     def encode_pieces(self, processor: Any, pieces: Sequence[dict[str, Any]]) -> list[Tensor]:
         assert self.tower
         return [self.tower.encode(piece, processor.token_id) for piece in pieces]
 
-    def bind(self, context: BuildContext, name: str) -> None:
+    def make_slots(self, loader: WeightLoader) -> Slots:
+        if not self.encodes and self.tower:  # A later stage has only a stand-in for it.
+            self.tower = Tower(self._halves)
+            self.drop_encoders()
+        return ConvertingSlots(self._conversions, self.ignored, loader)
+
+    def bind_modules(self, context: BuildContext) -> None:
         context.ops.capturable &= self.capturable
+        if self.batches:
+            logger.info("Running Transformers' code for %r, which is slower.", self._type)
+        else:
+            self._bind_serial(context)
         for rope in self._ropes:
             rope.bind(context)
-        stored, device = self.state_dict(), context.platform.device
-        for path, buffer in list(self.named_buffers(remove_duplicate=False)):
-            owner, _, kind = path.rpartition(".")
-            setattr(self.get_submodule(owner), kind, buffer := buffer.to(device))
-            if path in stored:
-                context.expect(path, buffer)
+        bind_remainder(self._halves.model, context, self._norms)
+        own = set(self.modules())  # A pipeline's stage has only some.
+        self._mixers, self._bound = [layer for layer in self._mixers if layer in own], True
+
+    def _bind_serial(self, context: BuildContext) -> None:
+        serial, length = self._serial, context.config.model_config.max_model_len
+        if self.tower:
+            raise CheckpointError(
+                f"The images of Transformers' {self._type!r} model can't be read by this engine: "
+                f"{self.why_serial}. With language_model_only, it runs on text."
+            )
+        if serial.positions and length > serial.positions:
+            raise VLLMValidationError(
+                f"max_model_len is {length}, but the model has learned only {serial.positions} "
+                "positions. Lower it.",
+                parameter="max_model_len",
+            )
+        serial.device = context.platform.device
+        logger.warning(
+            "Running Transformers' code for %r one request at a time, as %s.%s",
+            self._type,
+            self.why_serial,
+            "" if serial.stride else " It has no usable cache, so each step computes all tokens.",
+        )
 
     def forward(self, batch: Batch) -> Tensor:
-        layers: Iterator[Any] = iter(self.paged_attention)
+        if not self.batches:
+            return self._serial.logits(batch)
+        layers: Iterator[Any] = iter(self._mixers)
 
-        def attend(
-            module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any
-        ) -> Tensor:
-            layer, width = next(layers), value.shape[3]
-            if width < layer.head_dim:
-                value = F.pad(value, (0, layer.head_dim - width))
-            heads = torch.cat([each[0].transpose(0, 1) for each in (query, key, value)], dim=1)
-            out = layer(heads.flatten(1).to(layer.backend.spec.dtype), batch)
-            return out.unflatten(1, (layer.num_heads, -1))[None, ..., :width].to(value.dtype)
+        def mix(name: str, *args: Any, **options: Any) -> Any:
+            layer = next(layers)
+            return layer.adapt(partial(layer, batch=batch), *args, **options)
 
-        tokens = batch.token_ids
-        if batch.features:
-            tokens = batch.embed(self._halves.decoder.get_input_embeddings())
-        positions = batch.positions if batch.coordinates is None else batch.coordinates.T
-        return self._halves.hidden(tokens, positions, attend)
+        with self._runnable(batch.token_ids.device):
+            tokens = batch.token_ids
+            if batch.features:
+                tokens = batch.embed(self._halves.model.get_input_embeddings())
+            positions = batch.positions if batch.coordinates is None else batch.coordinates.T
+            return self._halves.hidden(tokens, positions, mix)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._halves.logits(hidden)
+        if not self.batches:
+            return hidden
+        with self._runnable(hidden.device):
+            return self._halves.logits(hidden)
+
+    def _runnable(self, device: torch.device) -> AbstractContextManager[None]:
+        """To shard a model, the engine runs it before it has weights."""
+        return nullcontext() if self._bound else with_tensors(self._halves.model, device)
 
 
-def _stored_names(model: Any) -> tuple[Any, list[str]]:
-    """A function from a checkpoint's names to the model's, and what it calls an expert's parts."""
-    renamings, parts = [], {}
-    for each in get_model_conversion_mapping(model):
-        if isinstance(each, WeightRenaming):
-            renamings.append(each)
-        elif all("*" in source for source in each.source_patterns):
-            target = each.target_patterns[0].rpartition(".")[2]
-            parts[target] = [source.split(".")[-2].rstrip("\\") for source in each.source_patterns]
-    prefix, names = model.base_model_prefix, model.state_dict()
+def _without_weights(config: Any) -> Any:
+    """Its parameters are on the meta device, and its buffers are filled."""
+    generates = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not has_tower(config)
+    kind = AutoModelForCausalLM if generates else AutoModelForImageTextToText
+    with torch.device("meta"):
+        plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+        model = kind.from_config(copy.deepcopy(config), dtype=torch.float32, **plain).eval()
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    with torch.device("cpu"):
+        model.initialize_weights()
+    return model
 
-    def rename(name: str) -> str:
-        return rename_source_key(name, renamings, [], prefix, names)[0]
 
-    return rename, [*parts.get("gate_up_proj", ()), *parts.get("down_proj", ())]
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:300].rstrip(".")

@@ -1,122 +1,220 @@
-"""This engine's layers, in the places of Transformers' modules.
+"""This engine's matmuls, in the places of Transformers' modules."""
 
-Until they have weights, they give cheap results of the right shape, for the probe.
-"""
-
-import re
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from vllm.api import BuildContext, Experts, Layer, Linear
+from vllm.api import (
+    ACTIVATIONS,
+    ActivationOp,
+    Attention,
+    BuildContext,
+    ColumnParallelLinear,
+    Embedding,
+    Experts,
+    Linear,
+    LMHead,
+    Part,
+    RowParallelLinear,
+    Stacking,
+)
+from vllm_models.fallback.stand_ins import Trial, is_linear, is_mixture, linear_sizes, noise
+
+ACTIVATION_TRIALS = 4096  # Values on which two activations are compared, at least.
 
 
-class AnyLinear(Linear):
-    def __init__(self, original: Any) -> None:
-        transposed = isinstance(original, Conv1D)
-        inputs, outputs = original.weight.shape if transposed else original.weight.shape[::-1]
-        super().__init__(inputs, outputs, original.bias is not None, transposed=transposed)
-        self.original = [original]  # In a list, so that it is no submodule.
-        self.was_read = False
+class _AnyShape:
+    """For a layer of [tokens, features]: takes any leading axes, and any type."""
 
-    def __getattr__(self, name: str) -> Any:
-        """A model that reads a module's tensors itself gets that module back after the probe."""
-        if name not in ("weight", "bias"):
-            return super().__getattr__(name)
-        self.was_read, meta = True, getattr(self.original[0], name)
-        return None if meta is None else stand_in(meta)
+    dtype: torch.dtype | None = None  # Until `bind`.
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not hasattr(self, "weights"):
-            return x[..., torch.arange(self.outputs) % self.in_features].sin()
-        rows = x.reshape(-1, self.in_features).to(self.dtype)
-        return super().forward(rows).to(x.dtype).unflatten(0, x.shape[:-1])
+    def __call__(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1]).to(self.dtype or x.dtype).contiguous()
+        return super().__call__(rows).to(x.dtype).unflatten(0, x.shape[:-1])  # type: ignore[misc]
 
     def bind(self, context: BuildContext, name: str) -> None:
-        super().bind(context, name)
+        super().bind(context, name)  # type: ignore[misc]
         self.dtype = context.dtype
 
 
-class AnyHead(AnyLinear):
+class AnyLinear(_AnyShape, Linear):
+    pass
+
+
+class AnyColumnParallel(_AnyShape, ColumnParallelLinear):
+    pass
+
+
+class AnyRowParallel(_AnyShape, RowParallelLinear):
+    pass
+
+
+class AnyHead(_AnyShape, LMHead):
+    pass
+
+
+class AnyLoneHead(AnyLinear):
+    """With a bias, or with no embedding of its shape."""
+
     role = "head"
 
 
+class AnyEmbedding(Embedding):
+    def __call__(self, ids: Tensor) -> Tensor:
+        return super().__call__(ids.reshape(-1).int()).unflatten(0, ids.shape)
+
+
 class AnyExperts(Experts):
-    def forward(self, x: Tensor, ids: Tensor, topk_weights: Tensor, addend: None = None) -> Tensor:  # type: ignore[override]
-        if not hasattr(self, "weights"):
-            return x.sin()
-        return super().forward(x, ids.int(), topk_weights.float())
+    _max_tokens = 1 << 30  # Until `bind`.
 
-
-def replace_products(model: Any, expert_names: Sequence[str], kept: Collection[nn.Module]) -> None:
-    """A weight that modules share stays with them, as does an expert unlike ours."""
-    uses = [id(each) for _, each in model.named_parameters(remove_duplicate=False)]
-    for name, module in list(model.named_modules()):
-        if module in kept:
-            continue
-        if type(module) in (nn.Linear, Conv1D) and uses.count(id(module.weight)) == 1:
-            kind = AnyHead if module is model.get_output_embeddings() else AnyLinear
-            model.set_submodule(name, kind(module))
-        elif len(expert_names) == 3 and _is_plain_mixture(module):
-            count, size, inner = module.down_proj.shape
-            sizes = count, module.config.num_experts_per_tok, size, inner
-            gate, up, down = expert_names
-            model.set_submodule(name, AnyExperts(*sizes, "silu", (gate, up, down)))
-
-
-def restore_read_products(model: nn.Module) -> None:
-    for name, module in list(model.named_modules()):
-        if isinstance(module, AnyLinear) and module.was_read:
-            model.set_submodule(name, module.original[0])
-
-
-def stand_in(meta: Tensor) -> Tensor:
-    """Values in its shape. Their rows overlap in memory, so that they take next to none."""
-    values = (torch.arange(sum(meta.shape) + 1.0) ** 2).sin()
-    values = 1 + values / 2 if meta.ndim < 2 else values / meta.shape[-1] ** 0.5
-    return values.as_strided(meta.shape, [1] * meta.ndim)
-
-
-def _is_plain_mixture(module: Any) -> bool:
-    """By the marks of Transformers' `use_experts_implementation`."""
-    if not getattr(module, "has_gate", False) or module.is_transposed:
-        return False
-    if {name for name, _ in module.named_parameters()} != {"gate_up_proj", "down_proj"}:
-        return False
-    x = torch.linspace(-50, 50, 2 * module.down_proj.shape[2])[None]
-    gate, up = x.chunk(2, dim=1)
-    return module._apply_gate(x).allclose(nn.functional.silu(gate) * up)
-
-
-def unreplaced(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
-    """Each parameter's path, module, name and value."""
-    for path, parameter in list(model.named_parameters(remove_duplicate=False)):
-        owner, _, name = path.rpartition(".")
-        yield path, model.get_submodule(owner), name, parameter
-
-
-class Remainder(Layer):
-    """Allocates the parameters that stayed with Transformers' modules."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self._model = [model]  # In a list, so that it is no submodule.
+    def __call__(self, x: Tensor, ids: Tensor, topk_weights: Tensor) -> Tensor:
+        """A model with no cache runs more tokens at once than a step has."""
+        run, inputs = super().__call__, (x, ids.int(), topk_weights.float())
+        pieces = (each.contiguous().split(self._max_tokens) for each in inputs)
+        results = [run(*piece) for piece in zip(*pieces, strict=True)]
+        return results[0] if len(results) == 1 else torch.cat(results)
 
     def bind(self, context: BuildContext, name: str) -> None:
-        (model,) = self._model
-        wide = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-        firsts: dict[int, tuple[str, nn.Parameter]] = {}  # Of the parameters that are tied.
-        for path, module, kind, meta in list(unreplaced(model)):
-            if (first := firsts.get(id(meta))) and context.slots.tie(path, first[0]):
-                del context.slots.by_name[path]
-                parameter = first[1]
-            else:
-                dtype = torch.float32 if any(re.search(each, path) for each in wide) else None
-                room = context.allocate(tuple(meta.shape), dtype)
-                context.expect(path, room, is_gain=meta.ndim == 1 and kind == "weight")
-                parameter = nn.Parameter(room, requires_grad=False)
-                firsts.setdefault(id(meta), (path, parameter))
-            setattr(module, kind, parameter)
+        super().bind(context, name)
+        self._max_tokens = context.config.step_tokens
+
+
+def wide_values(*shape: int, seed: int = 0) -> Tensor:
+    """Most are small and some are in the thousands, so that any clamp or cap shows."""
+    values = noise(*shape, seed=seed)
+    return values * (2 * values.abs()).exp()
+
+
+def find_activation(inputs: Tensor, result: Tensor, gated: bool) -> str | None:
+    """The activation that gives `result`. Gated inputs are the gates and then the values."""
+    scale = 1 + inputs.chunk(2, dim=-1)[1].abs() if gated else 1
+    for name in ACTIVATIONS:
+        ours = ActivationOp(name, gated, torch.float32)(inputs)
+        if ours.shape == result.shape and _close(ours / scale, result / scale):
+            return name
+    return None
+
+
+def _close(ours: Tensor, theirs: Tensor) -> bool:
+    return bool(((ours - theirs).abs() <= 1e-5 + 1e-4 * theirs.abs()).all())
+
+
+class Replacements:
+    """Which modules can become our layers: those that are only ever called, and share nothing."""
+
+    def __init__(self, trial: Trial, expert_names: Sequence[str]) -> None:
+        self._trial, self._model, self._expert_names = trial, trial.model, expert_names
+        uses = Counter(id(x) for _, x in self._model.named_parameters(remove_duplicate=False))
+        self._sharers = {  # The most places that one of a module's parameters is in.
+            module: max((uses[id(x)] for x in module.parameters()), default=1)
+            for module in trial.modules
+        }
+        self._paths = Counter(x for _, x in self._model.named_modules(remove_duplicate=False))
+
+    def is_free(self, module: nn.Module, shared_by: int = 1) -> bool:
+        unshared = module in self._sharers and self._sharers[module] <= shared_by
+        return unshared and self._paths[module] == 1 and module not in self._trial.read
+
+    def apply(self) -> bool:
+        """Returns whether no experts are left to Transformers, whose loop waits for the device."""
+        self._replace_vocabulary()
+        plan, own = getattr(self._model, "tp_plan", None) or {}, set(self._trial.modules)
+        for path, module in list(self._model.named_modules()):
+            if not self.is_free(module):
+                continue
+            if is_linear(module):
+                style = next((plan[each] for each in plan if fnmatchcase(path, each)), None)
+                self._model.set_submodule(path, self._linear(path, module, style))
+            elif is_mixture(module) and (experts := self._experts(module)):
+                self._model.set_submodule(path, experts)
+        return not any(is_mixture(module) for module in own & set(self._model.modules()))
+
+    def _replace_vocabulary(self) -> None:
+        table, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
+        paths = {module: path for path, module in self._model.named_modules()}
+        if not isinstance(table, nn.Embedding) or table not in self._trial.calls:
+            return
+        tied = getattr(head, "weight", None) is table.weight
+        fits = type(head) is nn.Linear and head.bias is None and self.is_free(head, 1 + tied)
+        fits = fits and head.weight.shape == table.weight.shape
+        fits = fits and list(paths).index(table) < list(paths).index(head)
+        if (tied and not fits) or not self.is_free(table, 1 + tied):
+            return
+        if (scale := _embedding_scale(table)) is not None:
+            embedding = AnyEmbedding(table.num_embeddings, table.embedding_dim, scale)
+            self._model.set_submodule(paths[table], embedding)
+            if fits:
+                self._model.set_submodule(paths[head], AnyHead(embedding, tied))
+
+    def _linear(self, path: str, module: Any, style: str | None) -> Linear:
+        """`style` is from the model's plan for tensor parallelism, which a dry run will check."""
+        (inputs, outputs), bias = linear_sizes(module), module.bias is not None
+        owner, _, name = path.rpartition(".")
+        siblings = self._model.get_submodule(owner).children()
+        attention = next((each for each in siblings if isinstance(each, Attention)), None)
+
+        def parts(features: int) -> tuple[Part, ...]:
+            if not attention:
+                return ()
+            attention.parallel = True
+            heads = attention.num_kv_heads if name[:2] in ("k_", "v_") else attention.num_heads
+            return () if features % heads else (Part(heads, features // heads),)
+
+        transposed = isinstance(module, Conv1D)
+        if module is self._model.get_output_embeddings():
+            return AnyLoneHead(inputs, outputs, bias)
+        if style == "colwise":
+            return AnyColumnParallel(
+                inputs, outputs, bias, parts=parts(outputs), transposed=transposed
+            )
+        if style == "rowwise":
+            return AnyRowParallel(inputs, outputs, bias, parts=parts(inputs), transposed=transposed)
+        return AnyLinear(inputs, outputs, bias, transposed=transposed)
+
+    def _experts(self, module: Any) -> Experts | None:
+        matrices = {"gate_up_proj" if module.has_gate else "up_proj", "down_proj"}
+        biases = {f"{name}_bias" for name in matrices if module.has_bias}
+        call = self._trial.calls.get(module)
+        if {name for name, _ in module.named_parameters()} != matrices | biases:
+            return None
+        if not call or len(call.args) != 3 or getattr(module, "has_post_expert_norm", False):
+            return None
+        count, size, inner = (
+            module.down_proj.mT if module.is_transposed else module.down_proj
+        ).shape
+        x = wide_values(-(-ACTIVATION_TRIALS // inner), inner * (1 + module.has_gate))
+        result = module._apply_gate(x) if module.has_gate else module.act_fn(x)
+        interleaved = module.has_gate and not getattr(module, "is_concatenated", True)
+        x = torch.cat([x[:, ::2], x[:, 1::2]], dim=1) if interleaved else x
+        if not (activation := find_activation(x, result, module.has_gate)):
+            return None
+        usual = ("gate_proj", "up_proj", "down_proj")[not module.has_gate :]
+        return AnyExperts(
+            count,
+            call.args[1].shape[-1],
+            size,
+            inner,
+            activation,
+            self._expert_names if len(self._expert_names) == len(usual) else usual,
+            bias=module.has_bias,
+            stacking=Stacking(transposed=module.is_transposed, interleaved=interleaved),
+        )
+
+
+def _embedding_scale(table: Any) -> float | None:
+    """What it multiplies its rows by, if it does no more."""
+    if len(list(table.parameters())) > 1 or table.max_norm is not None:
+        return None
+    rows, weight = wide_values(table.embedding_dim), table.weight
+    table._parameters["weight"] = rows.expand(weight.shape)
+    try:
+        found = table(torch.tensor([[3]]))[0, 0]
+    finally:
+        table._parameters["weight"] = weight
+    scale = 1 if type(table) is nn.Embedding else (found[0] / rows[0]).item()
+    return scale if found.allclose(rows * scale, 1e-5, 0) else None

@@ -1,171 +1,162 @@
-"""Learns what a model asks of attention, by running a few tokens on stand-in weights."""
+"""Learns whether a model's requests can share a step, by running a few tokens on stand-ins."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from vllm.api import Attention
-from vllm_models.fallback.bridge import IMPLEMENTATION, Halves, attention_function, call
-from vllm_models.fallback.parts import stand_in, unreplaced
+from vllm_models.fallback.bridge import (
+    ATTENTION,
+    IMPLEMENTATION,
+    Halves,
+    attention_function,
+    call,
+    intercept,
+    mixing,
+)
+from vllm_models.fallback.mixers import (
+    OWN_ATTENTION,
+    RECURRENT,
+    AnyAttention,
+    AnySharedAttention,
+    Mask,
+    UnsuitableError,
+)
+from vllm_models.fallback.stand_ins import Trial, agree, fold
 
-WITH_MASKS = "vllm_masks"
-_OWN_ATTENTION = "it doesn't use Transformers' attention interface"
-_HEAD_ROWS = 64
-_HARMLESS = {"position_ids", "cache_position"}  # Among the tensors that attention is given.
+_WITH_MASKS = "vllm_masks"
+_TOKENS = 12  # With one more, a count that a model is unlikely to have of anything else.
+_CHUNK = 16  # A scan pads its input to a whole chunk.
+_INDEXING = "index", "gather", "scatter"  # The starts of ops' names.
 
-
-class UnsuitableError(Exception):
-    pass
-
-
-@dataclass
-class Mask:
-    """Only attention may have it. A model that takes it for a tensor computes its own."""
-
-    window: int | None
-    causal: bool
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(_OWN_ATTENTION)
-
-    def __radd__(self, scores: Tensor) -> NoReturn:
-        raise UnsuitableError(_OWN_ATTENTION)
-
-
-def _describe_mask(mask_function: Callable[..., Tensor], local_size: int = 0, **_: Any) -> Mask:
-    reach = local_size or 2**20
-    query, zero = torch.tensor(2 * reach), torch.tensor(0)
-    seen = [
-        bool(mask_function(zero, zero, query, query - back)) for back in (-1, 0, reach - 1, reach)
-    ]
-    return Mask(local_size or None, causal=seen == [False, True, True, not local_size])
+AttentionInterface.register(_WITH_MASKS, attention_function)
+AttentionMaskInterface.register(_WITH_MASKS, Mask.of)
 
 
-AttentionInterface.register(WITH_MASKS, attention_function)
-AttentionMaskInterface.register(WITH_MASKS, _describe_mask)
+class Mixer(NamedTuple):
+    layer: Any
+    owner: nn.Module  # The module that calls it.
 
 
-def probe(halves: Halves) -> tuple[list[Attention], bool]:
-    """A layer for each call of attention, in order, and whether steps can be captured."""
-    model, layers = halves.model, []
+def probe(halves: Halves, trial: Trial) -> tuple[list[Mixer], bool]:
+    """A layer for each call in which tokens meet, in order, and whether steps can be captured.
 
-    def note(*args: Any, **options: Any) -> Tensor:
-        layers.append(_layer_for(*args, **options))
-        return _each_alone(*args)
+    The last calls that `trial` notes have positions from both ends of the context.
+    """
+    originals = intercept(halves.model, RECURRENT)
+    mixers: list[Mixer] = []
+    inputs: list[tuple[Any, ...]] = []
 
-    ids, positions = torch.arange(3, 8), torch.arange(5)
-    last = getattr(halves.decoder.config, "max_position_embeddings", 2048) - 1
-    # The same tokens, backwards, and after one from the far end of another request.
-    others = torch.cat([ids[:1], ids.flip(0)]), torch.cat([torch.tensor([last]), positions.flip(0)])
-    with _stand_ins(model), torch.no_grad():
-        halves.attend_by(WITH_MASKS)
-        whole = call(model, ids, positions, note).logits[0]
-        if not layers:
-            raise UnsuitableError(_OWN_ATTENTION)
-        halves.attend_by(IMPLEMENTATION)
-        with _HostSyncDetector() as watch:
-            hidden = halves.hidden(*others, _each_alone)
-        if not _agree(whole, halves.logits(hidden)[1:].flip(0)):
-            raise UnsuitableError("a token depends on others, or on its index, outside attention")
-        _check_against_own_forward(halves, layers, ids)
-    return layers, not watch.needs_host
+    def note(name: str, *args: Any, **options: Any) -> Any:
+        kind = AnyAttention if name == ATTENTION else RECURRENT[name]
+        layer: Any = kind(*args, **options)
+        mixers.append(Mixer(layer, args[0] if name == ATTENTION else trial.running[-1]))
+        inputs.append(args)
+        return layer.adapt(partial(_each_alone, layer), *args, **options)
 
+    def mix_by(run: Callable[..., Tensor]) -> Callable[..., Any]:
+        return partial(_mix_next, (mixer.layer for mixer in mixers), run)
 
-def _check_against_own_forward(halves: Halves, layers: list[Attention], ids: Tensor) -> None:
-    """Left to itself, the model numbers the positions, builds the masks and attends."""
-    model, remaining = halves.model, iter(layers)
+    def own(name: str, *args: Any, **options: Any) -> Any:
+        smaller = {"chunk_size": _CHUNK} if "chunk_size" in options else {}
+        return originals[name](*args, **options | smaller)
 
-    def attend(
-        module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any
-    ) -> Tensor:
-        return _attend_as(next(remaining), query, key, value)
+    ids, positions = torch.arange(3, 3 + _TOKENS), torch.arange(_TOKENS)
+    halves.attend_by(_WITH_MASKS)
+    whole = call(halves.model, ids, positions, note).logits[0]
+    if not mixers:
+        raise UnsuitableError(OWN_ATTENTION)
 
-    ours = halves.logits(halves.hidden(ids, torch.arange(len(ids)), attend))
-    halves.attend_by("eager")
-    own = model(input_ids=ids[None], use_cache=False).logits[0]
+    halves.attend_by("eager")  # Left to itself, it numbers the positions, masks and attends.
+    with mixing(own):
+        expected = halves.model(input_ids=ids[None], use_cache=False).logits[0]
     halves.attend_by(IMPLEMENTATION)
-    if not _agree(own, ours):
+    found = halves.logits(halves.hidden(ids, positions, mix_by(_reference)))
+
+    # The same tokens, backwards, and after one from the far end of another request.
+    last = getattr(halves.decoder.config, "max_position_embeddings", 2048) - 1
+    others = torch.cat([ids[:1], ids.flip(0)]), torch.cat([torch.tensor([last]), positions.flip(0)])
+    with _Watcher(_TOKENS + 1) as watcher:
+        hidden = halves.hidden(*others, mix_by(_each_alone))
+    if watcher.depends_on_index(hidden) or not agree(whole, halves.logits(hidden)[1:].flip(0)):
+        raise UnsuitableError("a token depends on others, or on its index, outside attention")
+    if not agree(expected, found):
         raise UnsuitableError(
-            "its own forward pass gives other logits than positions from 0 and plain attention do"
+            "its own forward pass gives other logits than positions from 0 and our layers do"
         )
+    _check_sinks(mixers)
+    return _with_shared_caches(mixers, inputs), not watcher.needs_host
 
 
-def _agree(expected: Tensor, found: Tensor) -> bool:
-    return bool((expected - found).abs().max() <= 1e-3 * expected.abs().max())
+def _mix_next(
+    layers: Iterator[Any], run: Callable[..., Tensor], name: str, *args: Any, **options: Any
+) -> Any:
+    layer = next(layers)
+    return layer.adapt(partial(run, layer), *args, **options)
 
 
-def _attend_as(layer: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """What `layer` will compute for one whole sequence."""
-    group = layer.num_heads // layer.num_kv_heads
-    scores = query @ key.repeat_interleave(group, 1).mT * layer.scale
-    if layer.soft_cap:
-        scores = (scores / layer.soft_cap).tanh() * layer.soft_cap
-    positions = torch.arange(query.shape[2])
-    back = positions[:, None] - positions
-    unseen = (back < 0) | (back >= (layer.window or len(positions)))
-    weights = scores.masked_fill(unseen, -torch.inf).softmax(-1)
-    return (weights @ value.repeat_interleave(group, 1)).transpose(1, 2).contiguous()
+def _reference(layer: Any, *inputs: Tensor, **weights: Any) -> Tensor:
+    return layer.reference(*inputs, **weights)
 
 
-def _layer_for(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
-) -> Attention:
-    tensors = {name for name, each in options.items() if isinstance(each, Tensor)} - _HARMLESS
-    if tensors or not isinstance(attention_mask, Mask):
-        raise UnsuitableError(f"its attention takes {', '.join(tensors) or 'a mask of its own'}")
-    if not attention_mask.causal:
-        raise UnsuitableError("its attention is neither causal nor a sliding window")
-    if value.shape[3] > key.shape[3]:
-        raise UnsuitableError("its values are wider than its keys")
-    return Attention(
-        num_heads=query.shape[1],
-        num_kv_heads=key.shape[1],
-        head_dim=key.shape[3],
-        scale=options.get("scaling"),
-        window=attention_mask.window,
-        soft_cap=options.get("softcap"),
-    )
+def _each_alone(layer: Any, *inputs: Tensor, **_: Any) -> Tensor:
+    """Stands in for a layer. All of a token's own inputs count, and no other token's."""
+    return fold(torch.cat(inputs, dim=1), layer.outline(*inputs).shape[1])
 
 
-def _each_alone(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any
-) -> Tensor:
-    """Stands in for attention. All of a token's own inputs count, and no other token's."""
-    width = value.shape[3]
-    folded = query + key[:, :1].flip(3)
-    mixed = folded[..., :width] + folded[..., -width:] + value[:, :1]
-    return mixed.sin().transpose(1, 2).contiguous()
+def _check_sinks(mixers: list[Mixer]) -> None:
+    owners = [owner for layer, owner in mixers if getattr(layer, "sinks", False)]
+    if len(owners) != len(set(owners)):
+        raise UnsuitableError("it attends several times with the same sinks")
 
 
-@contextmanager
-def _stand_ins(model: Any) -> Iterator[None]:
-    originals = list(unreplaced(model))
-    for _, module, name, meta in originals:
-        values = stand_in(meta)
-        is_head = module is model.get_output_embeddings()  # Its matmul would copy all of it.
-        setattr(module, name, nn.Parameter(values[:_HEAD_ROWS] if is_head else values))
-    yield
-    for _, module, name, meta in originals:
-        setattr(module, name, meta)
+def _with_shared_caches(mixers: list[Mixer], inputs: list[tuple[Any, ...]]) -> list[Mixer]:
+    """A layer that is given an earlier one's keys and values reads that one's cache."""
+    sources: dict[tuple[int, int], AnyAttention] = {}
+    shared = []
+    for (layer, owner), args in zip(mixers, inputs, strict=True):
+        if isinstance(layer, AnyAttention):
+            source = sources.setdefault((id(args[2]), id(args[3])), layer)
+            if source is not layer and layer.can_share(source):
+                layer = AnySharedAttention(source)
+        shared.append(Mixer(layer, owner))
+    return shared
 
 
-class _HostSyncDetector(TorchDispatchMode):
-    """Notices ops that wait for the device, or that bring it values from the host."""
+class _Watcher(TorchDispatchMode):
+    """Notices ops that wait for the device or bring it values, and follows any count of the tokens.
+
+    A token's index in a step means nothing. A model may use it only far into a sequence, where
+    comparing the results of a few tokens would show nothing.
+    """
 
     needs_host = False
 
+    def __init__(self, tokens: int) -> None:
+        super().__init__()
+        self._tokens = tokens
+        self._from_index: dict[int, Tensor] = {}  # By address. Kept, so that none is used again.
+
+    def depends_on_index(self, x: Any) -> bool:
+        return isinstance(x, Tensor) and x.untyped_storage().data_ptr() in self._from_index
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten.index.Tensor:
-            self.needs_host |= any(
-                each is not None and each.dtype == torch.bool for each in args[1]
-            )
+            self.needs_host |= any(x is not None and x.dtype == torch.bool for x in args[1])
         else:
             waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
             self.needs_host |= bool(waits) or op is torch.ops.aten.lift_fresh.default
-        return op(*args, **kwargs or {})
+        result, name = op(*args, **kwargs or {}), op.__name__
+        inputs = [x for x in tree_leaves([args, kwargs]) if self.depends_on_index(x)]
+        if name.startswith(_INDEXING):  # To pick each token's own row is harmless.
+            inputs = [x for x in inputs if x is args[0] or x.is_floating_point()]
+        if inputs or (name.startswith("arange") and len(result) == self._tokens):
+            for x in tree_leaves(result):
+                if isinstance(x, Tensor) and x.numel():
+                    self._from_index[x.untyped_storage().data_ptr()] = x
+        return result

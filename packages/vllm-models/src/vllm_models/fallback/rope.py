@@ -1,21 +1,59 @@
-"""Transformers' rotary modules whose frequencies depend on the longest position in a step."""
+"""Transformers' rotary modules, as tables by position."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from vllm.api import BuildContext
+from vllm.api import BuildContext, Rope
+from vllm_models.fallback.stand_ins import Call
 
 _LENGTH_DEPENDENT = {"dynamic", "longrope"}
 
 
+class ModuleRope(Rope):
+    """The rotation by some `columns` of the cosines and sines that a rotary module gives."""
+
+    def __init__(self, module: Any, call: Call, columns: slice, interleaved: bool) -> None:
+        self._module, self._arguments = module, (call.args, call.options)
+        self.columns, self.interleaved = columns, interleaved
+        self.dim = 2 * call.result[0][..., columns].shape[-1]
+        self.key = id(call), columns.stop, columns.step
+
+    @classmethod
+    def candidates(cls, module: Any, call: Call) -> Iterator["ModuleRope"]:
+        """None if its angles depend on more than one position, as with M-RoPE or long contexts."""
+        given = [x for x in tree_leaves([call.args, call.options]) if isinstance(x, Tensor)]
+        positions = [x.ndim for x in given if not x.is_floating_point()]
+        if positions != [2] or call.result[0].ndim != 3 or hasattr(module, "tabled"):
+            return
+        if hasattr(module, "mrope_section"):
+            return
+        for columns in slice(call.result[0].shape[2] // 2), slice(0, None, 2), slice(None):
+            yield cls(module, call, columns, interleaved=False)
+            yield cls(module, call, columns, interleaved=True)
+
+    def table(self, length: int, device: torch.device) -> Tensor:
+        positions = torch.arange(length, device=device)[None]
+        like = positions.new_empty(1, length, 0, dtype=torch.float32)
+        args, options = tree_map_only(
+            Tensor, lambda x: like if x.is_floating_point() else positions, self._arguments
+        )
+        return torch.cat([x[0, :, self.columns] for x in self._module(*args, **options)], dim=1)
+
+
 class TabledRope:
-    """Until `bind`, the module is unscaled. Then it reads tables, which it has filled itself."""
+    """For a module whose frequencies depend on the longest position in a step.
+
+    Until `bind`, it is unscaled. Then it reads tables, which it has filled itself.
+    """
 
     def __init__(self, module: Any) -> None:
         self._module, self._kinds = module, module.rope_type
+        module.tabled = True
         by_layer_type = isinstance(self._kinds, dict)
         self._layer_types = list(self._kinds) if by_layer_type else [None]
         module.rope_type = dict.fromkeys(self._kinds, "default") if by_layer_type else "default"

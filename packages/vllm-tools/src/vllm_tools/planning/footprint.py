@@ -48,8 +48,8 @@ def footprint(config: EngineConfig, platform: Platform) -> Footprint:
     ranks, stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
     model = _first_ranks_model(config, platform)
     context = BuildContext(config, platform, OpBinder(platform, ()), Slots({}, ()))
-    plain = set(model.parameters())
     layers = begin_binding(model, context)
+    found.weights[1] += sum(each.nbytes for each in model.parameters()) // stages
     tied = [each.tied_to for each in layers.values() if isinstance(each, LMHead)]
     widest = hidden = 0
     for name, layer in layers.items():
@@ -65,8 +65,6 @@ def footprint(config: EngineConfig, platform: Platform) -> Footprint:
         found.weights[probability] += (context.weight_bytes - before) // stages
         found.flops += 2 * inputs * outputs / parallel.world_size
         widest = max(widest, outputs // ranks)
-    plain &= set(model.parameters())  # A layer may have put others in their place.
-    found.weights[1] += sum(each.numel() for each in plain) * context.dtype.itemsize // stages
 
     scheduler, vocabulary = config.scheduler_config, config.model_config.vocab_size
     tokens = config.step_tokens
