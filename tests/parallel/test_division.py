@@ -44,7 +44,6 @@ EP = {"enable_expert_parallel": True}
         ("llama", {DP: 10**9}, 2, f"{DP} must be at most 2"),
         ("llama", {TP: 2, **EP}, 2, "has no experts"),
         ("llama", {TP: 2, "distributed_executor_backend": "uni"}, 2, "such as mp or ray"),
-        ("olmoe", {TP: 2}, 2, f"{TP} must be 1 for OlmoeForCausalLM.*{DP} works"),
     ],
 )
 def test_sizes_that_cannot_work_are_refused_by_the_config_alone(

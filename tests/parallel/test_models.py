@@ -18,7 +18,6 @@ WAYS = {
     "both": {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
     "three stages": {"pipeline_parallel_size": 3},
 }
-UNDIVIDED = {"olmoe", "cohere2"}
 QUICK = [
     *[(name, "tensor") for name in ("gpt-neox", "mamba", "qwen2-moe")],
     ("llama-tied-biased", "both"),
@@ -29,7 +28,7 @@ QUICK = [
 ]
 REST = [
     pytest.param(name, way, marks=pytest.mark.slow)
-    for name in sorted(FAMILIES.keys() - UNDIVIDED)
+    for name in sorted(FAMILIES)
     for way in ("tensor", "pipeline")
     if (name, way) not in QUICK
 ]

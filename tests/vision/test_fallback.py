@@ -20,7 +20,6 @@ PINPOINTS = [[16, 32], [32, 16], [32, 32]]
 
 class OnTransformers(VisionSuite):
     arguments: ClassVar = {"model_impl": "auto", "device": "cpu"}
-    test_on_two_ranks = None  # The fallback has no tensor parallelism.
 
     @pytest.fixture(scope="class", autouse=True)
     @classmethod

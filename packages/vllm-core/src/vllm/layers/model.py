@@ -159,15 +159,14 @@ def construct_model(config: EngineConfig, device: torch.device) -> CausalLM:
 
 def _refuse_batching_features(config: EngineConfig) -> None:
     """Those that need the engine's own cache, or each layer to see just a step's tokens."""
-    parallel, speculation = config.parallel_config, config.speculative_config
+    stages, speculation = config.parallel_config.pipeline_parallel_size, config.speculative_config
     connector, cache_dtype = config.connector_config, config.cache_config.kv_cache_dtype
     given = {
         "speculative_config": speculation and speculation.method,
         "enable_lora": config.lora_config is not None,
         "kv_transfer_config or kv_offloading_size": connector and connector.name,
         "kv_cache_dtype": cache_dtype != "auto" and cache_dtype,
-        "tensor_parallel_size": parallel.tensor_parallel_size > 1 and parallel.tensor_parallel_size,
-        "pipeline_parallel_size": parallel.world_size > 1 and parallel.pipeline_parallel_size,
+        "pipeline_parallel_size": stages > 1 and stages,
     }
     for argument, value in given.items():
         if value:

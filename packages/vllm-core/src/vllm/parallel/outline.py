@@ -56,6 +56,7 @@ class Outline(TorchFunctionMode):
         for parameter in model.requires_grad_(False).parameters():
             parameter.data = parameter.data.to(dtype)
         ids = torch.zeros(TOKENS, dtype=torch.int32, device=device)
+        batch = Batch(ids, ids.clone(), {})
         self._values[id(ids)] = Value(ids, everywhere=False)
         with ExitStack() as stack:
             for layer in model.modules():
@@ -68,7 +69,7 @@ class Outline(TorchFunctionMode):
                     block.register_forward_hook(self._leave_block, with_kwargs=True)
                 )
             with self:
-                hidden = model(Batch(ids, ids.clone(), {}))
+                hidden = model(batch)
                 self._note("result", [hidden, model.logits(hidden)], ())
 
     def __torch_function__(

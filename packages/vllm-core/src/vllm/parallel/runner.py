@@ -120,6 +120,8 @@ class RankPeers(Peers):
 
     def cache_layout(self, config: EngineConfig, cache: DeviceCache, budget: int) -> CacheLayout:
         """One scheduler hands out all ranks' blocks, so each takes the minimum over ranks."""
+        if not cache.batches:
+            return super().cache_layout(config, cache, budget)
         links = self._links
         offers = links.exchange([budget, [retention.window for retention in cache.block_bytes]])
         budget = min(offers[rank][0] for rank in links.peers)

@@ -6,6 +6,7 @@ only if all that it computes between them is what the kernels would.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import permutations, product
 from typing import Any, NamedTuple
@@ -40,7 +41,7 @@ class Norm(NamedTuple):
 
     def bind(self, context: BuildContext, module: Any) -> None:
         """Its `weight` will hold the whole gains."""
-        op = context.ops.bind(type(self.op)(**vars(self.op) | {"dtype": context.dtype}))
+        op = context.ops.bind(replace(self.op, dtype=context.dtype))
         module.forward = partial(_normalize, op, module.weight.data, self.op)
 
 
@@ -91,7 +92,7 @@ class _Matmuls(ExitStack):
 
     def __init__(self, linears: Sequence[Any]) -> None:
         super().__init__()
-        self.inputs: dict[nn.Module, Tensor] = {}
+        self.inputs: dict[Any, Tensor] = {}
         self.results: dict[nn.Module, Tensor] = {}
         self.count = 0
         for linear in linears:
@@ -205,7 +206,7 @@ def _fuse_attention(
     specs = {(type(op), op.size, op.eps) for op, _ in norms}
     if specs and specs != {(NormOp, layer.head_dim, norms[0].op.eps)}:
         return None
-    x, heads = _hidden_states(*call.args, **call.options), []
+    x, heads = _hidden_states(*call.args, **call.options), list[Tensor]()
 
     def attend(name: str, _: Any, *inputs: Tensor, **__: Any) -> Tensor:
         heads.extend(each[0].transpose(0, 1).clone() for each in inputs[:3])

@@ -131,8 +131,10 @@ class Tower(Layer):
         model, types = self._halves.model, (piece["input_ids"] == token_id).long()
         taken = inspect.signature(model.forward).parameters
         marks = {name: types for name in ("mm_token_type_ids", "token_type_ids") if name in taken}
+        table = model.get_input_embeddings()
+        base_rows = getattr(table, "base_rows", table.forward)  # Adapters are for a step's tokens.
         try:
-            with replaced(self._halves.decoder, stop):
+            with replaced(self._halves.decoder, stop), replaced(table, base_rows):
                 model(**piece, **marks, use_cache=False)
         except _Reached as reached:
             return reached.args[0]

@@ -54,8 +54,15 @@ class Mask:
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(OWN_ATTENTION)
 
+    def __iter__(self) -> NoReturn:
+        raise UnsuitableError(OWN_ATTENTION)
+
     def __radd__(self, scores: Tensor) -> NoReturn:
         raise UnsuitableError(OWN_ATTENTION)
+
+    def __getitem__(self, index: Any) -> "Mask":
+        """A model may keep the rows of the tokens whose logits are wanted, which here is all."""
+        return self
 
     @classmethod
     def of(cls, mask_function: Callable[..., Tensor], local_size: int = 0, **_: Any) -> "Mask":

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     PreTrainedModel,
 )
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from vllm.api import (
     Batch,
@@ -30,6 +30,7 @@ from vllm.api import (
 from vllm_models.fallback.bridge import Halves
 from vllm_models.fallback.fusion import find_norms, fuse_attention, fuse_mlps
 from vllm_models.fallback.images import Tower, has_tower, processor_class
+from vllm_models.fallback.mixers import OWN_ATTENTION, UnsuitableError
 from vllm_models.fallback.parts import Replacements
 from vllm_models.fallback.probe import Mixer, probe
 from vllm_models.fallback.rope import TabledRope
@@ -110,7 +111,10 @@ class TransformersModel(MultiModalLM):
             mixers, self.capturable = probe(self._halves, trial)
             return mixers
         except Exception as error:  # Each model fails in a way of its own.
-            self.batches, self.capturable, self.why_serial = False, False, _brief(error)
+            self.why_serial = _brief(error)
+            if not isinstance(error, UnsuitableError) and OWN_ATTENTION not in self.why_serial:
+                self.why_serial = f"it fails on a step of several requests ({self.why_serial})"
+        self.batches = self.capturable = False
         self._halves.attend_by("eager")
         self._serial = Serial(self._halves.model)
         return []
@@ -154,7 +158,6 @@ class TransformersModel(MultiModalLM):
                 "positions. Lower it.",
                 parameter="max_model_len",
             )
-        serial.device = context.platform.device
         logger.warning(
             "Running Transformers' code for %r one request at a time, as %s.%s",
             self._type,
@@ -163,20 +166,21 @@ class TransformersModel(MultiModalLM):
         )
 
     def forward(self, batch: Batch) -> Tensor:
-        if not self.batches:
-            return self._serial.logits(batch)
+        with self._runnable(batch.token_ids.device):
+            return self._hidden(batch) if self.batches else self._serial.logits(batch)
+
+    def _hidden(self, batch: Batch) -> Tensor:
         layers: Iterator[Any] = iter(self._mixers)
 
         def mix(name: str, *args: Any, **options: Any) -> Any:
             layer = next(layers)
             return layer.adapt(partial(layer, batch=batch), *args, **options)
 
-        with self._runnable(batch.token_ids.device):
-            tokens = batch.token_ids
-            if batch.features:
-                tokens = batch.embed(self._halves.model.get_input_embeddings())
-            positions = batch.positions if batch.coordinates is None else batch.coordinates.T
-            return self._halves.hidden(tokens, positions, mix)
+        tokens = batch.token_ids
+        if batch.features:
+            tokens = batch.embed(self._halves.model.get_input_embeddings())
+        positions = batch.positions if batch.coordinates is None else batch.coordinates.T
+        return self._halves.hidden(tokens, positions, mix)
 
     def logits(self, hidden: Tensor) -> Tensor:
         if not self.batches:
@@ -191,8 +195,9 @@ class TransformersModel(MultiModalLM):
 
 def _without_weights(config: Any) -> Any:
     """Its parameters are on the meta device, and its buffers are filled."""
-    generates = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not has_tower(config)
-    kind = AutoModelForCausalLM if generates else AutoModelForImageTextToText
+    wrapper = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
+    is_wrapped = has_tower(config) or wrapper in (config.architectures or ())
+    kind = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
     with torch.device("meta"):
         plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
         model = kind.from_config(copy.deepcopy(config), dtype=torch.float32, **plain).eval()

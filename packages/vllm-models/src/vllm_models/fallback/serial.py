@@ -23,11 +23,10 @@ _PIECES = {_CHUNK: (7, 1, 4, 1), 1: (10, 1, 1, 1)}  # What each stride is tried 
 class Serial:
     """`stride` is the most tokens that the model's cache takes at once. With 0, it keeps none."""
 
-    device = torch.device("cpu")  # Until the model is bound.
-
     def __init__(self, model: Any) -> None:
         """Tries the model on its stand-ins, and refuses one that is no causal language model."""
         self._model, self._tokens, self._cache = model, list[int](), dict[str, Any]()
+        self._device = torch.device("cpu")
         self._narrows = "logits_to_keep" in inspect.signature(model.forward).parameters
         ids, self.stride = list(range(3, 3 + _TOKENS)), 0
         with _PositionTables() as tables:
@@ -52,6 +51,7 @@ class Serial:
     def logits(self, batch: Batch) -> Tensor:
         """Only the profile run has several requests in a step."""
         ids, positions = batch.token_ids.tolist(), batch.positions.tolist()
+        self._device = batch.token_ids.device
         batch.narrowed = last_only = batch.logits_indices is not None
         results = [
             self._advance(positions[first], ids[first:end], 1 if last_only else end - first)
@@ -63,7 +63,7 @@ class Serial:
         """The logits of the last `wanted` of `ids`, which replace the tokens from `start` on."""
         done = start if start == len(self._tokens) and self._cache else 0
         self._tokens[start:], self._cache = ids, self._cache if done else {}
-        end, results = len(self._tokens), []
+        end, results = len(self._tokens), list[Tensor]()
         while done < end:
             count = self.stride if done else _FIRST_CHUNK if self.stride == 1 else self.stride
             stop = min(done + (count or end), end)
@@ -74,7 +74,7 @@ class Serial:
 
     def _run(self, ids: list[int], wanted: int) -> Tensor:
         options = self._cache | ({"logits_to_keep": wanted} if self._narrows else {})
-        tokens = torch.tensor([ids], device=self.device)
+        tokens = torch.tensor([ids], device=self._device)
         result = self._model(input_ids=tokens, use_cache=bool(self.stride), **options)
         if self.stride:
             name = next((name for name in _CACHE_NAMES if name in result), None)
