@@ -282,6 +282,12 @@ class TestOneRequestAtATime:
         with fallback(folder) as llm:
             census.check(llm, model)
 
+    def test_its_context_is_what_fits_in_memory(self):
+        """A token has 1 KiB of keys and values, and 10 KiB of scores."""
+        room = {"kv_cache_memory_bytes": 1024 * 11 * 2**10, "block_size": 16}
+        with fallback(census.tiny("bloom")[1], max_model_len=None, **room) as llm:
+            assert llm.llm_engine.info.max_model_len == 1024
+
     def test_it_stops_short_of_positions_that_were_never_learned(self):
         with pytest.raises(VLLMValidationError, match="learned only 510 positions"):
             fallback(census.tiny("roberta")[1], max_model_len=511)

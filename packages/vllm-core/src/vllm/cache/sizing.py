@@ -2,6 +2,7 @@
 
 import logging
 from bisect import bisect_right
+from dataclasses import replace
 
 from vllm.cache.spec import CacheGroup, CacheLayout, Retention
 from vllm.config import EngineConfig
@@ -107,6 +108,12 @@ def plan_cache(
     return CacheLayout(
         tuple(groups), size, length, slots, cross_slots=cross_slots, rows=cross_slots
     )
+
+
+def plan_own_cache(config: EngineConfig, token_bytes: int, budget: int) -> CacheLayout:
+    """For a model that keeps one request's past itself. Nothing is set aside, but it must fit."""
+    block_bytes = {Retention(): token_bytes * config.cache_config.block_size}
+    return replace(plan_cache(config, block_bytes, budget), groups=(), rows=1)
 
 
 def format_bytes(count: int) -> str:

@@ -435,5 +435,5 @@ def _log_start(config: EngineConfig, layout: CacheLayout) -> None:
         " and ".join(types),
         config.device_config.platform,
         f"{layout.max_model_len:,}",
-        " and ".join(sizes),
+        " and ".join(sizes) or "only the requests that are running",
     )

@@ -43,6 +43,7 @@ class CausalLM(nn.Module):
     # If not, one request runs at a time, and the model keeps that request's past itself. A step
     # that starts at an earlier position than the last one ended at replaces the tokens from there.
     batches: bool = True
+    token_bytes: int = 0  # What such a model needs for each token of that request, once bound.
 
     lm_head: nn.Module
     # These are set by `load_model`.

@@ -120,11 +120,12 @@ class RankPeers(Peers):
 
     def cache_layout(self, config: EngineConfig, cache: DeviceCache, budget: int) -> CacheLayout:
         """One scheduler hands out all ranks' blocks, so each takes the minimum over ranks."""
-        if not cache.batches:
-            return super().cache_layout(config, cache, budget)
         links = self._links
         offers = links.exchange([budget, [retention.window for retention in cache.block_bytes]])
         budget = min(offers[rank][0] for rank in links.peers)
+        if not cache.batches:
+            own = super().cache_layout(config, cache, budget)
+            return replace(own, max_model_len=min(links.exchange(own.max_model_len)))
         every = [*dict.fromkeys(Retention(each) for _, windows in offers for each in windows)]
         block_bytes = {retention: cache.block_bytes[retention] for retention in every}
         own = plan_cache(config, block_bytes, budget, cache.slot_bytes)

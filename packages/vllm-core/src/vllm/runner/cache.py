@@ -14,6 +14,7 @@ from vllm.config import EngineConfig
 from vllm.exceptions import PluginError
 from vllm.layers.attention import Attention
 from vllm.layers.cross_attention import CrossAttention
+from vllm.layers.model import CausalLM
 from vllm.layers.recurrent import Recurrent
 from vllm.ops.attention import AttentionBackend
 from vllm.platform import Platform
@@ -50,7 +51,7 @@ class DeviceCache:
         self,
         config: EngineConfig,
         platform: Platform,
-        model: nn.Module,
+        model: CausalLM,
         draft: nn.Module | None = None,
     ) -> None:
         self._platform = platform
@@ -58,7 +59,7 @@ class DeviceCache:
         self._layers = {layer: layer.backend.spec.retention for layer in own}
         self._layers |= dict.fromkeys(draft_layers, Retention())
         self._recurrent = recurrent = [x for x in model.modules() if isinstance(x, Recurrent)]
-        self.batches = getattr(model, "batches", True)
+        self.batches, self.token_bytes = model.batches, model.token_bytes
         if self.batches and not self._layers and not recurrent:
             raise PluginError("A model must have a vllm.api.Attention or Recurrent layer.")
         named = chain(model.named_modules(), draft.named_modules(prefix="draft") if draft else ())

@@ -1,6 +1,6 @@
 """What a runner must settle with those of other ranks."""
 
-from vllm.cache.sizing import plan_cache
+from vllm.cache.sizing import plan_cache, plan_own_cache
 from vllm.cache.spec import CacheLayout
 from vllm.config import EngineConfig
 from vllm.runner.cache import DeviceCache
@@ -14,8 +14,7 @@ class Peers:
 
     def cache_layout(self, config: EngineConfig, cache: DeviceCache, budget: int) -> CacheLayout:
         if not cache.batches:
-            length = config.model_config.max_model_len
-            return CacheLayout((), config.cache_config.block_size, length, rows=1)
+            return plan_own_cache(config, cache.token_bytes, budget)
         return plan_cache(config, cache.block_bytes, budget, cache.slot_bytes, cache.cross_bytes)
 
     def all_can_capture(self, can_capture: bool) -> bool:

@@ -222,7 +222,11 @@ class Runner:
     def _profile_run(self) -> None:
         _held = [feature.reserve_memory() for feature in self._features]
         groups = len(self.cache.tables)
-        plans = list(profile_plans(self._config, groups))
+        config = self._config
+        if not self.cache.batches:
+            alone = replace(config.scheduler_config, max_num_seqs=1)
+            config = replace(config, scheduler_config=alone)
+        plans = list(profile_plans(config, groups))
         plans += [(plan, None) for each in self._features for plan in each.profile_plans(groups)]
         for plan, masks in plans:
             self.forward(plan)

@@ -158,6 +158,7 @@ class TransformersModel(MultiModalLM):
                 "positions. Lower it.",
                 parameter="max_model_len",
             )
+        self.token_bytes = serial.token_bytes(context.dtype, length)
         logger.warning(
             "Running Transformers' code for %r one request at a time, as %s.%s",
             self._type,

@@ -1,8 +1,6 @@
 """One request at a time, on the model's own attention and its own cache."""
 
 import inspect
-from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from vllm_models.fallback.stand_ins import agree
 _CACHE_NAMES = "cache", "past_key_values", "cache_params", "state"
 _CHUNK = 256  # Bounds the memory of eager attention's scores.
 _FIRST_CHUNK = 1024  # Where only single tokens may follow it.
+_SCORE_BYTES = 10  # A score, its sum with the mask, and its softmax in float32 and then narrower.
 _TOKENS = 13  # A count that a model is unlikely to have of anything else.
 _PIECES = {_CHUNK: (7, 1, 4, 1), 1: (10, 1, 1, 1)}  # What each stride is tried on.
 
@@ -36,6 +35,11 @@ class Serial:
             if not agree(expected[:length], self._run(ids[:length], length)):
                 raise UnsuitableError("a token's logits depend on later tokens")
         self.stride = next((each for each in _PIECES if self._continues(each, ids, expected)), 0)
+        sizes = []
+        for length in 5, len(ids):
+            self._advance(0, ids[:length], 1)
+            sizes.append(_values_in(self._cache))
+        self._token_values = max(sizes[1] - sizes[0], 0) // (len(ids) - 5)
         self._tokens, self._cache = [], {}
 
     def _continues(self, stride: int, ids: list[int], expected: Tensor) -> bool:
@@ -49,15 +53,15 @@ class Serial:
         return bool(self._cache) and agree(expected, torch.cat(found))
 
     def logits(self, batch: Batch) -> Tensor:
-        """Only the profile run has several requests in a step."""
-        ids, positions = batch.token_ids.tolist(), batch.positions.tolist()
-        self._device = batch.token_ids.device
-        batch.narrowed = last_only = batch.logits_indices is not None
-        results = [
-            self._advance(positions[first], ids[first:end], 1 if last_only else end - first)
-            for first, end in pairwise(_boundaries(positions))
-        ]
-        return results[0] if len(results) == 1 else torch.cat(results)
+        self._device, ids = batch.token_ids.device, batch.token_ids.tolist()
+        batch.narrowed = batch.logits_indices is not None
+        return self._advance(int(batch.positions[0]), ids, 1 if batch.narrowed else len(ids))
+
+    def token_bytes(self, dtype: torch.dtype, length: int) -> int:
+        """For each token of a sequence: its part of the cache, and of eager attention's scores."""
+        heads = getattr(self._model.config.get_text_config(), "num_attention_heads", 0)
+        queries = {0: length, 1: _FIRST_CHUNK}.get(self.stride, self.stride)
+        return self._token_values * dtype.itemsize + heads * min(queries, length) * _SCORE_BYTES
 
     def _advance(self, start: int, ids: list[int], wanted: int) -> Tensor:
         """The logits of the last `wanted` of `ids`, which replace the tokens from `start` on."""
@@ -82,10 +86,13 @@ class Serial:
         return result.logits[0, -wanted:]
 
 
-def _boundaries(positions: list[int]) -> Iterator[int]:
-    yield 0
-    yield from (i for i in range(1, len(positions)) if positions[i] != positions[i - 1] + 1)
-    yield len(positions)
+def _values_in(held: Any) -> int:
+    """In the tensors of a cache, whatever its class."""
+    if isinstance(held, Tensor):
+        return held.numel()
+    parts = vars(held) if hasattr(held, "__dict__") and not callable(held) else held
+    parts = list(parts.values()) if isinstance(parts, dict) else parts
+    return sum(map(_values_in, parts)) if isinstance(parts, list | tuple) else 0
 
 
 class _PositionTables(TorchDispatchMode):
