@@ -137,11 +137,31 @@ def test_a_block_that_differs_only_on_large_values_or_late_positions_is_not_fuse
     assert fused(built("llama")) == (True, False)
 
 
+def test_a_block_that_a_stored_buffer_may_change_is_not_fused(monkeypatch):
+    source = sys.modules[transformers.LlamaModel.__module__]
+    build = source.LlamaMLP.__init__
+
+    def with_gain(self, config):
+        build(self, config)
+        self.register_buffer("gain", torch.ones(()))
+
+    monkeypatch.setattr(source.LlamaMLP, "__init__", with_gain)
+    assert fused(built("llama")) == (True, False)
+
+
 @pytest.mark.parametrize("model_type", ["hrm_text", "ergo", "param2moe", "exaone", "zamba"])
 def test_tensors_load_as_transformers_renames_splits_and_ties_them(model_type):
     model, folder = census.tiny(model_type)
     with census.engine(folder) as llm:
         census.check(llm, model)
+        llm.collective_rpc("reload_weights")
+        census.check(llm, model)
+
+
+def test_what_follows_a_wrappers_head_is_no_part_of_its_tower():
+    model, folder = census.tiny("inkling2")  # It has a module that caps the logits.
+    with census.engine(folder, language_model_only=True) as llm:
+        census.check(llm, model, tolerance=1e-4)
 
 
 def test_a_tensor_that_is_missing_from_a_conversion_is_named(tmp_path):
@@ -258,6 +278,19 @@ class TestOneRequestAtATime:
             outputs = llm.generate(prompts, greedy(3, logprobs=2, prompt_logprobs=1))
             outputs += llm.generate(prompts, greedy(3, logprobs=2))
         assert all(census.greatest_error(model, output) < 2e-3 for output in outputs)
+
+    def test_a_cache_that_tells_prompt_from_reply_gets_the_prompt_whole(self):
+        """Its window slides over the reply alone. The last of the prompt's steps has one token."""
+        (model, folder), (prompt,) = (
+            census.tiny("unlimited_ocr"),
+            random_prompts(41, vocab_size=230),
+        )
+        with fallback(folder) as llm:
+            (output,) = llm.generate([prompt], greedy(30, logprobs=0))
+        settings = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=30, **settings)
+        total = torch.cat(expected.logits).log_softmax(-1).amax(-1).sum().item()
+        assert output.outputs[0].cumulative_logprob == pytest.approx(total, abs=1e-3)
 
     @pytest.mark.parametrize("arguments", [{}, {"async_scheduling": True}])
     def test_samples_and_beams_take_turns(self, arguments):

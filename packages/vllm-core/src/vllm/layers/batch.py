@@ -1,6 +1,6 @@
 """One step's input, as a model sees it."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -41,6 +41,7 @@ class Batch:
     token_types: Tensor | None = None  # If the model pools: 1 in a pair's second text, or else 0.
     inputs: Sequence[InputSpan] = ()
     layouts: dict[AttentionBackend, BatchLayout] = field(default_factory=dict)  # Behind `plans`.
+    in_prompt: Iterable[bool] = ()  # For each request: whether it starts among its given tokens.
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     def derive(self, key: Hashable, make: Callable[[], T]) -> T:

@@ -43,13 +43,14 @@ class BatchBuilder:
             shifts = (starts + counts - ends).repeat(counts)
             positions = np.arange(ends[-1], dtype=np.int32) + shifts
         ids = -1 - token_rows
-        for i in (starts < self._known[rows]).nonzero()[0].tolist():
+        in_prompt = starts < self._known[rows]
+        for i in in_prompt.nonzero()[0].tolist():
             known = self._tokens[rows[i]][starts[i] : starts[i] + counts[i]]
             ids[ends[i] - counts[i] :][: len(known)] = known
         for i, input_ids in plan.input_ids.items():
             ids[ends[i] - counts[i] : ends[i]] = input_ids
         batch = Batch(staging.ints(ids, shape.tokens), staging.ints(positions, shape.tokens), {})
-        batch.count = staging.ints(ends[-1:])
+        batch.count, batch.in_prompt = staging.ints(ends[-1:]), in_prompt
         columns, offsets = np.divmod(positions, self._block_size)
         for table in self._tables:
             slots = table.host[token_rows, columns] * self._block_size + offsets

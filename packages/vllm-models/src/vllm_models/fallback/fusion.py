@@ -1,15 +1,16 @@
 """Runs a model's norms, MLPs and attention blocks on fused kernels, where they are the usual ones.
 
 No name is trusted. A module is run with each of its matmuls giving wide random values, and is fused
-only if all that it computes between them is what the kernels would.
+only if all that it computes between them is what the kernels would. All this is tried while a
+`Trial` is watching.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import permutations, product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +30,8 @@ from vllm_models.fallback.parts import (
 from vllm_models.fallback.probe import Mixer
 from vllm_models.fallback.rope import ModuleRope
 from vllm_models.fallback.stand_ins import Call, Trial, agree
+
+T = TypeVar("T")
 
 _EXACT = 1e-4
 _QKV = "q_proj", "k_proj", "v_proj"
@@ -54,19 +57,25 @@ def _normalize(op: Any, gains: Tensor, reference: Any, *args: Tensor, **options:
     return out.view(x.shape)
 
 
-def find_norms(trial: Trial) -> dict[nn.Module, Norm]:
-    """While `trial` is watching."""
-    found = ((module, _as_norm(module, call)) for module, call in list(trial.calls.items()))
-    return {module: norm for module, norm in found if norm and module not in trial.read}
+def _tried(test: Callable[..., T], *args: Any) -> T | None:
+    """A module that fails on our values is left as it is."""
+    with suppress(Exception):
+        return test(*args)
+    return None
+
+
+def find_norms(trial: Trial, free: Replacements) -> dict[nn.Module, Norm]:
+    calls = [(module, call) for module, call in trial.calls.items() if free.is_free(module)]
+    return {module: norm for module, call in calls if (norm := _tried(_as_norm, module, call))}
 
 
 def _as_norm(module: Any, call: Call) -> Norm | None:
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     given = [*call.args, *call.options.values()]
-    if eps is None or list(module._parameters) != ["weight"] or list(module.children()):
+    if eps is None or list(module.state_dict()) != ["weight"] or list(module.children()):
         return None
-    (gains,) = module._parameters.values()
-    if gains is None or gains.ndim != 1 or not all(isinstance(x, Tensor) for x in given):
+    (gains,) = module.parameters()
+    if gains.ndim != 1 or not all(isinstance(x, Tensor) for x in given):
         return None
     if len(given) > 2 or any(x.shape[-1:] != gains.shape for x in given):
         return None
@@ -113,15 +122,15 @@ def fuse_mlps(trial: Trial, free: Replacements) -> Iterator[Change]:
         linears = {name: x for name, x in module.named_children() if type(x) is nn.Linear}
         one_tensor = len(call.args) == 1 and not call.options and isinstance(call.args[0], Tensor)
         likely = one_tensor and len(linears) in (2, 3) and _holds_only(module, linears, free)
-        if likely and (change := _fuse_mlp(module, call.args[0], linears)):
+        if likely and (change := _tried(_fuse_mlp, module, call.args[0], linears)):
             yield change
 
 
 def _holds_only(
     module: nn.Module, children: dict[str, Any], free: Replacements, besides: Sequence[str] = ()
 ) -> bool:
-    """Whether those children have all of its parameters, and are only ever called."""
-    owners = {path.partition(".")[0] for path, _ in module.named_parameters()}
+    """Whether those children have all of its stored tensors, and are only ever called."""
+    owners = {path.partition(".")[0] for path in module.state_dict()}
     return owners <= {*children, *besides} and all(map(free.is_free, children.values()))
 
 
@@ -188,7 +197,9 @@ def fuse_attention(
             continue
         if not _holds_only(module, linears | pair, free, besides=["sinks"] * layer.sinks):
             continue
-        if change := _fuse_attention(trial, module, layer, [norms[x] for x in pair.values()]):
+        if change := _tried(
+            _fuse_attention, trial, module, layer, [norms[x] for x in pair.values()]
+        ):
             yield change
 
 

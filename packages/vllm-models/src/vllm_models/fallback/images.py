@@ -5,8 +5,7 @@ it was about to pass on is the image's features.
 """
 
 import inspect
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -93,32 +92,22 @@ class _Reached(Exception):
     """It holds the decoder's arguments."""
 
 
+def tower_parts(halves: Halves, used: Collection[nn.Module]) -> dict[str, nn.Module]:
+    """The largest modules that hold nothing of the decoder, nor any that text has `used`."""
+    text, found = {*halves.decoder.modules(), *used}, dict[str, nn.Module]()
+    for path, module in halves.model.named_modules():
+        inside = any(path.startswith(f"{each}.") for each in found)
+        if not inside and text.isdisjoint(module.modules()):
+            found[path] = module
+    return found
+
+
 class Tower(Layer):
-    """All of a model that is neither its decoder nor its head."""
+    """Runs all of a model that text has no use for."""
 
     def __init__(self, halves: Halves) -> None:
         super().__init__()
         self._halves = halves
-
-    @staticmethod
-    def parts(halves: Halves) -> dict[str, nn.Module]:
-        """The largest modules that hold nothing of the decoder or the head, by their paths."""
-        model = halves.model
-        text = {*halves.decoder.modules(), model.get_output_embeddings()}
-        text |= {module for module in model.modules() if isinstance(module, Layer)}
-        found: dict[str, nn.Module] = {}
-        for path, module in model.named_modules():
-            inside = any(path.startswith(f"{each}.") for each in found)
-            if not inside and text.isdisjoint(module.modules()):
-                found[path] = module
-        return found
-
-    def drop(self) -> list[str]:
-        """Returns patterns for the tensors that are no longer wanted."""
-        paths = list(self.parts(self._halves))
-        for path in paths:
-            self._halves.model.set_submodule(path, nn.Identity())
-        return [rf"^{re.escape(path)}\." for path in paths]
 
     def encode(self, piece: Mapping[str, Any], token_id: int) -> Tensor:
         embeddings = self._decoder_inputs(piece, token_id)["inputs_embeds"]
@@ -131,10 +120,8 @@ class Tower(Layer):
         model, types = self._halves.model, (piece["input_ids"] == token_id).long()
         taken = inspect.signature(model.forward).parameters
         marks = {name: types for name in ("mm_token_type_ids", "token_type_ids") if name in taken}
-        table = model.get_input_embeddings()
-        base_rows = getattr(table, "base_rows", table.forward)  # Adapters are for a step's tokens.
         try:
-            with replaced(self._halves.decoder, stop), replaced(table, base_rows):
+            with replaced(self._halves.decoder, stop):
                 model(**piece, **marks, use_cache=False)
         except _Reached as reached:
             return reached.args[0]

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -29,12 +30,12 @@ from vllm.api import (
 )
 from vllm_models.fallback.bridge import Halves
 from vllm_models.fallback.fusion import find_norms, fuse_attention, fuse_mlps
-from vllm_models.fallback.images import Tower, has_tower, processor_class
+from vllm_models.fallback.images import Tower, has_tower, processor_class, tower_parts
 from vllm_models.fallback.mixers import OWN_ATTENTION, UnsuitableError
 from vllm_models.fallback.parts import Replacements
 from vllm_models.fallback.probe import Mixer, probe
 from vllm_models.fallback.rope import TabledRope
-from vllm_models.fallback.serial import Serial
+from vllm_models.fallback.serial import CacheUse, Serial
 from vllm_models.fallback.stand_ins import Trial, with_tensors
 from vllm_models.fallback.weights import WITNESS, Conversions, ConvertingSlots, bind_remainder
 
@@ -79,29 +80,31 @@ class TransformersModel(MultiModalLM):
         self.ignored = (r"\.rotary_emb\.", *(model._keys_to_ignore_on_load_unexpected or ()))
         self._conversions = Conversions(model, partial(_without_weights, config))
         self._halves, sees = Halves(model), has_tower(config)
-        parts = Tower.parts(self._halves).values() if sees else ()
-        towers: set[Any] = {module for part in parts for module in part.modules()}
-        for module in towers:
-            if getattr(module, "_supports_sdpa", False):
-                module.config._attn_implementation = "sdpa"
         self._ropes = [TabledRope(each) for each in model.modules() if TabledRope.suits(each)]
 
-        trial = Trial(model, towers)
+        trial = Trial(model)
         replacements = Replacements(trial, self._conversions.expert_names())
         with trial.watching():
             mixers = self._choose_how_to_run(trial)
-            self._norms = find_norms(trial)
+            self._norms = find_norms(trial, replacements)
             changes = list(fuse_mlps(trial, replacements))
             changes += fuse_attention(trial, replacements, mixers, self._norms)
-        self._mixers = [layer for layer, _ in mixers]
+        parts = tower_parts(self._halves, {*trial.calls, *trial.read}) if sees else {}
+        towers: set[Any] = {module for part in parts.values() for module in part.modules()}
+        for module in towers:
+            if getattr(module, "_supports_sdpa", False):
+                module.config._attn_implementation = "sdpa"
+        self._tower_paths, self._mixers = list(parts), [layer for layer, _ in mixers]
         for layer, owner in mixers:
             owner.add_module(f"mixer_{len(owner._modules)}", layer)
             if getattr(layer, "sinks", False):  # The layer loads them.
                 owner.sinks = None  # type: ignore[assignment]
         for change in changes:
             change()
-        self.capturable &= replacements.apply()
-        for module in set(trial.modules):
+        if not sees:  # The trial has no image, so it can't tell what one needs of the embedding.
+            replacements.replace_vocabulary()
+        self.capturable &= replacements.apply(towers)
+        for module in set(trial.modules) - towers:
             if isinstance(module, PreTrainedModel):
                 module.register_parameter(WITNESS, nn.Parameter(torch.empty(0, device="meta")))
         self.tower = Tower(self._halves) if sees else None
@@ -120,16 +123,17 @@ class TransformersModel(MultiModalLM):
         return []
 
     def drop_encoders(self) -> None:
-        if self.tower:
-            self.ignored, self.tower = (*self.ignored, *self.tower.drop()), None
+        for path in self._tower_paths:
+            self.set_submodule(path, nn.Identity())
+            self.ignored = (*self.ignored, rf"^{re.escape(path)}\.")
+        self.tower, self._tower_paths = None, []
 
     def encode_pieces(self, processor: Any, pieces: Sequence[dict[str, Any]]) -> list[Tensor]:
         assert self.tower
         return [self.tower.encode(piece, processor.token_id) for piece in pieces]
 
     def make_slots(self, loader: WeightLoader) -> Slots:
-        if not self.encodes and self.tower:  # A later stage has only a stand-in for it.
-            self.tower = Tower(self._halves)
+        if not self.encodes:
             self.drop_encoders()
         return ConvertingSlots(self._conversions, self.ignored, loader)
 
@@ -163,7 +167,7 @@ class TransformersModel(MultiModalLM):
             "Running Transformers' code for %r one request at a time, as %s.%s",
             self._type,
             self.why_serial,
-            "" if serial.stride else " It has no usable cache, so each step computes all tokens.",
+            " It has no usable cache." if serial.cache_use is CacheUse.NONE else "",
         )
 
     def forward(self, batch: Batch) -> Tensor:

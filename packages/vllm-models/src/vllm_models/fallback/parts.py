@@ -1,7 +1,7 @@
 """This engine's matmuls, in the places of Transformers' modules."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -120,12 +120,14 @@ class Replacements:
         unshared = module in self._sharers and self._sharers[module] <= shared_by
         return unshared and self._paths[module] == 1 and module not in self._trial.read
 
-    def apply(self) -> bool:
+    def apply(self, towers: Collection[nn.Module]) -> bool:
         """Returns whether no experts are left to Transformers, whose loop waits for the device."""
-        self._replace_vocabulary()
-        plan, own = getattr(self._model, "tp_plan", None) or {}, set(self._trial.modules)
+        plan, own = (
+            getattr(self._model, "tp_plan", None) or {},
+            set(self._trial.modules) - set(towers),
+        )
         for path, module in list(self._model.named_modules()):
-            if not self.is_free(module):
+            if module not in own or not self.is_free(module):
                 continue
             if is_linear(module):
                 style = next((plan[each] for each in plan if fnmatchcase(path, each)), None)
@@ -134,7 +136,8 @@ class Replacements:
                 self._model.set_submodule(path, experts)
         return not any(is_mixture(module) for module in own & set(self._model.modules()))
 
-    def _replace_vocabulary(self) -> None:
+    def replace_vocabulary(self) -> None:
+        """Before `apply`."""
         table, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
         paths = {module: path for path, module in self._model.named_modules()}
         if not isinstance(table, nn.Embedding) or table not in self._trial.calls:
@@ -180,7 +183,7 @@ class Replacements:
         matrices = {"gate_up_proj" if module.has_gate else "up_proj", "down_proj"}
         biases = {f"{name}_bias" for name in matrices if module.has_bias}
         call = self._trial.calls.get(module)
-        if {name for name, _ in module.named_parameters()} != matrices | biases:
+        if set(module.state_dict()) != matrices | biases:
             return None
         if not call or len(call.args) != 3 or getattr(module, "has_post_expert_norm", False):
             return None
@@ -208,7 +211,7 @@ class Replacements:
 
 def _embedding_scale(table: Any) -> float | None:
     """What it multiplies its rows by, if it does no more."""
-    if len(list(table.parameters())) > 1 or table.max_norm is not None:
+    if len(table.state_dict()) > 1 or table.max_norm is not None:
         return None
     rows, weight = wide_values(table.embedding_dim), table.weight
     table._parameters["weight"] = rows.expand(weight.shape)

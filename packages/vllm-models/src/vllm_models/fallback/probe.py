@@ -77,13 +77,15 @@ def probe(halves: Halves, trial: Trial) -> tuple[list[Mixer], bool]:
         expected = halves.model(input_ids=ids[None], use_cache=False).logits[0]
     halves.attend_by(IMPLEMENTATION)
     found = halves.logits(halves.hidden(ids, positions, mix_by(_reference)))
+    lone = halves.logits(halves.hidden(ids[:1], positions[:1], mix_by(_each_alone)))
 
     # The same tokens, backwards, and after one from the far end of another request.
     last = getattr(halves.decoder.config, "max_position_embeddings", 2048) - 1
     others = torch.cat([ids[:1], ids.flip(0)]), torch.cat([torch.tensor([last]), positions.flip(0)])
     with _Watcher(_TOKENS + 1) as watcher:
         hidden = halves.hidden(*others, mix_by(_each_alone))
-    if watcher.depends_on_index(hidden) or not agree(whole, halves.logits(hidden)[1:].flip(0)):
+    again = torch.cat([lone, halves.logits(hidden)[1:].flip(0)])
+    if watcher.depends_on_index(hidden) or not agree(torch.cat([whole[:1], whole]), again):
         raise UnsuitableError("a token depends on others, or on its index, outside attention")
     if not agree(expected, found):
         raise UnsuitableError(

@@ -30,7 +30,7 @@ class ModuleRope(Rope):
         positions = [x.ndim for x in given if not x.is_floating_point()]
         if positions != [2] or call.result[0].ndim != 3 or hasattr(module, "tabled"):
             return
-        if hasattr(module, "mrope_section"):
+        if hasattr(module, "mrope_section") or module.state_dict():  # That isn't loaded yet.
             return
         for columns in slice(call.result[0].shape[2] // 2), slice(0, None, 2), slice(None):
             yield cls(module, call, columns, interleaved=False)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -142,9 +142,8 @@ class _Watched(dict[str, Any]):
 class Trial:
     """Notes how a model uses its modules, while it runs on stand-ins."""
 
-    def __init__(self, model: Any, towers: Collection[nn.Module]) -> None:
-        self.model = model
-        self.modules = [module for module in model.modules() if module not in towers]
+    def __init__(self, model: Any) -> None:
+        self.model, self.modules = model, list(model.modules())
         self.running: list[nn.Module] = []  # The innermost is last.
         self.calls: dict[nn.Module, Call] = {}  # Each one's latest, in the order of their first.
         self.rotations: list[tuple[nn.Module, Call]] = []  # All calls of rotary modules.

@@ -165,7 +165,7 @@ def bind_remainder(model: Any, context: BuildContext, norms: Mapping[nn.Module, 
             setattr(module, kind, first[1])
             continue
         is_wide = any(re.search(each, path) for each in wide)
-        norm = None if is_wide or first else norms.get(module)
+        norm = None if is_wide else norms.get(module)
         dtype = torch.float32 if is_wide else None if meta.is_floating_point() else meta.dtype
         if isinstance(module, nn.Conv1d) and meta.ndim == 3 and meta.shape[1] == 1:
             room = context.allocate(tuple(meta.shape[::-1]), dtype).permute(2, 1, 0)  # As ours is.
