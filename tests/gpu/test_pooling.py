@@ -5,7 +5,7 @@ import torch
 
 from support.checkpoints import random_prompts
 from support.gpu import needs_gpu
-from support.pooling import TEXTS, pair_logits, pooling_model, states
+from support.pooling import ENCODERS, TEXTS, pair_logits, pooling_model, states
 from vllm import LLM
 
 pytestmark = needs_gpu
@@ -13,7 +13,9 @@ pytestmark = needs_gpu
 SETTINGS = {"max_num_seqs": 8, "max_cudagraph_capture_size": 128, "kv_cache_memory_bytes": 2**26}
 
 
-@pytest.mark.parametrize(("family", "method"), [("xlm-roberta", "MEAN"), ("llama", "LAST")])
+@pytest.mark.parametrize(
+    ("family", "method"), [*((each, "MEAN") for each in ENCODERS), ("llama", "LAST")]
+)
 def test_embeddings(family, method):
     folder, model = pooling_model(family)
     with LLM(folder, pooler_config={"pooling_type": method}, **SETTINGS) as llm:
