@@ -158,6 +158,10 @@ def calls(platform):
             *(-ones, ones, halves(4), torch.ones(4, 2, 4, 16)),
             *(*spans, 1, 1e-6),
         ],
+        "delta_scan": [
+            *(halves(4, 8), halves(4, 40), -torch.ones(4, 4), torch.ones(4, 2, 4, 16)),
+            *(*spans, 1),
+        ],
         "ssd": [
             *(halves(4, width) for width in (6, 6, 2, 5, 5)),
             *(-ones, ones, ones, torch.ones(4, 2, 3, 5)),

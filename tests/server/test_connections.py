@@ -92,6 +92,16 @@ def test_only_a_slow_sender_is_timed_out(send, guarded):
     assert "Traceback" not in guarded.log
 
 
+def test_a_request_that_begins_during_the_answer_before_is_timed_too(send, guarded):
+    body = b'{"prompt": "a", "max_tokens": 2000, "ignore_eos": true, "stream": true}'
+    link = send(guarded, head(COMPLETIONS, len(body)) + body)
+    with HTTPResponse(link) as response:
+        response.begin()
+        link.sendall(HEALTH[:-5])
+        assert response.read().endswith(b"[DONE]\n\n")
+    assert reply(link)[0] == 408
+
+
 def test_a_blank_line_after_a_body_does_not_time_out_its_answer(send, guarded):
     body = b'{"prompt": "a", "max_tokens": 130000, "ignore_eos": true}'
     link = send(guarded, head(COMPLETIONS, len(body)) + body)

@@ -68,6 +68,8 @@ class Connection(HttpToolsProtocol):
         super().on_response_complete()
         if self._refusal:
             self._send_refusal(self._refusal)
+        elif self._head_bytes and not self._in_body:  # The next request has begun.
+            self._start_timer()
         elif not self._in_body:  # uvicorn's timer for idle connections takes over.
             self._stop_timer()
 
