@@ -41,8 +41,8 @@ class Batch:
     token_types: Tensor | None = None  # If the model pools: 1 in a pair's second text, or else 0.
     inputs: Sequence[InputSpan] = ()
     layouts: dict[AttentionBackend, BatchLayout] = field(default_factory=dict)  # Behind `plans`.
-    in_prompt: Iterable[bool] = ()  # For each request: whether it starts among its given tokens.
     _derived: dict[Hashable, Any] = field(default_factory=dict)
+    in_prompt: Iterable[bool] = ()  # For each request: whether it starts among its given tokens.
 
     def derive(self, key: Hashable, make: Callable[[], T]) -> T:
         """One value for all layers that ask with `key`. Only for a step that is never replayed."""
