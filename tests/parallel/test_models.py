@@ -26,11 +26,13 @@ QUICK = [
     ("qwen3", "four"),
     ("deepseek-v3", "experts"),
 ]
+NO_PIPELINE = {"gemma4-e": "read the cache of others"}
+NO_PIPELINE |= dict.fromkeys(("qwen3-vl", "qwen3-vl-moe"), "which reads the tower")
 REST = [
     pytest.param(name, way, marks=pytest.mark.slow)
     for name in sorted(FAMILIES)
     for way in ("tensor", "pipeline")
-    if (name, way) not in QUICK
+    if (name, way) not in QUICK and not (way == "pipeline" and name in NO_PIPELINE)
 ]
 
 
@@ -44,6 +46,13 @@ def test_a_family_matches_transformers(family, way):
     assert outputs[-1].num_cached_tokens
     for output in outputs:
         oracle.check(output)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", NO_PIPELINE)
+def test_a_family_whose_stages_would_need_each_other_is_refused(family):
+    with pytest.raises(ValueError, match=NO_PIPELINE[family]):
+        start(checkpoint(family), **WAYS["pipeline"])
 
 
 def test_stages_pass_on_every_bit():
