@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from support import census
+from support import census, quantized
 from support.checkpoints import checkpoint, edit_json, edit_tensors, random_prompts
 from support.engines import greedy, start
 from support.oracle import Oracle
@@ -16,6 +16,7 @@ from vllm import SamplingParams
 from vllm.api import Attention, Experts, Linear, Recurrent, SharedAttention
 from vllm.exceptions import CheckpointError, PluginError, VLLMValidationError
 from vllm.lora.request import LoRARequest
+from vllm.sampling_params import BeamSearchParams
 from vllm_models.fallback import TransformersModel
 
 thorough = pytest.mark.thorough
@@ -208,6 +209,13 @@ def test_its_matmuls_can_be_quantized(model_type):
         census.check(llm, model, tolerance=0.3)
 
 
+@pytest.mark.parametrize("name", ["awq", "gptq-experts", "compressed-nvfp4"])
+def test_a_quantized_checkpoint_matches_its_tool(name):
+    prompt, logits = quantized.expected(name)
+    with quantized.engine(quantized.SAVED / name, model_impl="transformers") as llm:
+        assert quantized.error(quantized.logprobs(llm, prompt), logits) < 0.005
+
+
 def test_an_adapter_reaches_fused_layers(tmp_path):
     import peft
 
@@ -294,8 +302,6 @@ class TestOneRequestAtATime:
 
     @pytest.mark.parametrize("arguments", [{}, {"async_scheduling": True}])
     def test_samples_and_beams_take_turns(self, arguments):
-        from vllm.sampling_params import BeamSearchParams
-
         (model, folder), (prompt,) = census.tiny("mpt"), random_prompts(9, vocab_size=230)
         with fallback(folder, **arguments) as llm:
             params = SamplingParams(n=3, seed=1, max_tokens=5, logprobs=1, ignore_eos=True)

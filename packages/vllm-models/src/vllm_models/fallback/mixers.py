@@ -95,7 +95,7 @@ class AnyAttention(Attention):
         attention_mask: Any,
         **options: Any,
     ) -> None:
-        mask = attention_mask
+        mask = attention_mask  # Some models pass it by that name.
         tensors = {name for name, x in options.items() if isinstance(x, Tensor)} - _HARMLESS
         sinks = options.get("s_aux")
         if sinks is not None and sinks is not getattr(module, "sinks", None):

@@ -49,6 +49,7 @@ class TransformersModel(MultiModalLM):
     """Its submodules are the model's own, so that both see any that is replaced."""
 
     tower: Tower | None
+    why_serial: str  # Unless it `batches`.
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -70,9 +71,8 @@ class TransformersModel(MultiModalLM):
     def input_processors(cls, model: ModelConfig) -> Sequence[InputProcessor]:
         """None for a checkpoint that comes with no settings for images."""
         kind = processor_class(model.hf_config)
-        return (
-            [kind.load(model)] if has_tower(model.hf_config) and kind.read_settings(model) else []
-        )
+        sees = has_tower(model.hf_config) and kind.read_settings(model)
+        return [kind.load(model)] if sees else []
 
     def _build(self, config: Any) -> None:
         model = _without_weights(config)
