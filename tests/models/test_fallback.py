@@ -16,6 +16,7 @@ from vllm import SamplingParams
 from vllm.api import Attention, Experts, Linear, Recurrent, SharedAttention
 from vllm.exceptions import CheckpointError, PluginError, VLLMValidationError
 from vllm.lora.request import LoRARequest
+from vllm.plugins.kinds import MODELS
 from vllm.sampling_params import BeamSearchParams
 from vllm_models.fallback import TransformersModel
 
@@ -179,6 +180,15 @@ def test_a_type_that_runs_on_another_familys_code_loads_under_its_published_name
     edit_json(tmp_path / "config.json", architectures=["ExaoneForCausalLM"])
     with census.engine(tmp_path) as llm:
         census.check(llm, model)
+
+
+def test_a_plugin_for_such_a_type_still_comes_first(tmp_path, monkeypatch):
+    census.tiny("exaone")[0].config.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", architectures=["ExaoneForCausalLM"])
+    monkeypatch.setattr(MODELS, "_claims", dict(MODELS._claims))
+    MODELS.register("ExaoneForCausalLM", MODELS.load("LlamaForCausalLM"))
+    with census.engine(tmp_path, load_format="dummy") as llm:
+        assert llm.model_config.architecture == "ExaoneForCausalLM"
 
 
 @pytest.mark.parametrize("model_type", ["smollm3", "olmo_hybrid", "granite_swa", "bloom"])

@@ -112,13 +112,14 @@ def find_architecture(hf_config: Any, model_impl: str) -> str:
 
 def _native(names: Sequence[Any] | None, model_type: str, model_impl: str) -> str | None:
     """The first of `names` that a plugin provides, or the type's own under another head."""
-    if model_impl == "transformers" or _is_renamed_on_loading(model_type):
+    if model_impl == "transformers":
         return None
-    if found := next((name for name in map(str, names or ()) if name in MODELS), None):
-        return found
     usual = usual_architectures().get(model_type)
     reheaded = not names or str(names[0]).endswith((HEADLESS_SUFFIX, *HEAD_TASKS))
-    return usual if reheaded and usual and usual in MODELS else None
+    candidates = [*map(str, names or ()), *([usual] if reheaded and usual else [])]
+    if _is_renamed_on_loading(model_type):  # That family wouldn't know its tensors.
+        candidates = [name for name in candidates if name != usual]
+    return next((name for name in candidates if name in MODELS), None)
 
 
 def _is_renamed_on_loading(model_type: str) -> bool:
