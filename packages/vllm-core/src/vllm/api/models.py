@@ -75,6 +75,7 @@ if TYPE_CHECKING:
     from vllm.weights.quantization import StoredModule as StoredModule
     from vllm.weights.quantization import StoredWeight as StoredWeight
     from vllm.weights.reloading import Reloader as Reloader
+    from vllm.weights.sliced import Deferred as Deferred
     from vllm.weights.sliced import Target as Target
     from vllm.weights.slots import Slots as Slots
     from vllm.weights.stacked import Stacking as Stacking

@@ -5,8 +5,9 @@ which are [tokens, features] and then weights, and `run`'s result into the funct
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -37,6 +38,17 @@ Run = Callable[..., Tensor]
 
 OWN_ATTENTION = "it doesn't use Transformers' attention interface"
 _HARMLESS = {"position_ids", "cache_position", "s_aux"}  # Among the tensors that attention gets.
+
+
+def in_turn(layers: Iterable[Any], run: Run) -> Callable[..., Any]:
+    """Answers each of a model's calls with the next layer, which is `run`'s first argument."""
+    remaining = iter(layers)
+
+    def mix(name: str, *args: Any, **options: Any) -> Any:
+        layer = next(remaining)
+        return layer.adapt(partial(run, layer), *args, **options)
+
+    return mix
 
 
 class UnsuitableError(Exception):

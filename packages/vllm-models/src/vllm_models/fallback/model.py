@@ -3,7 +3,7 @@
 import copy
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -31,7 +31,7 @@ from vllm.api import (
 from vllm_models.fallback.bridge import Halves
 from vllm_models.fallback.fusion import find_norms, fuse_attention, fuse_mlps
 from vllm_models.fallback.images import Tower, has_tower, processor_class, tower_parts
-from vllm_models.fallback.mixers import OWN_ATTENTION, UnsuitableError
+from vllm_models.fallback.mixers import OWN_ATTENTION, UnsuitableError, in_turn
 from vllm_models.fallback.parts import Replacements
 from vllm_models.fallback.probe import Mixer, probe
 from vllm_models.fallback.rope import TabledRope
@@ -175,12 +175,7 @@ class TransformersModel(MultiModalLM):
             return self._hidden(batch) if self.batches else self._serial.logits(batch)
 
     def _hidden(self, batch: Batch) -> Tensor:
-        layers: Iterator[Any] = iter(self._mixers)
-
-        def mix(name: str, *args: Any, **options: Any) -> Any:
-            layer = next(layers)
-            return layer.adapt(partial(layer, batch=batch), *args, **options)
-
+        mix = in_turn(self._mixers, partial(nn.Module.__call__, batch=batch))
         tokens = batch.token_ids
         if batch.features:
             tokens = batch.embed(self._halves.model.get_input_embeddings())

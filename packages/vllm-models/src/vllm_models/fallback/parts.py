@@ -95,13 +95,9 @@ def find_activation(inputs: Tensor, result: Tensor, gated: bool) -> str | None:
     scale = 1 + inputs.chunk(2, dim=-1)[1].abs() if gated else 1
     for name in ACTIVATIONS:
         ours = ActivationOp(name, gated, torch.float32)(inputs)
-        if ours.shape == result.shape and _close(ours / scale, result / scale):
+        if ours.shape == result.shape and (ours / scale).allclose(result / scale, 1e-4, 1e-5):
             return name
     return None
-
-
-def _close(ours: Tensor, theirs: Tensor) -> bool:
-    return bool(((ours - theirs).abs() <= 1e-5 + 1e-4 * theirs.abs()).all())
 
 
 class Replacements:

@@ -1,6 +1,6 @@
 """Learns whether a model's requests can share a step, by running a few tokens on stand-ins."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from vllm_models.fallback.mixers import (
     AnySharedAttention,
     Mask,
     UnsuitableError,
+    in_turn,
 )
 from vllm_models.fallback.stand_ins import Trial, agree, fold
 
@@ -60,7 +61,7 @@ def probe(halves: Halves, trial: Trial) -> tuple[list[Mixer], bool]:
         return layer.adapt(partial(_each_alone, layer), *args, **options)
 
     def mix_by(run: Callable[..., Tensor]) -> Callable[..., Any]:
-        return partial(_mix_next, (mixer.layer for mixer in mixers), run)
+        return in_turn((mixer.layer for mixer in mixers), run)
 
     def own(name: str, *args: Any, **options: Any) -> Any:
         smaller = {"chunk_size": _CHUNK} if "chunk_size" in options else {}
@@ -93,13 +94,6 @@ def probe(halves: Halves, trial: Trial) -> tuple[list[Mixer], bool]:
         )
     _check_sinks(mixers)
     return _with_shared_caches(mixers, inputs), not watcher.needs_host
-
-
-def _mix_next(
-    layers: Iterator[Any], run: Callable[..., Tensor], name: str, *args: Any, **options: Any
-) -> Any:
-    layer = next(layers)
-    return layer.adapt(partial(run, layer), *args, **options)
 
 
 def _reference(layer: Any, *inputs: Tensor, **weights: Any) -> Tensor:

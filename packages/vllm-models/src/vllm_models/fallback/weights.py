@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
-from vllm.api import BuildContext, CheckpointError, Slots, Target, WeightLoader
+from vllm.api import BuildContext, CheckpointError, Deferred, Slots, Target, WeightLoader
 from vllm_models.fallback.fusion import Norm
 
 _CONVERTED = " (converted)"  # Ends a name that is the model's own already.
@@ -127,8 +126,8 @@ class ConvertingSlots(Slots):
         for group in groups:
             collector = _Collector(len(group), self._conversions, targets)
             for name in group:
-                take, shape = partial(collector.take, name), metas[name].shape
-                inlets[name] = SimpleNamespace(shape=shape, device=torch.device("cpu"), copy_=take)
+                take = partial(collector.take, name)
+                inlets[name] = Deferred(metas[name].shape, torch.device("cpu"), take)
         return inlets
 
 
