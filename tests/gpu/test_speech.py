@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from support.gpu import HOPPER
 from support.speech import (
     GERMAN,
     NO_TIMESTAMPS,
@@ -28,10 +29,16 @@ def whisper(tmp_path_factory):
     return save_whisper(tmp_path_factory.mktemp("whisper"), window=30)
 
 
+@pytest.mark.parametrize("disabled", ["", "HopperCrossAttention"])
 @pytest.mark.parametrize(("kv_cache_dtype", "tolerance"), [("auto", 0.1), ("fp8", 0.6)])
-def test_whisper_chunked_preempted_and_with_its_slots_reused(whisper, kv_cache_dtype, tolerance):
+def test_whisper_chunked_preempted_and_with_its_slots_reused(
+    whisper, kv_cache_dtype, tolerance, disabled, monkeypatch
+):
+    monkeypatch.setenv("VLLM_DISABLED_KERNELS", disabled)
     oracle, settings = SpeechOracle(whisper), SMALL | {"num_gpu_blocks_override": 6}
     with LLM(whisper, dtype="float16", kv_cache_dtype=kv_cache_dtype, **settings) as llm:
+        absorbed = "CrossAttentionOp: HopperCrossAttention" in llm.llm_engine.info.kernels
+        assert absorbed == (HOPPER and not disabled)
         oracle.check(llm, whisper_prompts(12), new_tokens=40, tolerance=tolerance)
         assert llm.llm_engine.stats().preemptions
         oracle.check(llm, whisper_prompts(3)[:1], tolerance=tolerance)

@@ -8,6 +8,7 @@ import torch
 from vllm.api import AttentionSpec, MLASpec, Retention, Routing
 from vllm_kernels_cuda.hopper import chain
 from vllm_kernels_cuda.hopper.attention import HopperAttention, InvariantAttention
+from vllm_kernels_cuda.hopper.encoder import HopperCrossAttention, HopperEncoderAttention
 from vllm_kernels_cuda.hopper.gemm import Gemm
 from vllm_kernels_cuda.hopper.kernel import SHARED_BYTES, kernel
 from vllm_kernels_cuda.hopper.matmul import MatmulSpec
@@ -16,6 +17,7 @@ from vllm_kernels_cuda.hopper.table import TilingTable
 from vllm_kernels_cuda.hopper.tiling import SIZES, Packing, Shape, Tiling, candidates
 from vllm_kernels_cuda.platform import CudaPlatform
 from vllm_kernels_cuda.tuning import tuning_for
+from vllm_kernels_triton.linear import TritonLinear
 
 SHAPE = Shape(3584, 4608, False)
 _PACKINGS = Packing(8), Packing(8, 128), Packing(4, 32, True)
@@ -80,6 +82,14 @@ def test_the_other_kernels_build():
         chain.chain_kernel(torch.bfloat16, Routing(experts=40, top_k=6), fp4=True),
         kernel("experts_fp4", torch.bfloat16, (32,), **_FP4, SHARED_BYTES=SHARED_BYTES),
     )
+
+
+def test_the_encoders_kernels_build(platform):
+    linear = TritonLinear(1280, 2560, True, torch.float16)
+    ops = HopperCrossAttention(linear, 20, 1500), HopperEncoderAttention(20, 64, 0.1, linear.dtype)
+    for op in ops:
+        op.setup(platform)
+    assert_built(*(op._kernel for op in ops))
 
 
 def test_matmuls_build():

@@ -30,6 +30,7 @@ def _fastest_kernels() -> list[type[Op]]:
         HopperSigmoidGate,
     )
     from vllm_kernels_cuda.hopper.cutoff import HopperCutoff
+    from vllm_kernels_cuda.hopper.encoder import HopperCrossAttention, HopperEncoderAttention
     from vllm_kernels_cuda.hopper.experts import HopperExperts, HopperQuantizedExperts
     from vllm_kernels_cuda.hopper.experts_fp4 import HopperFP4Experts
     from vllm_kernels_cuda.hopper.linear import (
@@ -41,7 +42,9 @@ def _fastest_kernels() -> list[type[Op]]:
 
     return [
         HopperActivatedLinear,
+        HopperCrossAttention,
         HopperCutoff,
+        HopperEncoderAttention,
         HopperExperts,
         HopperFP4Experts,
         HopperLinear,

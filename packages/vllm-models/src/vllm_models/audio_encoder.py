@@ -2,15 +2,12 @@
 
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vllm.api import LayerNorm, Linear
+from vllm_models.encoder_attention import EncoderAttention
 
 EPS = 1e-5
-# Not cuDNN's, which compiles for each new shape.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def qkv_projection(size: int, key_bias: bool) -> Linear:
@@ -22,7 +19,8 @@ class AudioLayer(nn.Module):
     def __init__(self, config: Any, key_bias: bool) -> None:
         super().__init__()
         size, inner = config.d_model, config.encoder_ffn_dim
-        self.heads = config.encoder_attention_heads
+        heads = config.encoder_attention_heads
+        self.attend = EncoderAttention(heads, size // heads)
         self.self_attn_layer_norm, self.final_layer_norm = (
             LayerNorm(size, EPS),
             LayerNorm(size, EPS),
@@ -38,10 +36,6 @@ class AudioLayer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Each run of `length` tokens attends to itself. `mask` is [runs, 1, 1, length]."""
         x, stream = self.self_attn_layer_norm(x, residual)
-        qkv = self.self_attn["qkv_proj"](x).view(len(x) // length, length, 3, self.heads, -1)
-        query, key, value = qkv.permute(2, 0, 3, 1, 4)
-        with sdpa_kernel(_KERNELS):
-            attended = F.scaled_dot_product_attention(query, key, value, mask)
-        x = self.self_attn["out_proj"](attended.transpose(1, 2).reshape(len(x), -1))
+        x = self.self_attn["out_proj"](self.attend(self.self_attn["qkv_proj"](x), length, mask))
         x, stream = self.final_layer_norm(x, stream)
         return self.fc2(self.fc1(x)), stream

@@ -17,6 +17,7 @@ from vllm.api import (
     VLLMValidationError,
     checks,
 )
+from vllm_models.encoder_attention import EncoderAttention
 from vllm_models.text_half import WithTower
 from vllm_models.vision import GridRope, Packing, PatchEmbedding, encode_text, rope_frequencies
 
@@ -64,11 +65,12 @@ class RowProcessor(ImageProcessor):
 class Block(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        size, self.heads = config.hidden_size, config.num_attention_heads
+        size, heads = config.hidden_size, config.num_attention_heads
         self.attention_norm, self.ffn_norm = RMSNorm(size, _EPS), RMSNorm(size, _EPS)
         qkv = Linear(size, dict.fromkeys(("q_proj", "k_proj", "v_proj"), size))
         self.attention = nn.ModuleDict({"qkv_proj": qkv, "o_proj": Linear(size, size)})
-        self.rope = GridRope(2 * self.heads, size // self.heads)
+        self.rope = GridRope(2 * heads, size // heads)
+        self.attend = EncoderAttention(heads, size // heads)
         self.feed_forward = GatedMLP(size, config.intermediate_size, config.hidden_act)
 
     def forward(
@@ -76,7 +78,7 @@ class Block(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         x, stream = self.attention_norm(x, residual)
         qkv = self.rope.op(self.attention["qkv_proj"](x), table, packing.coordinates)
-        x = packing.attend(*qkv.unflatten(1, (3, self.heads, -1)).unbind(1))
+        x = packing.attend(self.attend, *qkv.chunk(3, dim=1))
         x, stream = self.ffn_norm(self.attention["o_proj"](x), stream)
         return self.feed_forward(x, None), stream
 

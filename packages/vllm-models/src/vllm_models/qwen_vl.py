@@ -24,9 +24,10 @@ from vllm.api import (
     VisionLM,
     checks,
 )
+from vllm_models.encoder_attention import EncoderAttention
 from vllm_models.qwen import Qwen2
 from vllm_models.text_half import text_config
-from vllm_models.vision import GridRope, PatchEmbedding, attend_within, rope_frequencies
+from vllm_models.vision import GridRope, PatchEmbedding, rope_frequencies
 
 _VISION_EPS = 1e-6
 
@@ -80,12 +81,13 @@ class ScaleProcessor(ImageProcessor):
 class VisionBlock(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        size, self.heads = config.hidden_size, config.num_heads
+        size, heads = config.hidden_size, config.num_heads
         self.norm1, self.norm2 = RMSNorm(size, _VISION_EPS), RMSNorm(size, _VISION_EPS)
         self.attn = nn.ModuleDict(
             {"qkv": Linear(size, 3 * size, bias=True), "proj": Linear(size, size, bias=True)}
         )
-        self.rope = GridRope(2 * self.heads, size // self.heads)
+        self.rope = GridRope(2 * heads, size // heads)
+        self.attend = EncoderAttention(heads, size // heads)
         self.mlp = GatedMLP(size, config.intermediate_size, config.hidden_act, bias=True)
 
     def forward(
@@ -100,7 +102,7 @@ class VisionBlock(nn.Module):
         lengths = [count * size for count, size in windows]
         qkv = self.rope.op(self.attn["qkv"](x), *rope_inputs).unflatten(0, (-1, sum(lengths)))
         parts = zip(qkv.split(lengths, dim=1), windows, strict=True)
-        x = torch.cat([attend_within(part, self.heads, size) for part, (_, size) in parts], dim=1)
+        x = torch.cat([self.attend(part, size) for part, (_, size) in parts], dim=1)
         x, stream = self.norm2(self.attn["proj"](x.flatten(0, 1)), stream)
         return self.mlp(x, None), stream
 

@@ -6,12 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vllm.api import BuildContext, GridRopeOp, Layer, LayerNorm, Linear, VLLMValidationError
-
-# Not cuDNN's, which compiles for each new size of image.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+from vllm_models.encoder_attention import EncoderAttention
 
 
 def encode_text(tokenizer: Any, text: str) -> list[int]:
@@ -45,19 +42,6 @@ def squares(grid: Tensor, side: int) -> Tensor:
     """From [images, rows, columns, features] to [squares by rows, side * side, features]."""
     cut = grid.unflatten(2, (-1, side)).unflatten(1, (-1, side)).transpose(2, 3)
     return cut.reshape(-1, side * side, grid.shape[3])
-
-
-def attend_within(qkv: Tensor, heads: int, size: int) -> Tensor:
-    """Each run of `size` tokens attends to all of itself. `qkv` is [..., tokens, 3 * features]."""
-    runs = qkv.reshape(-1, size, 3, heads, qkv.shape[-1] // (3 * heads))
-    return _attend(*runs.unbind(2)).reshape(*qkv.shape[:-1], -1)
-
-
-def _attend(*parts: Tensor, scale: float | None = None) -> Tensor:
-    """The queries, keys, values and result are [images, tokens, heads, head_dim]."""
-    query, key, value = (part.transpose(1, 2) for part in parts)
-    with sdpa_kernel(_KERNELS):
-        return F.scaled_dot_product_attention(query, key, value, scale=scale).transpose(1, 2)
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
@@ -95,12 +79,12 @@ class Packing:
         angles = torch.arange(self.longest, device=self.device).float().outer(frequencies)
         return torch.cat([angles.cos(), angles.sin()], dim=1)
 
-    def attend(self, *parts: Tensor, scale: float | None = None) -> Tensor:
-        """Within each image. From queries, keys and values, each [patches, heads, head_dim]."""
+    def attend(self, attention: EncoderAttention, *parts: Tensor) -> Tensor:
+        """Within each image. From queries, keys and values, each [patches, features]."""
         results = []
         for grid, *own in zip(self.grids, *(x.split(self._lengths) for x in parts), strict=True):
             by_image = (each.unflatten(0, (grid[0], -1)) for each in own)
-            results.append(_attend(*by_image, scale=scale).flatten(2).flatten(0, 1))
+            results.append(attention.op(*by_image).flatten(0, 1))
         return _joined(results)
 
     def unpack(self, tokens: Tensor) -> list[Tensor]:
@@ -131,7 +115,8 @@ class ClipLayer(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         size, inner, eps = config.hidden_size, config.intermediate_size, config.layer_norm_eps
-        self.heads = config.num_attention_heads
+        heads = config.num_attention_heads
+        self.attend = EncoderAttention(heads, size // heads)
         self.layer_norm1, self.layer_norm2 = LayerNorm(size, eps), LayerNorm(size, eps)
         qkv = Linear(size, dict.fromkeys(("q_proj", "k_proj", "v_proj"), size), bias=True)
         self.self_attn = nn.ModuleDict({"qkv_proj": qkv, "out_proj": Linear(size, size, bias=True)})
@@ -140,7 +125,7 @@ class ClipLayer(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None, length: int) -> tuple[Tensor, Tensor]:
         x, stream = self.layer_norm1(x, residual)
-        x = attend_within(self.self_attn["qkv_proj"](x), self.heads, length)
+        x = self.attend(self.self_attn["qkv_proj"](x), length)
         x, stream = self.layer_norm2(self.self_attn["out_proj"](x), stream)
         return self.mlp["fc2"](self.mlp["fc1"](x)), stream
 

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from vllm.ops.dense import NormOp as NormOp
     from vllm.ops.dense import PendingTokensOp as PendingTokensOp
     from vllm.ops.dense import ScaleOp as ScaleOp
+    from vllm.ops.encoder import CrossAttentionOp as CrossAttentionOp
+    from vllm.ops.encoder import EncoderAttentionOp as EncoderAttentionOp
     from vllm.ops.experts import ExpertsOp as ExpertsOp
     from vllm.ops.experts import RouteOp as RouteOp
     from vllm.ops.experts import Routing as Routing

@@ -41,7 +41,7 @@ class CacheLayout:
     state_slots: int = 0  # For recurrent state, besides the null block. None, or at least two.
     # If set, a sequence that passes this length gets other RoPE frequencies, and so other keys.
     rope_original_length: int = 0
-    # For cross-attention, each of which holds one encoder input's KV.
+    # For cross-attention, each of which holds one encoder input's KV or features.
     cross_slots: int = 0
     rows: int = 0  # If set, no more requests run at once.
 

@@ -1,4 +1,4 @@
-"""The cross-attention cache: runs the encoder as requests are admitted, and keeps its KV."""
+"""The cross-attention cache: runs the encoder as requests are admitted, and keeps its results."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from vllm.cache.spec import NULL_BLOCK
 from vllm.config import EngineConfig
@@ -73,24 +74,20 @@ class CrossAttentionCache(RunnerFeature):
 
     def __init__(self, config: EngineConfig, platform: Platform, encoder: Encoder) -> None:
         self._platform, self._encoder = platform, encoder
-        self._layers = [x for x in encoder.model.modules() if isinstance(x, CrossAttention)]
-        self._first = first = self._layers[0]  # All are alike.
+        layers = [x for x in encoder.model.modules() if isinstance(x, CrossAttention)]
         rows = config.scheduler_config.max_num_seqs
         self._slots = CrossSlots(rows)
         self._unfilled: dict[int, EncoderInput] = {}  # By slot.
-        blocks = np.arange(rows * first.slot_blocks, dtype=np.int32).reshape(rows, -1) + 1
-        self._table = np.insert(blocks, _NO_SLOT, NULL_BLOCK, axis=0)
-        self._device_table = platform.upload(self._table)
         self._batch_size = min(
             max(map(len, encoder.fullest_batches()), default=1), rows, config.step_tokens
         )
-        tokens = self._batch_size * first.length
-        self._staging = Staging(
-            platform, tokens * 2 + first.writer.staging_words(tokens) + STAGING_SLACK
-        )
+        # A quantized checkpoint may leave only some layers to be absorbed.
+        self._absorbed = next((x for x in layers if x.absorbed), None)
+        paged = [x for x in layers if not x.absorbed]
+        self._paged = _PagedKV(platform, paged, rows, self._batch_size) if paged else None
 
     def staging_words(self, max_tokens: int) -> int:
-        return self._first.backend.staging_words(max_tokens)
+        return max_tokens + (self._paged.backend.staging_words(max_tokens) if self._paged else 0)
 
     def attach(self, runner: "Runner") -> None:
         self._cache = runner.cache
@@ -117,8 +114,38 @@ class CrossAttentionCache(RunnerFeature):
 
     def stage(self, step: Step, batch: Batch, staging: Staging) -> None:
         slots = self._slots.by_row[step.spans.rows].repeat(step.spans.counts)
+        if self._absorbed:
+            batch.cross_slots = staging.ints(slots, len(batch.token_ids), _NO_SLOT)
+        if self._paged:
+            self._paged.stage(step.shape, slots, batch, staging)
+
+    def _fill(self, inputs: Sequence[EncoderInput], slots: np.ndarray) -> None:
+        features = torch.stack(list(self._encoder.run(inputs)))
+        if self._absorbed:
+            self._absorbed.cache[self._platform.upload(slots)] = features
+        if self._paged:
+            self._paged.store(features.flatten(0, 1), slots)
+
+
+class _PagedKV:
+    """For the layers that an attention backend serves. All are alike."""
+
+    def __init__(
+        self, platform: Platform, layers: list[CrossAttention], rows: int, batch_size: int
+    ) -> None:
+        self._layers, self._first = layers, layers[0]
+        first, self.backend = self._first, self._first.backend
+        blocks = np.arange(rows * first.slot_blocks, dtype=np.int32).reshape(rows, -1) + 1
+        self._table = np.insert(blocks, _NO_SLOT, NULL_BLOCK, axis=0)
+        self._device_table = platform.upload(self._table)
+        tokens = batch_size * first.length
+        self._staging = Staging(
+            platform, tokens * 2 + first.writer.staging_words(tokens) + STAGING_SLACK
+        )
+
+    def stage(self, shape: StepShape, slots: np.ndarray, batch: Batch, staging: Staging) -> None:
         layout = BatchLayout(
-            shape=step.shape,
+            shape=shape,
             rows=slots,
             starts=np.full_like(slots, self._first.length - 1),
             counts=np.ones_like(slots),
@@ -127,11 +154,10 @@ class CrossAttentionCache(RunnerFeature):
             positions=batch.positions,  # Neither is used, as nothing is rotated or stored.
             slots=batch.positions,
         )
-        batch.plans[self._first.backend] = self._first.backend.plan(layout, staging)
+        batch.plans[self.backend] = self.backend.plan(layout, staging)
 
-    def _fill(self, inputs: Sequence[EncoderInput], slots: np.ndarray) -> None:
+    def store(self, features: Tensor, slots: np.ndarray) -> None:
         first, staging = self._first, self._staging
-        features = torch.cat(list(self._encoder.run(inputs)))
         positions, size = np.arange(first.length, dtype=np.int32), first.backend.spec.block_size
         places = self._table[slots[:, None], positions // size] * size + positions % size
         layout = BatchLayout(

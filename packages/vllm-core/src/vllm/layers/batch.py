@@ -43,6 +43,7 @@ class Batch:
     layouts: dict[AttentionBackend, BatchLayout] = field(default_factory=dict)  # Behind `plans`.
     _derived: dict[Hashable, Any] = field(default_factory=dict)
     in_prompt: Iterable[bool] = ()  # For each request: whether it starts among its given tokens.
+    cross_slots: Tensor | None = None  # int32 [tokens], if `CrossAttention` is absorbed.
 
     def derive(self, key: Hashable, make: Callable[[], T]) -> T:
         """One value for all layers that ask with `key`. Only for a step that is never replayed."""

@@ -47,7 +47,8 @@ class OpBinder:
         other.choices = self.choices
         return other
 
-    def bind(self, op: OpT) -> OpT:
+    def bind(self, op: OpT, reference: str = "reference") -> OpT:
+        """With no kernel, it returns `op` itself. `reference` is what the log then calls that."""
         spec = {field.name: getattr(op, field.name) for field in fields(op)}
         chosen, refusals = op, {}
         for offer in self._offers:
@@ -62,7 +63,7 @@ class OpBinder:
                 break
         chosen.setup(self._platform)
         self.capturable &= chosen.capturable
-        name = "reference" if chosen is op else type(chosen).__name__
+        name = reference if chosen is op else type(chosen).__name__
         self.record(type(op).__name__, name, refusals)
         return chosen
 

@@ -11,12 +11,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from vllm.ops.attention import AttentionBackend, AttentionWeights, BatchLayout, prepare_heads
+from vllm.ops.encoder import SDPA_KERNELS
 
-# Not cuDNN's, which compiles for each new size.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _MASK_ELEMENTS, _COPY_ELEMENTS = 1 << 24, 1 << 25  # Bounds on one call's mask, and on its keys.
 
 
@@ -111,7 +110,7 @@ class ImageAttention:
         key, value = self._backend.read(cache, call.blocks, call.offsets)
         if scales is not None:
             key, value = key * scales[0], value * scales[1]
-        with sdpa_kernel(_KERNELS):
+        with sdpa_kernel(SDPA_KERNELS):
             result = F.scaled_dot_product_attention(
                 query.permute(0, 2, 3, 1, 4).flatten(2, 3),
                 key.transpose(1, 2),

@@ -73,7 +73,7 @@ class DeviceCache:
         self.cross_bytes = sum(layer.slot_bytes for layer in self._cross)
         for each in self._cross:
             each.allocate(0)
-        self.backends += dict.fromkeys(layer.backend for layer in self._cross)
+        self.backends += dict.fromkeys(x.backend for x in self._cross if not x.absorbed)
         self.block_bytes: Counter[Retention] = Counter()
         for layer, retention in self._layers.items():
             self.block_bytes[retention] += layer.backend.block_bytes()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vllm.ops import delta, dense, experts, gates, lora, sampling, ssd, state
 from vllm.ops.base import Op
+from vllm.ops.encoder import CrossAttentionOp, EncoderAttentionOp
 from vllm.ops.multiply import MultiplyOp
 from vllm.ops.qk_norm import WideQKNormOp
 from vllm.ops.quantized import QuantizedLinearOp
@@ -188,6 +189,23 @@ def _grid_rope(dtype: torch.dtype) -> Cases:
     angles, coordinates = 3 * torch.randn(9, 20), torch.randint(9, (5, 3), dtype=torch.int32)
     arguments = _randn(dtype, 5, 160), torch.cat([angles.cos(), angles.sin()], 1), coordinates
     yield OpCase(GridRopeOp(3, 40, (4, 8, 8), dtype), arguments, changes=(0,))
+
+
+@_cases_of(EncoderAttentionOp)
+def _encoder_attention(dtype: torch.dtype) -> Cases:
+    for runs, length in (1, 1), (3, 150):
+        parts = _randn(dtype, 3, runs, length, 128).unbind()
+        yield OpCase(EncoderAttentionOp(2, 64, 0.2, dtype), parts)
+    mask = torch.arange(length) < torch.tensor([150, 3, 70])[:, None, None, None]
+    yield OpCase(EncoderAttentionOp(2, 64, 0.2, dtype), (*parts, mask))
+
+
+@_cases_of(CrossAttentionOp)
+def _cross_attention(dtype: torch.dtype) -> Cases:
+    linear, features = dense.LinearOp(128, 256, True, dtype), _randn(dtype, 4, 150, 128)
+    weights, slots = Prepared(_weights(linear)), _ints(3, 1, 1, 2, 3)
+    arguments = _randn(dtype, 5, 128, scale=2), weights, features, slots
+    yield OpCase(CrossAttentionOp(linear, 2, 150), arguments)
 
 
 def _state_layouts() -> Iterator[state.StateLayout]:

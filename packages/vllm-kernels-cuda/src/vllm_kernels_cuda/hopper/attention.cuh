@@ -24,6 +24,10 @@
 #define CHUNKED 0
 #endif
 
+#ifndef CAUSAL
+#define CAUSAL 1
+#endif
+
 #ifndef INVARIANT
 #define INVARIANT 0
 #endif

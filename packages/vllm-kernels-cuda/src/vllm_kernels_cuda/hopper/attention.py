@@ -72,6 +72,12 @@ def _shared_pages(pages: bytes, heads: int, wave: int, waves: int, least: int | 
     return share_pages(np.frombuffer(pages, np.int32), heads, wave, waves, least)
 
 
+def prefill_bytes(head_dim: int) -> int:
+    """Of shared memory: the tiles, the results, and alignment."""
+    keys, columns = (64, 64) if head_dim > 128 else (128, head_dim)
+    return (_QUERIES + 4 * keys) * 2 * head_dim + _QUERIES * (2 * columns + 16) + 1024
+
+
 class HopperAttention(AttentionBackend):
     capturable = True
     options: ClassVar[tuple[str, ...]] = (
@@ -93,10 +99,8 @@ class HopperAttention(AttentionBackend):
         group, device = spec.num_heads // spec.num_kv_heads, platform.device
         # The kernel for an 8-bit cache declares the room for its queries itself.
         self._decode_bytes = _DECODE_BYTES - (group // 4 * 1024 if spec.cache_dtype else 0)
-        keys, columns = (64, 64) if spec.head_dim > 128 else (128, spec.head_dim)
-        self._prefill_kernel = self._kernel("prefill", _PAGE if self._invariant else keys)
-        tiles = (_QUERIES + 4 * keys) * 2 * spec.head_dim  # Then the results, and alignment.
-        self._prefill_bytes = tiles + _QUERIES * (2 * columns + 16) + 1024
+        keys = _PAGE if self._invariant or spec.head_dim > 128 else 128
+        self._prefill_kernel = self._kernel("prefill", keys)
         self._decode_kernels = {only: self._decode_kernel(only) for only in (False, True)}
         self._draft_tokens = 1 if spec.cache_dtype else _MAX_QUERIES // group  # To a query tile.
         shape = 2 * self._blocks, self._draft_tokens * group, spec.head_dim + 4
@@ -247,7 +251,7 @@ class HopperAttention(AttentionBackend):
             self._prefill_kernel.launch(
                 (self.tuning.sms, 1, 1),
                 threads=384,
-                shared=self._prefill_bytes,
+                shared=prefill_bytes(spec.head_dim),
                 maps=[tensor_map(qkv, _QUERIES), pages],
                 tensors=[
                     weights.cache_scales,

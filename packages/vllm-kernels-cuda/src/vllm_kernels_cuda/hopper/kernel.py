@@ -122,6 +122,13 @@ def _contiguous_map(
     return _encode_map(address, sizes, strides, [box_bytes // 2, box_rows, 1][: len(shape)])
 
 
+def strided_map(tensor: Tensor, box_rows: int) -> bytes:
+    """Likewise for 16-bit values, of which only a row need be contiguous."""
+    strides = [2 * stride for stride in tensor.stride()[-2::-1]]
+    box = [64, box_rows, 1][: tensor.ndim]
+    return _encode_map(tensor.data_ptr(), list(tensor.shape[::-1]), strides, box)
+
+
 @lru_cache(maxsize=1024)
 def sliding_map(address: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
     """A contiguous matrix as planes of `box_rows` rows, one of which starts at each row."""

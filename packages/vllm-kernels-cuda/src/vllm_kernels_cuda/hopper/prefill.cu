@@ -13,7 +13,7 @@ struct Arguments {
   Half* out;
   int table_columns;
 
-  INLINE int heads() const { return HEADS; }
+  INLINE int jobs() const { return *q_tile_count * HEADS; }
   INLINE void prefetch_maps() const { prefetch(qkv), prefetch(cache); }
 };
 

@@ -33,7 +33,7 @@ struct Arrivals {
 #endif
 
 INLINE void load(const Arguments& a, u32 memory) {
-  int jobs = *a.q_tile_count * a.heads(), parity = 1;
+  int jobs = a.jobs(), parity = 1;
   u64 policy = cache_policy(false);
   PipelineState keys, values;
   Arrivals arrivals;
@@ -136,8 +136,12 @@ INLINE void attend(const Arguments& a, char* memory, int warp) {
       release(empty[0][keys.stage]), keys.advance(STAGES);
       if (tile == tiles - 1) release(job_empty);
       int page = first_page + tile * PAGES;
-      if (page * PAGE + KEYS > job.start + 1 || (WINDOW && page * PAGE < first_visible(end - 1)))
+      if (!CAUSAL) {
+        if (page * PAGE + KEYS > end) s.mask(page, end, end - 1, end - 1);
+      } else if (page * PAGE + KEYS > job.start + 1 ||
+                 (WINDOW && page * PAGE < first_visible(end - 1))) {
         s.mask(page, end, position, position + 8);
+      }
       s.exponentiate();
       fence_operands(s.scores);
       // Being a branch, this also keeps the assembler from waiting for the values first.

@@ -12,7 +12,7 @@ struct Arguments {
   Half* out;
   int first_head, head_count;
 
-  INLINE int heads() const { return head_count; }
+  INLINE int jobs() const { return *q_tile_count * head_count; }
   INLINE void prefetch_maps() const {
     prefetch(qkv), prefetch(keys), prefetch(values), prefetch(k_rope);
   }

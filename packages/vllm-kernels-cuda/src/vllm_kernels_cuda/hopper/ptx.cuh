@@ -66,6 +66,12 @@ template <bool TRANSPOSED = false> INLINE void stmatrix(u32 row, const u32 (&wor
   else STMATRIX("");
 }
 
+// Likewise for two matrices, whose rows' addresses the first 16 lanes give.
+INLINE void stmatrix_transposed(u32 row, u32 first, u32 second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
+               :: "r"(row), "r"(first), "r"(second) : "memory");
+}
+
 // In the background, from global memory.
 template <int BYTES> INLINE void cp_async(u32 to, const void* from) {
   if (BYTES == 16)

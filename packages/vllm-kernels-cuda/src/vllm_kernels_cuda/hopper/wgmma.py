@@ -15,7 +15,8 @@ def wgmma_header(widths: tuple[int, ...]) -> str:
     """For each width N, the forms of `d[64, N] (+)= a[64, K] b[K, N]`, where K takes 32 bytes.
 
     `a` is in shared memory or in registers. Operands in shared memory are stored with the inner
-    dimension contiguous, except that `wgmma_trans_b` takes `b` as [K, N].
+    dimension contiguous, except that `wgmma_trans_a` takes `a` as [K, 64], and `wgmma_trans_b`
+    takes `b` as [K, N].
     """
     functions = []
     for width in sorted(set(widths)):
@@ -36,6 +37,7 @@ def wgmma_header(widths: tuple[int, ...]) -> str:
         forms = (
             ("wgmma", _HALVES, shared, ", 0, 0"),
             ("wgmma", _HALVES, registers, ", 0"),
+            ("wgmma_trans_a", _HALVES, shared, ", 1, 0"),
             ("wgmma_trans_b", _HALVES, registers, ", 1"),
             ("wgmma_fp8", "k32.f32.e4m3.e4m3", shared, ""),
         )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from vllm.api import BuildContext, CheckpointError, LayerNorm, Linear, RMSNorm
+from vllm_models.encoder_attention import EncoderAttention
 from vllm_models.vision import GridRope, Packing, rope_frequencies, squares
 
 _THETA = 100.0
@@ -68,6 +69,7 @@ class Attention(nn.Module):
         self.v_proj, self.o_proj = projection(), ClippedLinear(config, self.heads * dim, size)
         self.q_norm, self.k_norm = (ReorderedNorm(dim, config.rms_norm_eps) for _ in range(2))
         self.v_norm, self.rope = BareNorm(dim, config.rms_norm_eps), GridRope(self.heads, dim)
+        self.attend = EncoderAttention(self.heads, dim, scale=1)
 
     def forward(self, x: Tensor, packing: Packing, rope_inputs: tuple[Tensor, Tensor]) -> Tensor:
         def normed(projection: nn.Module, norm: RMSNorm) -> Tensor:
@@ -75,9 +77,8 @@ class Attention(nn.Module):
 
         query = self.rope.op(normed(self.q_proj, self.q_norm), *rope_inputs)
         key = self.rope.op(normed(self.k_proj, self.k_norm), *rope_inputs)
-        parts = query, key, normed(self.v_proj, self.v_norm)
-        by_head = (part.unflatten(1, (self.heads, -1)) for part in parts)
-        return self.o_proj(packing.attend(*by_head, scale=1))
+        value = normed(self.v_proj, self.v_norm)
+        return self.o_proj(packing.attend(self.attend, query, key, value))
 
 
 class MLP(nn.Module):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vllm.api import LayerNorm, Linear
+from vllm_models.encoder_attention import EncoderAttention
 from vllm_models.vision import GridRope, Packing, PatchEmbedding, rope_frequencies
 
 _EPS = 1e-6
@@ -17,12 +18,13 @@ _EPS = 1e-6
 class Block(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        size, inner, self.heads = config.hidden_size, config.intermediate_size, config.num_heads
+        size, inner, heads = config.hidden_size, config.intermediate_size, config.num_heads
         self.norm1, self.norm2 = LayerNorm(size, _EPS), LayerNorm(size, _EPS)
         self.attn = nn.ModuleDict(
             {"qkv": Linear(size, 3 * size, bias=True), "proj": Linear(size, size, bias=True)}
         )
-        self.rope = GridRope(2 * self.heads, size // self.heads)
+        self.rope = GridRope(2 * heads, size // heads)
+        self.attend = EncoderAttention(heads, size // heads)
         self.mlp = nn.Sequential()
         self.mlp.linear_fc1 = Linear(size, inner, bias=True, activation=config.hidden_act)
         self.mlp.linear_fc2 = Linear(inner, size, bias=True)
@@ -32,7 +34,7 @@ class Block(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         x, stream = self.norm1(x, residual)
         qkv = self.rope.op(self.attn["qkv"](x), table, packing.coordinates)
-        x = packing.attend(*qkv.unflatten(1, (3, self.heads, -1)).unbind(1))
+        x = packing.attend(self.attend, *qkv.chunk(3, dim=1))
         x, stream = self.norm2(self.attn["proj"](x), stream)
         return self.mlp(x), stream
 
