@@ -326,9 +326,11 @@ class TestOneRequestAtATime:
         expected = model.generate(ids, num_beams=2, max_new_tokens=3, min_new_tokens=3)
         assert found.sequences[0].tokens == expected[0].tolist()
 
-    def test_what_a_model_does_on_its_first_run_is_done_to_the_real_weights(self):
+    def test_a_model_that_would_rescale_its_weights_once_takes_new_ones(self):
         model, folder = census.tiny("rwkv", rescale_every=2)
         with fallback(folder) as llm:
+            census.check(llm, model)
+            llm.collective_rpc("reload_weights")
             census.check(llm, model)
 
     def test_its_context_is_what_fits_in_memory(self):

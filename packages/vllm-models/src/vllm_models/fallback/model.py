@@ -42,7 +42,7 @@ from vllm_models.fallback.weights import WITNESS, Conversions, ConvertingSlots, 
 logger = logging.getLogger(__name__)
 
 # The starts of the model types whose activations are known to pass float16's range.
-_WIDE_TYPES = "gemma2", "gemma3", "gemma4", "vaultgemma", "glm4"
+_WIDE_TYPES = "gemma2", "gemma3", "gemma4", "vaultgemma", "glm4", "rwkv"
 
 
 class TransformersModel(MultiModalLM):
@@ -198,9 +198,12 @@ def _without_weights(config: Any) -> Any:
     wrapper = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
     is_wrapped = has_tower(config) or wrapper in (config.architectures or ())
     kind = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
+    config = copy.deepcopy(config)
+    if hasattr(config, "rescale_every"):
+        config.rescale_every = 0  # RWKV would divide its weights once, and so miss an update's.
     with torch.device("meta"):
         plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-        model = kind.from_config(copy.deepcopy(config), dtype=torch.float32, **plain).eval()
+        model = kind.from_config(config, dtype=torch.float32, **plain).eval()
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, torch.zeros_like(buffer, device="cpu"))

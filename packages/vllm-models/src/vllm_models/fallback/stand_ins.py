@@ -107,7 +107,7 @@ class _CheapMatmuls(TorchFunctionMode):
 def with_tensors(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Give the parameters stand-ins, and put them and the buffers on `device`.
 
-    Whatever a module notes meanwhile is forgotten, such as that it has rescaled its weights.
+    Whatever a module notes meanwhile is forgotten.
     """
 
     def on_device(x: Tensor) -> Tensor:
