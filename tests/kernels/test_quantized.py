@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.gpu import DEVICE, HALVES, REAL, gpu_platform, ints, needs_hopper, randn
+from support.gpu import DEVICE, HALVES, REAL, gpu_platform, ints, needs_gpu, needs_hopper, randn
 from vllm.api import (
     ActivatedLinearOp,
     ActivationOp,
@@ -115,6 +115,12 @@ def test_every_number_of_tokens(name, activation, kernels):
     counts = [1, 2, 30, 100, 250, 300, 700, 1100, 2801] if REAL else [1, 20]
     linear, _, _ = check_linear(name, *sizes, counts, HALF, activation, kernels == "hopper")
     assert type(linear).__name__.lower().startswith(kernels)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["2x8", "1x16", "lookup", "3 bits", "6 bits", "w8a8", "nvfp4"])
+def test_the_largest_tiles_fit(name):
+    check_linear(name, 1024, 2**15, [16, 30, 60, 128, 700], HALF, "silu")
 
 
 @needs_hopper

@@ -165,7 +165,8 @@ def launch_largest_tiles(platform):
     """Each tiling of the quantized matmuls, and attention's widest heads and type."""
     bind, codes = binder(platform), api.QuantScheme(element="codes", books=2, tables=1)
     activation, more = bind(api.ActivationOp("silu", True, HALF)), replace(SCHEMES[1], group=128)
-    for scheme in *SCHEMES, more, codes, api.QuantScheme(), api.QuantScheme(activations="int8"):
+    integers = (api.QuantScheme(bits=bits, offsets=bits < 8) for bits in (2, 3, 8))
+    for scheme in *SCHEMES, more, codes, *integers, api.QuantScheme(activations="int8"):
         up = bind(api.QuantizedLinearOp(1024, 2**15, False, HALF, scheme))
         down = bind(api.QuantizedLinearOp(2**14, 1024, False, HALF, scheme))
         up.prepare({kind: each[0] for kind, each in stacks(up, 1).items()}, activation)

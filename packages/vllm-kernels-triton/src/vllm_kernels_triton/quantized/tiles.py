@@ -62,6 +62,8 @@ def load_tile(
         if FMT.element == "fields":
             raised = _load_fields(w[0], rows, step, steps, FMT, 0x6400)
             values = raised.to(tl.float16, bitcast=True) - (1024 + 2 ** (FMT.bits - 1))
+        elif FMT.element == "codes":
+            values = _sum_books(w, rows, step, steps, FMT)
         else:
             stored = load_stored(w, rows, step * STEP, steps * STEP, FMT, STEP)
             values = stored_values(w, rows, stored, FMT)
@@ -70,6 +72,29 @@ def load_tile(
             values += _expand_groups(offsets.to(tl.float32))
         tile = values.to(TYPE)
     return tile
+
+
+@triton.jit
+def _sum_books(
+    w: tl.tuple, rows: tl.tensor, step: tl.tensor, steps: tl.tensor, FMT: tl.constexpr
+) -> tl.tensor:
+    """A book at a time, since all of a tile's entries at once would fill the shared memory."""
+    vectors = (rows * steps + step) * (STEP // 8) + tl.arange(0, STEP // 8)[None, :]
+    total = tl.zeros((rows.shape[0], STEP // 8, 8), tl.float32)
+    books: tl.constexpr = FMT.books
+    for book in tl.static_range(books):
+        codes = tl.load(w[0] + vectors * books + book)
+        total += _entries(w, rows, book, codes, FMT)
+    return total.reshape(rows.shape[0], STEP)
+
+
+@triton.jit
+def _entries(
+    w: tl.tuple, rows: tl.tensor, books: tl.tensor, codes: tl.tensor, FMT: tl.constexpr
+) -> tl.tensor:
+    tables = tl.load(w[4] + rows) * FMT.books + books
+    lines = (tables << FMT.bits) + (codes.to(tl.int32) & 2**FMT.bits - 1)
+    return tl.load(w[3] + lines[:, :, None] * 8 + tl.arange(0, 8)).to(tl.float32)
 
 
 @triton.jit
@@ -145,9 +170,7 @@ def stored_values(w: tl.tuple, rows: tl.tensor, stored: tl.tensor, FMT: tl.const
     if FMT.element == "codes":
         count: tl.constexpr = stored.shape[0]
         vectors: tl.constexpr = stored.shape[1] // FMT.books
-        books = tl.load(w[4] + rows) * FMT.books + tl.arange(0, stored.shape[1]) % FMT.books
-        lines = (books << FMT.bits) + (stored.to(tl.int32) & 2**FMT.bits - 1)
-        entries = tl.load(w[3] + lines[:, :, None] * 8 + tl.arange(0, 8)).to(tl.float32)
+        entries = _entries(w, rows, tl.arange(0, stored.shape[1]) % FMT.books, stored, FMT)
         values = tl.sum(entries.reshape(count, vectors, FMT.books, 8), 2)
         values = values.reshape(count, vectors * 8)
     elif FMT.element == "e4m3 bits":  # As float16, they are 256 times too small.

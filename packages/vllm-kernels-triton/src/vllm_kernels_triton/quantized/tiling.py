@@ -23,10 +23,13 @@ class Tiling(NamedTuple):
 
 def shaped(fmt: WeightFormat, rows: int, tokens: int, splits: int, shared_bytes: int) -> Tiling:
     """With as many stages as fit, if small tiles leave room for several programs on an SM."""
-    weight_bits = 16 if fmt.element == "codes" else fmt.bits
+    # Fewer than 4 bits need as much room, to be unpacked.
+    weight_bits = 16 if fmt.element == "codes" else max(fmt.bits, 4)
     stage = STEP * (rows * weight_bits // 8 + tokens * (1 if fmt.w8a8 else 2))
     stages = min(6, shared_bytes // _programs_per_sm(rows, tokens) // stage)
     stages = max(stages, min(3, shared_bytes // stage))
+    if fmt.books > 1:  # A stage would hold each book's entries.
+        stages = 1
     return Tiling(rows, tokens, splits, 8 if rows * tokens > 2**13 else 4, stages)
 
 
@@ -47,7 +50,7 @@ def choose(
         # A second set of sums, or looked-up entries, leave no registers for the largest tile.
         crowded = rows > 128 and (fmt.element == "codes" or (fmt.w8a8 and fmt.group))
         crowded |= splits > 1 and programs > sms * _programs_per_sm(rows, tokens)
-        if crowded or tiling.stages < 2 or tokens > size:
+        if crowded or (tiling.stages < 2 and fmt.books < 2) or tokens > size:
             continue
         work = rows * tokens / 64 if fmt.w8a8 else rows * (tokens / 32 + 2.2)
         loads = STEP * (rows * fmt.bits / 8 + tokens * (1 if fmt.w8a8 else 2)) / 26
