@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
 from vllm import checks
@@ -16,6 +16,8 @@ from vllm.structured.backend import Grammar
 from vllm.structured.spec import ConstraintSpec, Reasoning
 from vllm.types.structured_outputs import StructuredOutputsParams
 
+_RECENT_TAGS = 32  # An agent sends the same tools with each turn.
+
 
 class SpecBuilder:
     """Makes the checks that need no backend. They are quick, in proportion to the size."""
@@ -24,6 +26,7 @@ class SpecBuilder:
         self._config = config.structured_outputs_config
         self._limits = config.limits
         self._tokenizer = tokenizer
+        self._recent_tag = lru_cache(_RECENT_TAGS)(self._tag)
 
     def build(
         self, params: StructuredOutputsParams, prompt: Sequence[int]
@@ -71,7 +74,9 @@ class SpecBuilder:
                     checks.refuse(name, params.choice, "a choice of at least one string")
                 return Grammar("choice", self._text(name, _compact(choices)))
             case "structural_tag":
-                text = self._tag(name, params.structural_tag)
+                given = schemas.json_text(params.structural_tag, name)
+                is_small = len(given) <= self._limits.max_grammar_bytes
+                text = (self._recent_tag if is_small else self._tag)(name, given)
                 return Grammar("structural_tag", text, self._whitespace(params))
             case "json":
                 schema = self._schema(name, params.json)
@@ -85,7 +90,7 @@ class SpecBuilder:
             return self._text("whitespace_pattern", params.whitespace_pattern)
         return "" if params.disable_any_whitespace or self._config.disable_any_whitespace else None
 
-    def _tag(self, name: str, value: Any) -> str:
+    def _tag(self, name: str, value: str) -> str:
         self._check_marks(name, value)
         format = tags.load_format(value, name)
         text = self._text(name, _compact(format))

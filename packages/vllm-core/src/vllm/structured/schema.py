@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import unquote
 
@@ -30,18 +31,32 @@ _CHILDREN = (
 )
 
 
-def load_schema(value: object, parameter: str) -> Schema:
-    """A private copy of a JSON object that is given as a dict, as text or as a pydantic class."""
-    if hasattr(value, "model_json_schema"):
-        value = value.model_json_schema()
+@contextmanager
+def _as_json(parameter: str) -> Iterator[None]:
     try:
-        text = value.removeprefix("\ufeff") if isinstance(value, str) else json.dumps(value)
-        schema = json.loads(text)
-        json.dumps(schema, allow_nan=False, ensure_ascii=False).encode()
+        yield
     except (TypeError, ValueError, RecursionError) as error:
         raise VLLMValidationError(
             f"{parameter} is not valid JSON: {error}.", parameter=parameter
         ) from None
+
+
+def json_text(value: object, parameter: str) -> str:
+    """Of what is given as a dict, as text or as a pydantic class."""
+    if hasattr(value, "model_json_schema"):
+        value = value.model_json_schema()
+    if isinstance(value, str):
+        return value.removeprefix("\ufeff")
+    with _as_json(parameter):
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def load_schema(value: object, parameter: str) -> Schema:
+    """A private copy of a JSON object, in any form that `json_text` takes."""
+    text = json_text(value, parameter)
+    with _as_json(parameter):
+        schema = json.loads(text)
+        json.dumps(schema, allow_nan=False, ensure_ascii=False).encode()
     if not isinstance(schema, dict):
         raise VLLMValidationError(
             f"{parameter} must hold a JSON object, got {schema!r:.100}.", parameter=parameter
