@@ -14,6 +14,7 @@ CONTEXT = 256
 # token may be far off, so models with experts may pass WORST at a few positions. Their typical
 # error is larger too: Transformers' own is up to 0.066 in bfloat16.
 TYPICAL, TYPICAL_WITH_EXPERTS, WORST, FLIPPED = 0.05, 0.075, 0.25, 0.1
+SENSITIVE = {"gemma4-e": 0.4}  # In place of WORST. Transformers' own error reaches 0.34.
 GREEDY = SamplingParams(temperature=0, max_tokens=30, logprobs=3, ignore_eos=True)
 
 
@@ -40,4 +41,4 @@ def test_matches_its_oracle(family):
     found = torch.stack([error for output in outputs for error in errors(oracle, output)])
     typical, flipped = (TYPICAL_WITH_EXPERTS, FLIPPED) if "ExpertsOp" in kernels else (TYPICAL, 0)
     assert found.isfinite().all() and found.median() <= typical
-    assert (found > WORST).float().mean() <= flipped
+    assert (found > SENSITIVE.get(family, WORST)).float().mean() <= flipped

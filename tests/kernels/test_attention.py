@@ -118,6 +118,7 @@ HOPPER_SPECS = {
     "plain": _BASE,
     "normed": replace(SPECS["normed"], num_heads=14),
     "small": replace(_BASE, num_heads=2, head_dim=64, rotary_dim=0),
+    "many heads": replace(_BASE, num_heads=20, num_kv_heads=20, head_dim=64, rotary_dim=0),
     "crowded": replace(SPECS["normed"], num_heads=20, num_kv_heads=1, head_dim=64, rotary_dim=64),
     "sinks": SPECS["sinks"],
     "sinks with no window": replace(SPECS["sinks"], retention=Retention(), num_heads=12),

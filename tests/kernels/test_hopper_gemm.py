@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.gpu import HALVES, assert_rows_close, gpu_platform, needs_hopper, randn
+from support.gpu import DEVICE, HALVES, assert_rows_close, gpu_platform, needs_hopper, randn
 from vllm.api import ActivationOp, QuantScheme
 from vllm.testing.tensors import TOLERANCE
 from vllm_kernels_cuda.hopper.gemm import BLOCK_FP8_QUANT, Gemm, Operand
@@ -59,6 +59,15 @@ def test_a_linear_layer(name, tokens, inputs, rows, activation, dtype):
     # The tensor cores accumulate FP8 in fewer bits than a float32 has.
     limit = max(TOLERANCE[dtype], 0.012 * (name != "plain"))
     assert_rows_close(gemm.linear(*given, bias), expected, limit)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
+def test_gelu_on_every_float16(activation):
+    x = torch.arange(-(2**15), 2**15, device=DEVICE).short().view(torch.float16).nan_to_num()
+    x, gemm = x.view(-1, 128), make_gemm("plain", x.dtype, activation=activation)
+    out = gemm.linear(Operand(x), Operand(torch.eye(128).to(x)))
+    expected = ActivationOp(activation, False, torch.float64)(x.double())
+    torch.testing.assert_close(out.double(), expected, rtol=2**-11, atol=1e-5)
 
 
 def test_the_fused_quantization_is_that_of_the_kernel_that_it_replaces():

@@ -28,7 +28,7 @@ _MIN_PAGES = 4  # For a block. A merge takes as long as reading about this many.
 _MIN_PAGES_ALONE = 2  # With one token, the time to the last page is all that counts.
 _LATER_PAGES = (8, 3)  # For a block of each later wave.
 _MAX_QUERIES = 24  # That share a KV head, in the decode kernel for a 16-bit cache.
-_DECODE_BYTES = 108 * 1024  # Of shared memory. Two blocks fit on an SM.
+_DECODE_BYTES = {2: 108 * 1024, 4: 48 * 1024}  # Of shared memory, by the blocks on an SM.
 _CACHED = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 
@@ -94,11 +94,14 @@ class HopperAttention(AttentionBackend):
         super().__init__(spec, platform)
         assert isinstance(platform, CudaPlatform)
         self.tuning = platform.tuning
-        self._wave = 2 * self.tuning.sms
-        self._blocks = (1 + len(_LATER_PAGES)) * self._wave
         group, device = spec.num_heads // spec.num_kv_heads, platform.device
+        # With many narrow KV heads, starting and ending each takes longer than reading its pages.
+        self._per_sm = 4 if (group, spec.head_dim, spec.cache_dtype) == (1, 64, None) else 2
+        self._wave = self._per_sm * self.tuning.sms
+        self._blocks = (1 + len(_LATER_PAGES)) * self._wave
         # The kernel for an 8-bit cache declares the room for its queries itself.
-        self._decode_bytes = _DECODE_BYTES - (group // 4 * 1024 if spec.cache_dtype else 0)
+        queries = group // 4 * 1024 if spec.cache_dtype else 0
+        self._decode_bytes = _DECODE_BYTES[self._per_sm] - queries
         keys = _PAGE if self._invariant or spec.head_dim > 128 else 128
         self._prefill_kernel = self._kernel("prefill", keys)
         self._decode_kernels = {only: self._decode_kernel(only) for only in (False, True)}
@@ -122,6 +125,7 @@ class HopperAttention(AttentionBackend):
             _PAGE,
             SHARED_BYTES=self._decode_bytes,
             BLOCKS=self._blocks,
+            PER_SM=self._per_sm,
             TOKENS=tokens,
             DECODE_ONLY=int(decode_only),
             STORES=int(stores),

@@ -14,7 +14,6 @@ struct Arguments {
   const int* slots;
   float* lse;  // [blocks, HEADS], in base 2.
   int tiles;  // For a block.
-  int kept;  // So many tokens' features are left in the L2 cache, for the next layer.
 };
 
 constexpr int KEYS = 64, SLICES = WIDTH / 64, OWN = SLICES / 2, ROWS = (HEADS + 7) / 8 * 8;
@@ -42,7 +41,7 @@ INLINE void store_transposed(u32 tile, const float (&x)[ROWS / 2]) {
 }
 
 INLINE void load(const Arguments& a, u32 memory, int slot, int first, int tiles) {
-  u64 policy = cache_policy(blockIdx.x >= a.kept);
+  u64 policy = cache_policy(true);
   PipelineState pipe;
   NO_UNROLL for (int tile = 0; tile < tiles; tile++, pipe.advance(STAGES)) {
     NO_UNROLL for (int slice = 0; slice < SLICES; slice++) {

@@ -215,7 +215,8 @@ INLINE void prefetch_constants(const Arguments& a, const Split& p) {
 
 INLINE void attend(const Arguments& a, char* memory);
 
-extern "C" __global__ void __launch_bounds__(160, 2) NAME(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(160, PER_SM)
+NAME(const __grid_constant__ Arguments a) {
   if (threadIdx.x == 128) prefetch(a.cache);
   if (threadIdx.x < STAGES) full[threadIdx.x].init(1), empty[threadIdx.x].init(4);
   fence_barrier_init();

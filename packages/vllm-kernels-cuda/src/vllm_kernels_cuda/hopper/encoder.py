@@ -17,7 +17,6 @@ from vllm_kernels_triton.linear import TritonLinear
 _QUERIES, _KEYS = 128, 64  # To a tile.
 _MAX_HEADS, _MAX_SIZE = 24, 1280  # For shared memory.
 _MAX_SPLITS = 32
-_KEPT_BYTES = 24 * 2**20  # Of the L2 cache. An SM reaches half of it directly.
 
 
 class HopperEncoderAttention(TritonOp, EncoderAttentionOp):
@@ -99,6 +98,6 @@ class HopperCrossAttention(TritonOp, CrossAttentionOp):
                 tensor_map(sums.flatten(0, 2), self.heads),
             ],
             tensors=[slots, lse],
-            ints=[each, _KEPT_BYTES // features[0].nbytes],
+            ints=[each],
         )
         return merge_values(sums, lse, slots, weight, bias, self.tuning)
