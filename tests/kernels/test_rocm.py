@@ -62,10 +62,14 @@ def test_every_e4m3_value_is_halved_exactly():
 @pytest.mark.parametrize("shared_bytes", [tuning_for("gfx942", 1).shared_bytes, 90 * 1024])
 def test_each_quantized_matmul_has_a_tiling_in_little_shared_memory(shared_bytes):
     schemes = [QuantScheme(bits=bits) for bits in range(2, 9)]
-    schemes += [QuantScheme(element="fp8"), QuantScheme(element="codes", books=2)]
+    schemes += [
+        QuantScheme(element="fp8"),
+        *(QuantScheme(element="codes", books=x) for x in (1, 8)),
+    ]
     for scheme, size in product(schemes, tiling.SIZES):
         fmt = WeightFormat.from_scheme(scheme, tuning_for("gfx942", 304))
-        assert tiling.choose(fmt, 4096, 4096, size, 304, shared_bytes).stages >= 2
+        stages = tiling.choose(fmt, 4096, 4096, size, 304, shared_bytes).stages
+        assert stages == 1 if scheme.books > 1 else stages >= 2
 
 
 def binder(name):
