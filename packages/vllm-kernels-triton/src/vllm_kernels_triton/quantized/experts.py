@@ -20,6 +20,7 @@ from vllm_kernels_triton.quantized.tiling import shaped
 _TILES = {12: (128, 16), 96: (128, 64), float("inf"): (128, 128)}
 # The tallest tile reads the activations half as often, which the L2 cache would otherwise limit.
 _FP4_TILES = {10: (64, 16), 24: (128, 32), 96: (128, 64), float("inf"): (256, 128)}
+_TALL_TILE_BYTES = 80 * 1024  # Of shared memory.
 
 
 class TritonQuantizedExperts(TritonOp, ExpertsOp):
@@ -38,7 +39,8 @@ class TritonQuantizedExperts(TritonOp, ExpertsOp):
         self._gate_up_op = cast(TritonQuantizedLinear, self.gate_up.linear)
         self._down_op = cast(TritonQuantizedLinear, self.down)
         self._fp4 = self._gate_up_op.scheme.element == self._down_op.scheme.element == "fp4"
-        self._tiles = _FP4_TILES if self._fp4 else _TILES
+        is_tall = self._fp4 and self.tuning.shared_bytes >= _TALL_TILE_BYTES
+        self._tiles = _FP4_TILES if is_tall else _TILES
         self._has_gemv = max(self.down.in_features, self.down.out_features) <= MAX_INPUTS
         self._combines = self._fp4 and can_combine(self.down.in_features, self.top_k)
 
