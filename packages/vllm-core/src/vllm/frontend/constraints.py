@@ -1,6 +1,5 @@
 """From the constraint that a user asks for to a checked `ConstraintSpec`."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -56,7 +55,7 @@ class SpecBuilder:
         return spec if params._chat else replace(spec, reasoning=self._reasoning(prompt))
 
     def schema_text(self, name: str, schema: schemas.Schema) -> str:
-        return _compact(self._schema(name, schema))
+        return schemas.compact(self._schema(name, schema))
 
     def _grammar(self, params: StructuredOutputsParams, name: str) -> Grammar:
         if self._tokenizer is None:
@@ -72,7 +71,7 @@ class SpecBuilder:
                 choices = [checks.text(name, item) for item in checks.items(name, params.choice)]
                 if not choices:
                     checks.refuse(name, params.choice, "a choice of at least one string")
-                return Grammar("choice", self._text(name, _compact(choices)))
+                return Grammar("choice", self._text(name, schemas.compact(choices)))
             case "structural_tag":
                 given = schemas.json_text(params.structural_tag, name)
                 is_small = len(given) <= self._limits.max_grammar_bytes
@@ -83,7 +82,7 @@ class SpecBuilder:
             case _:
                 checks.boolean("json_object", params.json_object)
                 schema = {"type": "object"}
-        return Grammar("json", _compact(schema), self._whitespace(params))
+        return Grammar("json", schemas.compact(schema), self._whitespace(params))
 
     def _whitespace(self, params: StructuredOutputsParams) -> str | None:
         if params.whitespace_pattern is not None:
@@ -93,7 +92,7 @@ class SpecBuilder:
     def _tag(self, name: str, value: str) -> str:
         self._check_marks(name, value)
         format = tags.load_format(value, name)
-        text = self._text(name, _compact(format))
+        text = self._text(name, schemas.compact(format))
         for node in tags.subformats(format):
             if isinstance(schema := node.get("json_schema"), dict) and node.get("strict", True):
                 self._check_schema(name, schema)
@@ -102,7 +101,7 @@ class SpecBuilder:
     def _schema(self, name: str, value: Any) -> schemas.Schema:
         self._check_marks(name, value)
         schema = schemas.unwrapped(schemas.load_schema(value, name))
-        self._text(name, _compact(schema))
+        self._text(name, schemas.compact(schema))
         self._check_schema(name, schema)
         return schema
 
@@ -136,7 +135,3 @@ class SpecBuilder:
         if not self._config.reasoning_parser:
             return None
         return self._parsers.reasoning(self._parsers.reasoning_state(prompt))
-
-
-def _compact(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

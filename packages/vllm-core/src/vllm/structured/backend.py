@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, Literal
 
-from vllm.structured.schema import close_objects
+from vllm.structured.schema import close_objects, compact
 
 if TYPE_CHECKING:
     from vllm.structured.vocabulary import Vocabulary
@@ -48,7 +48,7 @@ class GrammarBackend(ABC):
         if grammar.kind != "json":
             return grammar, True
         close_objects(schema := json.loads(grammar.text))
-        text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+        text = compact(schema)
         return replace(grammar, text=text), False
 
     @abstractmethod

@@ -31,6 +31,10 @@ _CHILDREN = (
 )
 
 
+def compact(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
 @contextmanager
 def _as_json(parameter: str) -> Iterator[None]:
     try:
@@ -48,7 +52,7 @@ def json_text(value: object, parameter: str) -> str:
     if isinstance(value, str):
         return value.removeprefix("\ufeff")
     with _as_json(parameter):
-        return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+        return compact(value)
 
 
 def load_schema(value: object, parameter: str) -> Schema:
